@@ -1,0 +1,57 @@
+//! Which backend gets a new connection. All three dataplanes and the simulation call this one function.
+
+/// The weight of a backend that has finished ramping up.
+pub const FULL_WEIGHT: u8 = 100;
+
+/// How long a dataplane passes over a backend on its own evidence, unless the agent clears it sooner.
+pub const PASS_OVER_NS: u64 = 3_000_000_000;
+
+/// New connections go to the lowest tier that has a backend of a usable family.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    /// This node's own apiserver, ready.
+    Own,
+    Ready,
+    /// Probably fine: doubt that is not yet confirmed.
+    Suspect,
+    /// It works, but should be spared.
+    Spared,
+    /// Not ready, but it answers.
+    Answering,
+    /// Tried only when nothing answers.
+    LastResort,
+}
+
+/// Orders the candidates for a new connection: the smallest key wins. The low byte is left free for an index.
+///
+/// The order is by tier, then by connections relative to weight, then at random with a bias to the greater weight.
+#[inline(always)]
+pub fn choice_key(tier: u8, passed_over: bool, connections: u64, weight: u8, random: u32) -> u64 {
+    let tier = if passed_over { tier.max(Tier::Suspect as u8) } else { tier };
+    let weight = u64::from(weight.max(1));
+    let load = (connections.min(0xf_ffff) << 8) / weight;
+    let luck = u64::from(random & 0xf_ffff) / weight;
+    u64::from(tier) << 56 | load << 28 | luck << 8
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tier_beats_load_and_load_beats_luck() {
+        let (ready, suspect) = (Tier::Ready as u8, Tier::Suspect as u8);
+        assert!(choice_key(ready, false, u64::MAX, 1, u32::MAX) < choice_key(suspect, false, 0, 100, 0));
+        assert!(choice_key(ready, false, 7, 100, u32::MAX) < choice_key(ready, false, 8, 100, 0));
+        assert!(choice_key(ready, false, 90, 100, 0) < choice_key(ready, false, 10, 10, 0));
+        assert_eq!(choice_key(ready, false, u64::MAX, 0, u32::MAX) & 0xff, 0);
+    }
+
+    #[test]
+    fn a_passed_over_backend_ranks_as_a_suspect() {
+        let key = |tier: Tier, passed_over| choice_key(tier as u8, passed_over, 0, 100, 0);
+        assert_eq!(key(Tier::Own, true), key(Tier::Suspect, false));
+        assert_eq!(key(Tier::LastResort, true), key(Tier::LastResort, false));
+    }
+}

@@ -1,0 +1,72 @@
+//! One record per connection. Sequence numbers are in host byte order.
+
+use crate::{Endpoint, Tuple};
+
+/// Capacity of the socket dataplane's table. Entries are allocated as they are used.
+pub const SOCKET_FLOWS: u32 = 32_768;
+/// Capacity of the packet dataplane's table, which is allocated whole and fits in 8 MiB.
+pub const PACKET_FLOWS: u32 = 20_480;
+
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketStage {
+    /// The hook chose a backend, but TCP has not started. It never does when there is no route.
+    Chosen,
+    Connecting,
+    Established,
+}
+
+/// A socket whose `connect` was redirected, keyed by its cookie.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SocketFlow {
+    pub vip: Endpoint,
+    pub backend: Endpoint,
+    pub client: Endpoint,
+    /// A [`SocketStage`].
+    pub stage: u32,
+    /// The client's initial sequence number: a RST must acknowledge it to end a pending connect.
+    pub isn: u32,
+    /// Adding the socket's `bytes_received` gives the sequence number that a RST must carry.
+    pub receive_base: u32,
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlowKind {
+    /// A connection straight to a backend, tracked only so that no translated flow takes its ports.
+    Direct,
+    Translated,
+}
+
+/// A connection through the packet dataplane, keyed by the tuple that the client sent.
+///
+/// The two directions run on different CPUs, so each writes its own fields.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PacketFlow {
+    /// The tuple as it goes to the backend.
+    pub wire: Tuple,
+    pub isn: u32,
+    /// One past the highest sequence number that the client sent.
+    pub client_end: u32,
+    /// The client's highest acknowledgement.
+    pub client_ack: u32,
+    pub backend_end: u32,
+    pub backend_ack: u32,
+    /// A [`FlowKind`].
+    pub kind: u8,
+    /// Not zero once the backend accepted the connection.
+    pub answered: u8,
+    pub client_fin: u8,
+    pub backend_fin: u8,
+    /// When the client last sent (`CLOCK_MONOTONIC`, ns).
+    pub seen_at: u64,
+}
+
+impl PacketFlow {
+    #[inline(always)]
+    pub fn is_translated(&self) -> bool {
+        self.kind == FlowKind::Translated as u8
+    }
+}

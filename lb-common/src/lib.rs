@@ -1,0 +1,43 @@
+//! The types that the kernel programs and the agent exchange through maps, each defined once.
+//!
+//! Every type is `repr(C)` with explicit padding. Changing one changes what is pinned on users' nodes: raise the
+//! map's version in the agent's map table and give it a migration.
+#![no_std]
+
+mod address;
+mod choice;
+mod flow;
+mod plan;
+mod report;
+
+pub use address::{Be16, Endpoint, Ip, Tuple};
+pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key};
+pub use flow::{FlowKind, PACKET_FLOWS, PacketFlow, SOCKET_FLOWS, SocketFlow, SocketStage};
+pub use plan::{
+    BACKEND_SLOTS, Control, Home, MAX_BACKENDS, MAX_VIPS, Note, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
+};
+pub use report::{Counter, Event, Rare, Sign, Stats};
+
+/// Checks each type's size, and lets aya read and write it.
+macro_rules! map_types {
+    ($($name:ty = $size:expr),* $(,)?) => {$(
+        const _: () = assert!(size_of::<$name>() == $size);
+        #[cfg(feature = "user")]
+        #[expect(unsafe_code, reason = "aya's marker trait for plain data is unsafe")]
+        // SAFETY: the type holds only integers and has no implicit padding, so any bytes are a valid value.
+        unsafe impl aya::Pod for $name {}
+    )*};
+}
+
+map_types! {
+    Endpoint = 20,
+    Tuple = 40,
+    Plan = 8 + 24 * MAX_VIPS + 24 * MAX_BACKENDS,
+    Control = 4 + 2 * 28 + 8192,
+    Note = 40,
+    Stats = 40,
+    Counter = 16,
+    Event = 24,
+    SocketFlow = 72,
+    PacketFlow = 72,
+}

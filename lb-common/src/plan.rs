@@ -1,0 +1,103 @@
+//! What the agent writes and the kernel reads.
+
+use crate::{Be16, Endpoint, Ip};
+
+pub const MAX_BACKENDS: usize = 32;
+/// Room for eight VIPs and the spare port on which each proves its path.
+pub const MAX_VIPS: usize = 16;
+/// Plans are written round a ring and then selected in [`Control`], so no connect sees half of one.
+pub const PLAN_SLOTS: u32 = 8;
+/// Entries in the per-backend maps. A backend that left the plan keeps its entry while it has connections.
+pub const BACKEND_SLOTS: u32 = 256;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub vip_count: u32,
+    pub backend_count: u32,
+    pub vips: [PlannedVip; MAX_VIPS],
+    pub backends: [PlannedBackend; MAX_BACKENDS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PlannedVip {
+    pub address: Endpoint,
+    /// Not zero for a spare port that exists only for the agent's self-test.
+    pub spare: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PlannedBackend {
+    pub address: Endpoint,
+    /// A [`crate::Tier`].
+    pub tier: u8,
+    /// Zero excludes the backend.
+    pub weight: u8,
+    /// The health state, kept only so that `lbctl` can show it with the agent dead.
+    pub state: u8,
+    pub _pad: u8,
+}
+
+/// The one entry that every packet and connect reads.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Control {
+    /// Which slot of the ring holds the current plan.
+    pub slot: u32,
+    /// For IPv4, then IPv6.
+    pub homes: [Home; 2],
+    /// One bit for each port of a VIP or backend, so that other traffic leaves after one load.
+    ports: [u8; 8192],
+}
+
+impl Control {
+    pub const EMPTY: Self = Self { slot: 0, homes: [Home::NONE; 2], ports: [0; 8192] };
+
+    pub fn add_port(&mut self, port: Be16) {
+        self.ports[usize::from(port.0 >> 3)] |= 1 << (port.0 & 7);
+    }
+
+    #[inline(always)]
+    pub fn has_port(&self, port: Be16) -> bool {
+        self.ports[usize::from(port.0 >> 3)] >> (port.0 & 7) & 1 != 0
+    }
+
+    #[inline(always)]
+    pub fn home(&self, v4: bool) -> &Home {
+        if v4 { &self.homes[0] } else { &self.homes[1] }
+    }
+}
+
+/// The interface that a packet VIP's route leads to. Replies must enter there to pass a strict `rp_filter`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Home {
+    pub ifindex: u32,
+    /// The source address that the route gives to the node's own connections.
+    pub source: Ip,
+    pub mac: [u8; 6],
+    pub _pad: u16,
+}
+
+impl Home {
+    pub const NONE: Self = Self { ifindex: 0, source: Ip([0; 4]), mac: [0; 6], _pad: 0 };
+}
+
+/// The agent's half of a backend's record. The kernel's half is [`crate::Stats`]: with one writer each, neither
+/// overwrites the other.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Note {
+    /// Evidence against the backend from before this time (`CLOCK_MONOTONIC`, ns) is void.
+    pub cleared_at: u64,
+    /// Flows that the agent removed, which the kernel therefore never counted as closed.
+    pub reaped: u64,
+    /// The interface toward the backend; zero when there is no route.
+    pub ifindex: u32,
+    /// Not zero when the backend is this node.
+    pub local: u32,
+    /// The node's source address toward the backend.
+    pub source: Ip,
+}

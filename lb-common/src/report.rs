@@ -1,0 +1,76 @@
+//! What the kernel writes and the agent reads. Times are `CLOCK_MONOTONIC` in nanoseconds.
+
+use crate::{Endpoint, Note, PASS_OVER_NS};
+
+/// The kernel's half of a backend's record.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    pub opened: u64,
+    pub closed: u64,
+    /// The last refusal or retransmission.
+    pub marked_at: u64,
+    /// The last event sent to the agent.
+    pub reported_at: u64,
+    /// The last segment from the backend (packet dataplane only).
+    pub heard_at: u64,
+}
+
+impl Stats {
+    #[inline(always)]
+    pub fn connections(&self, note: &Note) -> u64 {
+        self.opened.saturating_sub(self.closed.wrapping_add(note.reaped))
+    }
+
+    #[inline(always)]
+    pub fn passed_over(&self, note: &Note, now: u64) -> bool {
+        self.marked_at > note.cleared_at && now < self.marked_at.wrapping_add(PASS_OVER_NS)
+    }
+}
+
+/// A sign of trouble that the kernel saw on a client's connection.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sign {
+    Refusal = 1,
+    Retransmission = 2,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    pub backend: Endpoint,
+    /// A [`Sign`].
+    pub sign: u32,
+}
+
+/// Things that the data path counts. The value is the index in the counters map, so only append.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rare {
+    TableFull,
+    NoBackend,
+    Shadowed,
+    UnknownFlow,
+    PortRewritten,
+    Steered,
+}
+
+impl Rare {
+    pub const SLOTS: u32 = 16;
+    pub const ALL: [(Self, &str); 6] = [
+        (Self::TableFull, "table_full"),
+        (Self::NoBackend, "no_backend"),
+        (Self::Shadowed, "shadowed"),
+        (Self::UnknownFlow, "unknown_flow"),
+        (Self::PortRewritten, "port_rewritten"),
+        (Self::Steered, "steered"),
+    ];
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counter {
+    pub count: u64,
+    pub logged_at: u64,
+}
