@@ -1,0 +1,215 @@
+//! The flow table: who holds which tuple on the wire, and when a connection has finished.
+//!
+//! Nothing is ever evicted. A flow leaves when TCP ends it, when its client reuses its tuple, or by the agent's sweep.
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_NOEXIST, BPF_TCP_LISTEN},
+    macros::map,
+    maps::HashMap,
+};
+use lb_common::{Be16, Endpoint, FlowKind, Ip, PACKET_FLOWS, PacketFlow, Rare, Sign, Tuple};
+use lb_ebpf::{MILLISECOND, count, entry, increment, now, random, report, socket_state, stats};
+
+use crate::{
+    frame::Skb,
+    parse::{ACK, FIN, Header, RST, SYN},
+};
+
+#[map(name = "lb_flows")]
+static FLOWS: HashMap<Tuple, PacketFlow> = HashMap::with_max_entries(PACKET_FLOWS, 0);
+/// From the tuple of a backend's reply to the key of its flow. Holding an entry is what owns a tuple on the wire.
+#[map(name = "lb_replies")]
+static REPLIES: HashMap<Tuple, Tuple> = HashMap::with_max_entries(PACKET_FLOWS, 0);
+
+const PORT_ATTEMPTS: u32 = 8;
+const EEXIST: i32 = 17;
+/// A retransmission says nothing about a backend that was heard this recently.
+const QUIET: u64 = 150 * MILLISECOND;
+
+#[inline(always)]
+pub fn get(key: &Tuple) -> Option<&'static mut PacketFlow> {
+    entry(&FLOWS, key)
+}
+
+#[inline(always)]
+pub fn key_of_reply(reply: &Tuple) -> Option<&'static Tuple> {
+    entry(&REPLIES, reply).map(|key| &*key)
+}
+
+/// Whether `a` comes after `b` in sequence space.
+#[inline(always)]
+fn after(a: u32, b: u32) -> bool {
+    (b.wrapping_sub(a) as i32) < 0
+}
+
+#[inline(always)]
+fn advance(mark: &mut u32, to: u32) {
+    if after(to, *mark) {
+        *mark = to;
+    }
+}
+
+#[inline(always)]
+fn within(seq: u32, from: u32, to: u32) -> bool {
+    seq.wrapping_sub(from) <= to.wrapping_sub(from)
+}
+
+/// Starts a flow from `source` to `backend`, on the client's own port if that is free and on another if not.
+#[inline(always)]
+pub fn open(skb: Skb, header: &Header, source: &Ip, backend: &Endpoint, kind: FlowKind) -> bool {
+    let mut reply = Tuple { src: *backend, dst: Endpoint::new(*source, header.tuple.src.port) };
+    // Only a new connection can move to another port.
+    let attempts = if header.opens() { PORT_ATTEMPTS } else { 1 };
+    lb_claim(skb.0, &header.tuple, &mut reply, attempts, (kind == FlowKind::Direct).into()) != 0
+        && insert(header, &reply, kind)
+}
+
+/// Takes `reply` for the flow `key`, changing its port if need be. Exported, so that the verifier checks it once.
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_claim(skb: *mut __sk_buff, key: *const Tuple, reply: *mut Tuple, attempts: u32, direct: u32) -> u32 {
+    // SAFETY: both pointers come from references.
+    let (Some(key), Some(reply)) = (unsafe { (key.as_ref(), reply.as_mut()) }) else { return 0 };
+    for attempt in 0..PORT_ATTEMPTS {
+        if attempt >= attempts {
+            break;
+        }
+        // A socket that has been idle since before we attached has no flow, but it owns its tuple all the same.
+        if (direct != 0 && attempt == 0) || lb_has_socket(skb, reply) == 0 {
+            match REPLIES.insert(&*reply, key, BPF_NOEXIST.into()) {
+                Ok(()) => {
+                    if attempt > 0 {
+                        count(Rare::PortRewritten);
+                    }
+                    return 1;
+                }
+                Err(errno) if errno == -EEXIST => {}
+                Err(_) => {
+                    count(Rare::TableFull);
+                    break;
+                }
+            }
+        }
+        reply.dst.port = Be16::new((1024 + random() % 64_512) as u16);
+    }
+    0
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_has_socket(skb: *mut __sk_buff, reply: *const Tuple) -> u32 {
+    // SAFETY: `skb` is this program's context, and `reply` comes from a reference.
+    let state = unsafe { reply.as_ref().map_or(0, |reply| socket_state(skb.cast(), &reply.src, &reply.dst)) };
+    u32::from(state != 0 && state != BPF_TCP_LISTEN)
+}
+
+#[inline(never)]
+fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
+    let flow = PacketFlow {
+        wire: reply.reversed(),
+        isn: header.seq,
+        client_end: header.seq,
+        client_ack: header.ack,
+        backend_end: header.ack,
+        backend_ack: header.seq,
+        kind: kind as u8,
+        answered: u8::from(!header.opens()),
+        client_fin: 0,
+        backend_fin: 0,
+        seen_at: 0,
+    };
+    if FLOWS.insert(&header.tuple, &flow, BPF_NOEXIST.into()).is_err() {
+        let _ = REPLIES.remove(reply);
+        return false;
+    }
+    if kind == FlowKind::Translated
+        && let Some(stats) = stats(&reply.src)
+    {
+        increment(&mut stats.opened);
+    }
+    true
+}
+
+/// Frees a flow. Both directions and the agent may try at once; whoever removes the first entry does the rest.
+#[inline(never)]
+pub fn close(key: &Tuple, flow: &PacketFlow) {
+    let (reply, translated) = (flow.wire.reversed(), flow.is_translated());
+    if FLOWS.remove(key).is_ok() {
+        let _ = REPLIES.remove(&reply);
+        if translated && let Some(stats) = stats(&reply.src) {
+            increment(&mut stats.closed);
+        }
+    }
+}
+
+/// Both sides have sent a FIN and had it acknowledged. One FIN alone is a half-close, which may last for ever.
+#[inline(always)]
+fn finished(flow: &PacketFlow) -> bool {
+    flow.client_fin & flow.backend_fin != 0
+        && !after(flow.client_end, flow.backend_ack)
+        && !after(flow.backend_end, flow.client_ack)
+}
+
+/// Follows a segment from the client, and says whether it ends the flow.
+#[inline(never)]
+pub fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
+    let now = now();
+    flow.seen_at = now;
+    if header.has(RST) {
+        // Before the handshake, a RST only clears the backend's TIME_WAIT, and the SYN comes again.
+        return flow.answered != 0 && within(header.seq, flow.backend_ack, flow.client_end);
+    }
+    let end = header.seq.wrapping_add(header.span);
+    let repeated = header.span > 0 && !after(end, flow.client_end) && after(end, flow.backend_ack);
+    if repeated
+        && flow.answered != 0
+        && flow.is_translated()
+        && stats(&flow.wire.dst).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
+    {
+        report(&flow.wire.dst, Sign::Retransmission);
+    }
+    advance(&mut flow.client_end, end);
+    if header.has(ACK) {
+        advance(&mut flow.client_ack, header.ack);
+    }
+    flow.client_fin |= header.flags & FIN;
+    finished(flow)
+}
+
+/// Follows a segment from the backend, and says whether it ends the flow.
+#[inline(never)]
+pub fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
+    if let Some(stats) = stats(&flow.wire.dst) {
+        let now = now();
+        // Written seldom, so that CPUs do not fight over the cache line.
+        if now > stats.heard_at.wrapping_add(10 * MILLISECOND) {
+            stats.heard_at = now;
+        }
+    }
+    let end = header.seq.wrapping_add(header.span);
+    if flow.answered == 0 {
+        if !header.has(ACK) || !within(header.ack, flow.isn.wrapping_add(1), flow.client_end) {
+            return false;
+        }
+        if header.has(RST) {
+            if flow.is_translated() {
+                report(&flow.wire.dst, Sign::Refusal);
+            }
+            return true;
+        }
+        if !header.has(SYN) {
+            return false;
+        }
+        (flow.answered, flow.backend_end, flow.client_ack) = (1, end, end);
+    }
+    if header.has(RST) {
+        // A RST that the client would not believe must not end the flow either.
+        return within(header.seq, flow.client_ack, flow.backend_end);
+    }
+    advance(&mut flow.backend_end, end);
+    if header.has(ACK) {
+        advance(&mut flow.backend_ack, header.ack);
+    }
+    flow.backend_fin |= header.flags & FIN;
+    finished(flow)
+}

@@ -1,0 +1,161 @@
+//! One view of a packet for both tc and XDP. Offsets count from the Ethernet header.
+//!
+//! A store follows a successful load of the same bytes, so it fails only when memory runs out. The packet then has a
+//! wrong checksum and TCP sends it again, which is why stores return nothing.
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, xdp_md},
+    helpers::{
+        bpf_l4_csum_replace, bpf_skb_change_tail, bpf_skb_load_bytes, bpf_skb_store_bytes, bpf_xdp_get_buff_len,
+        bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+    },
+};
+
+use crate::rewrite::Sum;
+
+pub trait Frame: Copy {
+    /// The start and end of the bytes that can be read without a helper.
+    fn linear(self) -> (usize, usize);
+    fn len(self) -> u32;
+    /// `T` must be made of integers.
+    fn load<T: Default>(self, offset: u32) -> Option<T>;
+    fn store<T>(self, offset: u32, value: &T);
+    /// Writes new ports, and corrects TCP's checksum for them and for a change of addresses.
+    fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum);
+
+    /// Reads at a constant offset, without a helper call.
+    #[inline(always)]
+    fn peek<T: Copy>(self, offset: usize) -> Option<T> {
+        let (start, end) = self.linear();
+        // SAFETY: the bytes lie inside the packet.
+        (start + offset + size_of::<T>() <= end).then(|| unsafe { ((start + offset) as *const T).read() })
+    }
+
+    /// Corrects a finished checksum for a change in the bytes that it covers.
+    #[inline(always)]
+    fn correct(self, offset: u32, change: Sum) {
+        if let Some(checksum) = self.load::<u16>(offset) {
+            self.store(offset, &change.applied_to(checksum));
+        }
+    }
+}
+
+pub const TCP_CHECKSUM: u32 = 16;
+
+#[derive(Clone, Copy)]
+pub struct Skb(pub *mut __sk_buff);
+
+impl Skb {
+    #[inline(always)]
+    pub fn tc_index(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).tc_index }
+    }
+
+    #[inline(always)]
+    pub fn set_tc_index(self, value: u32) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).tc_index = value }
+    }
+
+    #[inline(always)]
+    pub fn ifindex(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).ifindex }
+    }
+
+    #[inline(always)]
+    pub fn truncate(self, len: u32) -> bool {
+        // SAFETY: the pointer is the program's context.
+        unsafe { bpf_skb_change_tail(self.0, len, 0) == 0 }
+    }
+
+    /// The kernel knows whether the checksum is finished or left to the NIC, and so which parts of a change apply.
+    #[inline(always)]
+    pub fn correct_tcp(self, tcp: u32, pseudo_header: Sum, segment: Sum) {
+        // SAFETY: the pointer is the program's context.
+        unsafe {
+            bpf_l4_csum_replace(self.0, tcp + TCP_CHECKSUM, 0, pseudo_header.fold().into(), BPF_F_PSEUDO_HDR.into());
+            bpf_l4_csum_replace(self.0, tcp + TCP_CHECKSUM, 0, segment.fold().into(), 0);
+        }
+    }
+
+    #[inline(always)]
+    fn store_with<T>(self, offset: u32, value: &T, flags: u32) {
+        // SAFETY: the helper reads exactly the bytes of `value`.
+        unsafe { bpf_skb_store_bytes(self.0, offset, (&raw const *value).cast(), size_of::<T>() as u32, flags.into()) };
+    }
+}
+
+impl Frame for Skb {
+    #[inline(always)]
+    fn linear(self) -> (usize, usize) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { ((*self.0).data as usize, (*self.0).data_end as usize) }
+    }
+
+    #[inline(always)]
+    fn len(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).len }
+    }
+
+    #[inline(always)]
+    fn load<T: Default>(self, offset: u32) -> Option<T> {
+        let mut value = T::default();
+        // SAFETY: the helper writes exactly the bytes of `value`.
+        let status =
+            unsafe { bpf_skb_load_bytes(self.0.cast(), offset, (&raw mut value).cast(), size_of::<T>() as u32) };
+        (status == 0).then_some(value)
+    }
+
+    #[inline(always)]
+    fn store<T>(self, offset: u32, value: &T) {
+        // Keeps the sum that a NIC took over the whole packet true.
+        self.store_with(offset, value, BPF_F_RECOMPUTE_CSUM);
+    }
+
+    #[inline(always)]
+    fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum) {
+        // The ports and their share of the checksum cancel out in the NIC's sum.
+        self.store_with(tcp, &ports, 0);
+        self.correct_tcp(tcp, address_change, port_change);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct XdpFrame(pub *mut xdp_md);
+
+impl Frame for XdpFrame {
+    #[inline(always)]
+    fn linear(self) -> (usize, usize) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { ((*self.0).data as usize, (*self.0).data_end as usize) }
+    }
+
+    #[inline(always)]
+    fn len(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { bpf_xdp_get_buff_len(self.0) as u32 }
+    }
+
+    #[inline(always)]
+    fn load<T: Default>(self, offset: u32) -> Option<T> {
+        let mut value = T::default();
+        // SAFETY: the helper writes exactly the bytes of `value`.
+        let status = unsafe { bpf_xdp_load_bytes(self.0, offset, (&raw mut value).cast(), size_of::<T>() as u32) };
+        (status == 0).then_some(value)
+    }
+
+    #[inline(always)]
+    fn store<T>(self, offset: u32, value: &T) {
+        // SAFETY: the helper only reads, and exactly the bytes of `value`.
+        unsafe { bpf_xdp_store_bytes(self.0, offset, (&raw const *value).cast_mut().cast(), size_of::<T>() as u32) };
+    }
+
+    #[inline(always)]
+    fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum) {
+        self.store(tcp, &ports);
+        self.correct(tcp + TCP_CHECKSUM, address_change + port_change);
+    }
+}

@@ -1,0 +1,218 @@
+//! Reads the headers that translation needs. Whatever is malformed is not ours, and goes on untouched.
+
+use lb_common::{Be16, Control, Endpoint, Ip, Tuple};
+
+use crate::frame::Frame;
+
+pub const ETHERNET: u32 = 14;
+const ETHERTYPE: u32 = 12;
+const IPV4: u16 = 0x0800_u16.to_be();
+const IPV6: u16 = 0x86dd_u16.to_be();
+
+pub const TCP: u8 = 6;
+const UDP: u8 = 17;
+const ICMP: u8 = 1;
+const ICMPV6: u8 = 58;
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const DESTINATION_OPTIONS: u8 = 60;
+const MAX_EXTENSION_HEADERS: usize = 6;
+
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    Segment,
+    /// A fragment other than the first, which has no TCP header.
+    LaterFragment,
+    /// ICMP "fragmentation needed" or "packet too big".
+    TooBig,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Header {
+    /// The ports are zero unless this is a [`Kind::Segment`].
+    pub tuple: Tuple,
+    /// Where the header after IP starts.
+    pub l4: u32,
+    /// Where the IP packet ends.
+    pub end: u32,
+    pub fragment_id: u32,
+    pub seq: u32,
+    pub ack: u32,
+    /// The sequence numbers that the segment takes up, SYN and FIN included.
+    pub span: u32,
+    pub flags: u8,
+    pub protocol: u8,
+    pub kind: Kind,
+    pub v4: bool,
+    pub fragmented: bool,
+    _pad: [u8; 3],
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline(always)]
+    pub fn opens(&self) -> bool {
+        self.flags & (SYN | ACK | RST) == SYN
+    }
+}
+
+/// The fast exit for nearly all of a node's traffic: no helper call and no hash lookup.
+#[inline(always)]
+pub fn is_foreign(frame: impl Frame, control: &Control) -> bool {
+    let other_ports = |offset| {
+        frame
+            .peek::<u32>(offset)
+            .is_some_and(|ports| !control.has_port(Be16(ports as u16)) && !control.has_port(Be16((ports >> 16) as u16)))
+    };
+    match frame.peek::<u16>(ETHERTYPE as usize) {
+        Some(IPV4) => match frame.peek::<u8>(23) {
+            Some(TCP) => {
+                let first = frame.peek::<u16>(20).is_some_and(|word| u16::from_be(word) & 0x1fff == 0);
+                first && frame.peek::<u8>(14) == Some(0x45) && other_ports(34)
+            }
+            Some(ICMP) | None => false,
+            Some(_) => true,
+        },
+        Some(IPV6) => match frame.peek::<u8>(20) {
+            Some(TCP) => other_ports(54),
+            protocol => protocol == Some(UDP),
+        },
+        ethertype => ethertype.is_some(),
+    }
+}
+
+#[inline(never)]
+pub fn parse<F: Frame>(frame: F, header: &mut Header) -> bool {
+    header.v4 = match frame.load::<u16>(ETHERTYPE) {
+        Some(IPV4) => true,
+        Some(IPV6) => false,
+        _ => return false,
+    };
+    if !network(frame, ETHERNET, header) {
+        return false;
+    }
+    // BIG TCP leaves the length at zero.
+    if header.end == 0 {
+        header.end = frame.len();
+    }
+    if header.end > frame.len() {
+        return false;
+    }
+    if header.protocol == TCP {
+        return header.kind == Kind::LaterFragment || segment(frame, header).is_some();
+    }
+    header.kind = Kind::TooBig;
+    let Some([kind, code]) = frame.load::<[u8; 2]>(header.l4) else { return false };
+    let too_big =
+        if header.v4 { (header.protocol, kind, code) == (ICMP, 3, 4) } else { (header.protocol, kind) == (ICMPV6, 2) };
+    too_big && !header.fragmented
+}
+
+/// Reads the start of the TCP packet that an ICMP error quotes.
+#[inline(always)]
+pub fn quoted<F: Frame>(frame: F, outer: &Header, inner: &mut Header) -> Option<()> {
+    inner.v4 = outer.v4;
+    let is_tcp = network(frame, outer.l4 + 8, inner) && inner.protocol == TCP && inner.kind == Kind::Segment;
+    if !is_tcp || inner.l4 + 4 > outer.end {
+        return None;
+    }
+    set_ports(inner, frame.load(inner.l4)?);
+    Some(())
+}
+
+#[inline(never)]
+fn network<F: Frame>(frame: F, at: u32, header: &mut Header) -> bool {
+    if header.v4 { ipv4(frame, at, header) } else { ipv6(frame, at, header) }.is_some()
+}
+
+#[inline(always)]
+fn ipv4(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
+    let [first, second, third, src, dst] = frame.load::<[u32; 5]>(at)?;
+    let (first, second) = (u32::from_be(first), u32::from_be(second));
+    let header_len = (first >> 24 & 0xf) * 4;
+    if first >> 28 != 4 || header_len < 20 {
+        return None;
+    }
+    header.tuple = Tuple { src: Endpoint::new(Ip::v4(src), Be16(0)), dst: Endpoint::new(Ip::v4(dst), Be16(0)) };
+    header.l4 = at + header_len;
+    header.end = if first & 0xffff == 0 { 0 } else { at + (first & 0xffff) };
+    header.protocol = (u32::from_be(third) >> 16) as u8;
+    header.fragment_id = second >> 16;
+    header.fragmented = second & 0x3fff != 0;
+    if second & 0x1fff != 0 {
+        header.kind = Kind::LaterFragment;
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn ipv6(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
+    let [first, second] = frame.load::<[u32; 2]>(at)?.map(u32::from_be);
+    header.tuple.src.ip = frame.load(at + 8)?;
+    header.tuple.dst.ip = frame.load(at + 24)?;
+    // A v4-mapped address on the wire would alias an IPv4 flow.
+    if first >> 28 != 6 || header.tuple.src.ip.is_v4() || header.tuple.dst.ip.is_v4() {
+        return None;
+    }
+    header.end = if second >> 16 == 0 { 0 } else { at + 40 + (second >> 16) };
+    header.protocol = (second >> 8) as u8;
+    header.l4 = at + 40;
+    for _ in 0..MAX_EXTENSION_HEADERS {
+        if !matches!(header.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS) {
+            break;
+        }
+        let [word, id] = frame.load::<[u32; 2]>(header.l4)?.map(u32::from_be);
+        // With segments left, the destination in the IP header is not the one that TCP's checksum covers.
+        if header.protocol == ROUTING && word & 0xff != 0 {
+            return None;
+        }
+        let fragment = header.protocol == FRAGMENT;
+        header.protocol = (word >> 24) as u8;
+        header.l4 += if fragment { 8 } else { ((word >> 16 & 0xff) + 1) * 8 };
+        if fragment {
+            header.fragmented = true;
+            header.fragment_id = id;
+            if word & 0xfff8 != 0 {
+                header.kind = Kind::LaterFragment;
+                // What follows is payload. The first fragment decides whether it is ours.
+                header.protocol = TCP;
+            }
+        }
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn segment(frame: impl Frame, header: &mut Header) -> Option<()> {
+    let [ports, seq, ack, control, _checksum] = frame.load::<[u32; 5]>(header.l4)?;
+    let control = u32::from_be(control);
+    let header_len = (control >> 28) * 4;
+    if header_len < 20 || header.l4 + header_len > header.end {
+        return None;
+    }
+    set_ports(header, ports);
+    header.seq = u32::from_be(seq);
+    header.ack = u32::from_be(ack);
+    header.flags = (control >> 16) as u8;
+    header.span =
+        header.end - header.l4 - header_len + u32::from(header.flags & FIN) + u32::from(header.flags >> 1 & 1);
+    Some(())
+}
+
+#[inline(always)]
+fn set_ports(header: &mut Header, ports: u32) {
+    header.tuple.src.port = Be16(ports as u16);
+    header.tuple.dst.port = Be16((ports >> 16) as u16);
+}

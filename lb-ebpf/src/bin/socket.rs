@@ -1,0 +1,207 @@
+//! The socket dataplane: redirects a `connect` to a loopback VIP, then watches that connection's TCP.
+#![no_std]
+#![no_main]
+#![expect(unsafe_code, reason = "program contexts and kernel helpers are reached through raw pointers")]
+
+use aya_ebpf::{
+    Global,
+    bindings::{
+        BPF_F_NO_PREALLOC, BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_RETRANS_CB, BPF_SOCK_OPS_RETRANS_CB_FLAG,
+        BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TIMEOUT_INIT, BPF_TCP_CLOSE, BPF_TCP_LISTEN,
+        BPF_TCP_SYN_SENT,
+    },
+    helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie},
+    macros::{cgroup_sock_addr, map, sock_ops},
+    maps::HashMap,
+    programs::{SockAddrContext, SockOpsContext},
+};
+use lb_common::{Be16, Endpoint, Ip, Rare, SOCKET_FLOWS, Sign, SocketFlow, SocketStage};
+use lb_ebpf::{Families, choose, control, count, entry, increment, is_vip, report, socket_state, stats};
+
+#[map(name = "lb_flows")]
+static FLOWS: HashMap<u64, SocketFlow> = HashMap::with_max_entries(SOCKET_FLOWS, BPF_F_NO_PREALLOC);
+
+/// The cookie of the node's network namespace. A pod's loopback is its own.
+#[unsafe(no_mangle)]
+static NODE_NAMESPACE: Global<u64> = Global::new(0);
+
+/// A denied connect would make client-go list everything again, so the hooks always allow.
+const ALLOW: i32 = 1;
+const TCP: u32 = 6;
+const AF_INET: u32 = 2;
+
+/// Reads a context field. The verifier allows only whole loads at constant offsets, which the optimiser must not merge.
+macro_rules! get {
+    ($pointer:expr, $($field:tt)+) => {
+        // SAFETY: the kernel passes a valid context.
+        unsafe { (&raw const (*$pointer).$($field)+).read_volatile() }
+    };
+}
+
+macro_rules! set {
+    ($pointer:expr, $value:expr, $($field:tt)+) => {{
+        let value = $value;
+        // SAFETY: the kernel passes a valid context, and these fields are writable.
+        unsafe { (&raw mut (*$pointer).$($field)+).write_volatile(value) }
+    }};
+}
+
+macro_rules! get_ip6 {
+    ($pointer:expr, $field:ident) => {
+        Ip([get!($pointer, $field[0]), get!($pointer, $field[1]), get!($pointer, $field[2]), get!($pointer, $field[3])])
+    };
+}
+
+#[cgroup_sock_addr(connect4)]
+fn lb_connect4(ctx: SockAddrContext) -> i32 {
+    redirect::<false>(&ctx);
+    ALLOW
+}
+
+#[cgroup_sock_addr(connect6)]
+fn lb_connect6(ctx: SockAddrContext) -> i32 {
+    redirect::<true>(&ctx);
+    ALLOW
+}
+
+#[cgroup_sock_addr(getpeername4)]
+fn lb_peername4(ctx: SockAddrContext) -> i32 {
+    show_vip::<false>(&ctx);
+    ALLOW
+}
+
+#[cgroup_sock_addr(getpeername6)]
+fn lb_peername6(ctx: SockAddrContext) -> i32 {
+    show_vip::<true>(&ctx);
+    ALLOW
+}
+
+#[sock_ops]
+fn lb_sockops(ctx: SockOpsContext) -> u32 {
+    watch(&ctx);
+    ALLOW as u32
+}
+
+#[inline(always)]
+fn cookie<T>(ctx: *mut T) -> u64 {
+    // SAFETY: every caller passes its program's context.
+    unsafe { bpf_get_socket_cookie(ctx.cast()) }
+}
+
+#[inline(always)]
+fn address<const V6: bool>(ctx: &SockAddrContext) -> Endpoint {
+    let ctx = ctx.sock_addr;
+    let ip = if V6 { get_ip6!(ctx, user_ip6) } else { Ip::v4(get!(ctx, user_ip4)) };
+    Endpoint::new(ip, Be16(get!(ctx, user_port) as u16))
+}
+
+#[inline(always)]
+fn set_address<const V6: bool>(ctx: &SockAddrContext, to: &Endpoint) {
+    let ctx = ctx.sock_addr;
+    if V6 {
+        set!(ctx, to.ip.0[0], user_ip6[0]);
+        set!(ctx, to.ip.0[1], user_ip6[1]);
+        set!(ctx, to.ip.0[2], user_ip6[2]);
+        set!(ctx, to.ip.0[3], user_ip6[3]);
+    } else {
+        set!(ctx, to.ip.0[3], user_ip4);
+    }
+    set!(ctx, u32::from(to.port.0), user_port);
+}
+
+#[inline(always)]
+fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
+    let raw = ctx.sock_addr;
+    let control = control()?;
+    if !control.has_port(Be16(get!(raw, user_port) as u16)) || get!(raw, protocol) != TCP {
+        return None;
+    }
+    let vip = address::<V6>(ctx);
+    // SAFETY: `raw` is this program's context.
+    if !is_vip(control, &vip) || unsafe { bpf_get_netns_cookie(raw.cast()) } != NODE_NAMESPACE.load() {
+        return None;
+    }
+    // A real listener wins: an apiserver's calls to itself must never reach a peer.
+    // SAFETY: `raw` is this program's context.
+    if unsafe { socket_state(raw.cast(), &Endpoint::new(vip.ip, Be16(0)), &vip) } == BPF_TCP_LISTEN {
+        count(Rare::Shadowed);
+        return None;
+    }
+    let Some(&backend) = choose(control, if V6 { Families::Both } else { Families::V4 }) else {
+        count(Rare::NoBackend);
+        return None;
+    };
+    let flow = SocketFlow { vip, backend, stage: SocketStage::Chosen as u32, ..SocketFlow::default() };
+    let cookie = cookie(raw);
+    // A second `connect` on a socket in use fails by itself, and must not replace that socket's record.
+    if entry(&FLOWS, &cookie).is_some_and(|flow| flow.stage != SocketStage::Chosen as u32) {
+        return None;
+    }
+    // With the table full the connection still works; it only goes unwatched.
+    if FLOWS.insert(&cookie, &flow, 0).is_err() {
+        count(Rare::TableFull);
+    }
+    set_address::<V6>(ctx, &backend);
+    Some(())
+}
+
+#[inline(always)]
+fn show_vip<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
+    let peer = address::<V6>(ctx);
+    if control()?.has_port(peer.port) {
+        let flow = entry(&FLOWS, &cookie(ctx.sock_addr))?;
+        if flow.backend == peer {
+            set_address::<V6>(ctx, &flow.vip);
+        }
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn watch(ctx: &SockOpsContext) -> Option<()> {
+    let ops = ctx.ops;
+    let op = ctx.op();
+    let closing = op == BPF_SOCK_OPS_STATE_CB && ctx.arg(1) == BPF_TCP_CLOSE;
+    if !closing
+        && !matches!(op, BPF_SOCK_OPS_TIMEOUT_INIT | BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB | BPF_SOCK_OPS_RETRANS_CB)
+    {
+        return None;
+    }
+    let port = Be16((get!(ops, remote_port) >> 16) as u16);
+    if !control()?.has_port(port) {
+        return None;
+    }
+    let cookie = cookie(ops);
+    let flow = entry(&FLOWS, &cookie)?;
+    let backend = flow.backend;
+    if closing {
+        // The client giving up is the same change of state, but without a segment from the peer.
+        if ctx.arg(0) == BPF_TCP_SYN_SENT && get!(ops, segs_in) > 0 {
+            report(&backend, Sign::Refusal);
+        }
+        let counted = flow.stage != SocketStage::Chosen as u32;
+        if FLOWS.remove(&cookie).is_ok() && counted {
+            increment(&mut stats(&backend)?.closed);
+        }
+    } else if op == BPF_SOCK_OPS_RETRANS_CB {
+        report(&backend, Sign::Retransmission);
+    } else if op == BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB {
+        flow.receive_base = get!(ops, rcv_nxt).wrapping_sub(get!(ops, bytes_received) as u32);
+        flow.stage = SocketStage::Established as u32;
+    } else if flow.stage == SocketStage::Chosen as u32 {
+        // Both are read first: loads in two branches are merged into one at a computed offset, which is not allowed.
+        let v4 = (Ip::v4(get!(ops, remote_ip4)), Ip::v4(get!(ops, local_ip4)));
+        let v6 = (get_ip6!(ops, remote_ip6), get_ip6!(ops, local_ip6));
+        let (remote, local) = if get!(ops, family) == AF_INET { v4 } else { v6 };
+        if Endpoint::new(remote, port) != backend {
+            // The redirected connect failed early, and the socket now goes somewhere else.
+            return FLOWS.remove(&cookie).ok();
+        }
+        flow.client = Endpoint::new(local, Be16::new(get!(ops, local_port) as u16));
+        flow.isn = get!(ops, snd_una);
+        flow.stage = SocketStage::Connecting as u32;
+        increment(&mut stats(&backend)?.opened);
+        ctx.set_cb_flags((ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_RETRANS_CB_FLAG) as i32).ok()?;
+    }
+    Some(())
+}

@@ -1,0 +1,238 @@
+//! What the socket and packet programs share: the plan, the choice of a backend, and reports to the agent.
+//!
+//! Each of the two objects gets its own copy of these maps, so either dataplane can fail without the other.
+#![no_std]
+#![cfg(feature = "kernel")]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "the BPF target has atomics only as intrinsics")]
+#![expect(unsafe_code, reason = "map values and kernel helpers are reached through raw pointers")]
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
+use aya_ebpf::{
+    helpers::{bpf_get_prandom_u32, bpf_ktime_get_ns},
+    macros::map,
+    maps::{Array, HashMap, RingBuf},
+};
+use lb_common::{
+    BACKEND_SLOTS, Control, Counter, Endpoint, Event, MAX_BACKENDS, MAX_VIPS, Note, PLAN_SLOTS, Plan, Rare, Sign,
+    Stats, choice_key,
+};
+
+#[map(name = "lb_control")]
+static CONTROL: Array<Control> = Array::with_max_entries(1, 0);
+#[map(name = "lb_plans")]
+static PLANS: Array<Plan> = Array::with_max_entries(PLAN_SLOTS, 0);
+#[map(name = "lb_notes")]
+static NOTES: HashMap<Endpoint, Note> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
+#[map(name = "lb_stats")]
+static STATS: HashMap<Endpoint, Stats> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
+#[map(name = "lb_counters")]
+static COUNTERS: Array<Counter> = Array::with_max_entries(Rare::SLOTS, 0);
+#[map(name = "lb_events")]
+static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+
+pub const MILLISECOND: u64 = 1_000_000;
+const REPORT_EVERY: u64 = 50 * MILLISECOND;
+const LOG_EVERY: u64 = 60_000 * MILLISECOND;
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_get_prandom_u32() }
+}
+
+/// Looks up an entry to change in place. Another CPU may do the same, so each field has one writer, or is a
+/// timestamp for which any recent value will do, or goes through [`increment`].
+#[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "map values are shared memory that the kernel owns")]
+pub fn entry<'m, K, V>(map: &'m HashMap<K, V>, key: &K) -> Option<&'m mut V> {
+    // SAFETY: a map value stays allocated until the program returns.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// A plain atomic add. One whose result is used would need Linux 5.12.
+#[inline(always)]
+pub fn increment(counter: &mut u64) {
+    // SAFETY: the pointer comes from a reference to an aligned map value.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
+}
+
+#[inline(always)]
+pub fn control() -> Option<&'static Control> {
+    CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn note(backend: &Endpoint) -> Option<&'static Note> {
+    entry(&NOTES, backend).map(|note| &*note)
+}
+
+#[inline(always)]
+pub fn stats(backend: &Endpoint) -> Option<&'static mut Stats> {
+    entry(&STATS, backend)
+}
+
+#[inline(always)]
+pub fn is_vip(control: &Control, address: &Endpoint) -> bool {
+    lb_is_vip(control.slot, address) != 0
+}
+
+// The verifier checks an exported function once, instead of once for each way of reaching it, and takes its pointers
+// for ones that may be null. Exporting each loop keeps loading, and so the agent's start, short.
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_is_vip(slot: u32, address: *const Endpoint) -> u32 {
+    let Some(plan) = PLANS.get(slot) else { return 0 };
+    // SAFETY: the pointer comes from a reference.
+    let Some(address) = (unsafe { address.as_ref() }) else { return 0 };
+    for index in 0..MAX_VIPS {
+        if index as u32 >= plan.vip_count {
+            break;
+        }
+        if plan.vips[index].address == *address {
+            return 1;
+        }
+    }
+    0
+}
+
+/// The families that a connection can be sent to.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Families {
+    V4 = 1,
+    V6 = 2,
+    Both = 3,
+}
+
+/// The backend for a new connection, if the plan has one of a usable family.
+#[inline(always)]
+pub fn choose(control: &Control, families: Families) -> Option<&'static Endpoint> {
+    let slot = control.slot;
+    let plan = PLANS.get(slot)?;
+    let best = lb_best_key(slot, families as u32);
+    if best == u64::MAX { None } else { Some(&plan.backends[best as usize % MAX_BACKENDS].address) }
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_best_key(slot: u32, families: u32) -> u64 {
+    let Some(plan) = PLANS.get(slot) else { return u64::MAX };
+    let now = now();
+    let mut best = u64::MAX;
+    for index in 0..MAX_BACKENDS as u32 {
+        if index >= plan.backend_count {
+            break;
+        }
+        best = best.min(lb_key(slot, index, families, now));
+    }
+    best
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_key(slot: u32, index: u32, families: u32, now: u64) -> u64 {
+    let Some(plan) = PLANS.get(slot) else { return u64::MAX };
+    let index = index as usize % MAX_BACKENDS;
+    let backend = &plan.backends[index];
+    let family = if backend.address.ip.is_v4() { Families::V4 } else { Families::V6 };
+    if family as u32 & families == 0 || backend.weight == 0 {
+        return u64::MAX;
+    }
+    let Some(stats) = stats(&backend.address) else { return u64::MAX };
+    let Some(note) = note(&backend.address) else { return u64::MAX };
+    choice_key(backend.tier, stats.passed_over(note, now), stats.connections(note), backend.weight, random())
+        | index as u64
+}
+
+/// Passes over a backend for a while, and tells the agent if there is one.
+#[inline(never)]
+pub fn report(backend: &Endpoint, sign: Sign) {
+    let Some(stats) = stats(backend) else { return };
+    let now = now();
+    stats.marked_at = now;
+    if now.wrapping_sub(stats.reported_at) >= REPORT_EVERY {
+        stats.reported_at = now;
+        // The ring fills only while no agent reads it, and the mark above needs no agent.
+        let _ = EVENTS.output::<Event>(&Event { backend: *backend, sign: sign as u32 }, 0);
+    }
+}
+
+/// Counts a rare event. Those that an operator must hear of also reach the log, once a minute at most.
+#[inline(always)]
+pub fn count(what: Rare) {
+    let Some(counter) = COUNTERS.get_ptr_mut(what as u32) else { return };
+    // SAFETY: an array's value lives as long as the map.
+    let counter = unsafe { &mut *counter };
+    increment(&mut counter.count);
+    if matches!(what, Rare::TableFull | Rare::NoBackend) {
+        let now = now();
+        if counter.logged_at == 0 || now.wrapping_sub(counter.logged_at) >= LOG_EVERY {
+            counter.logged_at = now;
+            if what == Rare::TableFull {
+                lb_log_table_full()
+            } else {
+                lb_log_no_backend()
+            };
+        }
+    }
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_log_table_full() -> u32 {
+    aya_log_ebpf::warn!(&(), "the flow table is full; `lbctl flows` shows who holds it");
+    0
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_log_no_backend() -> u32 {
+    aya_log_ebpf::warn!(&(), "a connect to a VIP found no backend of its address family");
+    0
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects a program that can reach this loop.
+    loop {}
+}
+
+/// The state of the TCP socket that would receive a segment from `from` to `to`, or zero if there is none.
+///
+/// # Safety
+///
+/// `ctx` must be the running program's context.
+#[inline(always)]
+pub unsafe fn socket_state(ctx: *mut core::ffi::c_void, from: &Endpoint, to: &Endpoint) -> u32 {
+    use aya_ebpf::helpers::{bpf_sk_release, bpf_skc_lookup_tcp};
+    const CURRENT_NAMESPACE: u64 = u64::MAX;
+    let ports = u32::from(from.port.0) | u32::from(to.port.0) << 16;
+    let (a, b) = (&from.ip.0, &to.ip.0);
+    // SAFETY: each array has the layout of its arm of `bpf_sock_tuple`, and the socket is released after one read.
+    unsafe {
+        let socket = if to.ip.is_v4() {
+            bpf_skc_lookup_tcp(ctx, [a[3], b[3], ports].as_mut_ptr().cast(), 12, CURRENT_NAMESPACE, 0)
+        } else {
+            let mut tuple = [a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3], ports];
+            bpf_skc_lookup_tcp(ctx, tuple.as_mut_ptr().cast(), 36, CURRENT_NAMESPACE, 0)
+        };
+        if socket.is_null() {
+            return 0;
+        }
+        let state = (*socket).state;
+        bpf_sk_release(socket.cast());
+        state
+    }
+}
