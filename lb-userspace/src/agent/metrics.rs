@@ -1,0 +1,116 @@
+//! The metrics. Labels come from enums and addresses, never from the text of an error.
+
+use std::{net::SocketAddr, time::Duration};
+
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
+};
+
+use crate::{
+    pool::State,
+    report::{CounterRow, Status, TableUse, VipState},
+};
+
+fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("apiserver_lb")
+}
+
+/// What accumulates. Everything else is read from the dataplanes at each scrape.
+pub struct Metrics {
+    failovers: IntCounterVec,
+    resets: IntCounterVec,
+    probes: HistogramVec,
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        let probes = HistogramOpts::from(opts("probe_duration_seconds", "Time from starting a probe to its answer."));
+        let metrics = Self {
+            failovers: IntCounterVec::new(
+                opts("failovers_total", "Times that a working backend was lost."),
+                &["reason"],
+            )?,
+            resets: IntCounterVec::new(opts("resets_total", "Client connections that were reset."), &["reason"])?,
+            probes: HistogramVec::new(probes.buckets(vec![0.001, 0.005, 0.025, 0.1, 0.5, 2.5]), &["backend"])?,
+        };
+        // A rate needs the zero that comes before the first event.
+        [State::Dead, State::Refusing, State::Unready]
+            .iter()
+            .for_each(|state| metrics.failovers.with_label_values(&[state.to_string()]).reset());
+        [State::Dead, State::Unready].into_iter().for_each(|state| metrics.reset(state, 0));
+        Ok(metrics)
+    }
+
+    pub fn failover(&self, reason: State) {
+        self.failovers.with_label_values(&[reason.to_string()]).inc();
+    }
+
+    pub fn reset(&self, reason: State, connections: u64) {
+        self.resets.with_label_values(&[reason.to_string()]).inc_by(connections);
+    }
+
+    pub fn probed(&self, backend: SocketAddr, took: Duration) {
+        self.probes.with_label_values(&[backend.to_string()]).observe(took.as_secs_f64());
+    }
+
+    pub fn forget(&self, backend: SocketAddr) {
+        // It has no series if no probe was ever answered.
+        let _ = self.probes.remove_label_values(&[backend.to_string()]);
+    }
+
+    pub fn render(&self, status: &Status, tables: &[TableUse], counters: &[CounterRow]) -> Result<String> {
+        let registry = Registry::new();
+        let gauge = |name, help, labels: &[&str], rows: Vec<(Vec<String>, u64)>| {
+            let family = IntGaugeVec::new(opts(name, help), labels)?;
+            rows.iter().for_each(|(labels, value)| family.with_label_values(labels).set(*value as i64));
+            registry.register(Box::new(family))
+        };
+        gauge("build_info", "The agent's version.", &["version"], vec![(vec![env!("CARGO_PKG_VERSION").into()], 1)])?;
+        gauge(
+            "ready",
+            "1 when every VIP has a proved path and a working backend.",
+            &[],
+            vec![(vec![], status.ready.into())],
+        )?;
+        let age = status.agent.iter().filter_map(|agent| Some((vec![], agent.sync_age_seconds?)));
+        gauge("sync_age_seconds", "Time since the list of backends was last known to be current.", &[], age.collect())?;
+
+        let states = status.backends.iter().flat_map(|backend| {
+            State::ALL
+                .map(|state| (vec![backend.address.to_string(), state.to_string()], (state == backend.state).into()))
+        });
+        gauge("backend_state", "1 for the state that a backend is in.", &["backend", "state"], states.collect())?;
+        let connections =
+            status.backends.iter().map(|backend| (vec![backend.address.to_string()], backend.connections));
+        gauge("backend_connections", "Connections through a VIP to a backend.", &["backend"], connections.collect())?;
+        let vips = status.vips.iter().flat_map(|vip| {
+            VipState::OF_AN_AGENT.map(|state| {
+                (
+                    vec![vip.address.to_string(), vip.dataplane.to_string(), state.to_string()],
+                    (state == vip.state).into(),
+                )
+            })
+        });
+        gauge("vip_state", "1 for the dataplane and state of a VIP.", &["vip", "dataplane", "state"], vips.collect())?;
+        let table =
+            |value: fn(&TableUse) -> u64| tables.iter().map(|t| (vec![t.dataplane.to_string()], value(t))).collect();
+        gauge("flows", "Entries in a dataplane's flow table.", &["dataplane"], table(|table| table.used))?;
+        gauge("flows_limit", "The size of a dataplane's flow table.", &["dataplane"], table(|table| table.capacity))?;
+
+        let events = IntCounterVec::new(
+            opts("dataplane_events_total", "Rare events on the data path."),
+            &["dataplane", "reason"],
+        )?;
+        counters
+            .iter()
+            .for_each(|row| events.with_label_values(&[&row.dataplane.to_string(), &row.name]).inc_by(row.count));
+        let kept: [Box<dyn Collector>; 4] = [
+            Box::new(events),
+            Box::new(self.failovers.clone()),
+            Box::new(self.resets.clone()),
+            Box::new(self.probes.clone()),
+        ];
+        kept.into_iter().try_for_each(|collector| registry.register(collector))?;
+        TextEncoder::new().encode_to_string(&registry.gather())
+    }
+}

@@ -1,0 +1,151 @@
+//! The `--config` file. Its keys are turned into flags, so both have one syntax and one set of checks.
+
+use std::{error::Error, path::Path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{Arg, ArgAction, CommandFactory, Parser};
+use serde_json::Value;
+
+use super::{DirFlags, Flags};
+use crate::sys::read_small;
+
+#[derive(Parser)]
+#[command(no_binary_name = true, disable_help_flag = true)]
+struct Settings {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    dirs: DirFlags,
+}
+
+pub fn read(path: &Path) -> Result<(Flags, DirFlags)> {
+    read_small(path)
+        .map_err(Into::into)
+        .and_then(|bytes| parse(&bytes))
+        .with_context(|| format!("--config {}", path.display()))
+}
+
+fn parse(bytes: &[u8]) -> Result<(Flags, DirFlags)> {
+    let entries = match serde_saphyr::from_str::<Value>(&decode(bytes)?).context("not valid YAML")? {
+        Value::Object(entries) => entries,
+        Value::Null => serde_json::Map::new(),
+        _ => bail!("expected lines of `key: value`"),
+    };
+    let mut command = Settings::command();
+    command.build();
+    let known: Vec<&Arg> = command.get_arguments().filter(|arg| arg.get_long() != Some("config")).collect();
+    let letters = |key: &str| key.replace(['-', '_', ' '], "").to_ascii_lowercase();
+    let (mut args, mut seen) = (Vec::new(), Vec::new());
+    for (key, value) in &entries {
+        let Some(arg) = known.iter().find(|arg| letters(arg.get_id().as_str()) == letters(key)) else {
+            let keys: Vec<_> = known.iter().filter_map(|arg| arg.get_long()).collect();
+            bail!("unknown key '{key}': expected one of {}", keys.join(", "));
+        };
+        ensure!(!seen.contains(arg), "key '{key}' is given twice");
+        seen.push(arg);
+        args.extend(as_flags(arg, value).with_context(|| format!("key '{key}'"))?);
+    }
+    let settings = Settings::try_parse_from(args)?;
+    Ok((settings.flags, settings.dirs))
+}
+
+fn as_flags(arg: &Arg, value: &Value) -> Result<Vec<String>> {
+    let is_list = matches!(arg.get_action(), ArgAction::Append);
+    let items = match value {
+        Value::Array(items) if is_list || items.len() == 1 => items.as_slice(),
+        _ => std::slice::from_ref(value),
+    };
+    let mut flags = Vec::new();
+    for item in items {
+        let text = match item {
+            Value::Null => continue,
+            Value::String(text) => text.trim().to_owned(),
+            // YAML 1.1 reads a bare `off` as false.
+            Value::Bool(false) => "off".to_owned(),
+            Value::Bool(true) | Value::Number(_) => item.to_string(),
+            _ => bail!("expected {}, not {item}", if is_list { "a value or a list of values" } else { "one value" }),
+        };
+        let flag = format!("--{}={text}", arg.get_long().unwrap_or_default());
+        if let Err(error) = Settings::try_parse_from([&flag]) {
+            let choices: Vec<_> = arg.get_possible_values().iter().map(|choice| choice.get_name().to_owned()).collect();
+            let expected = match error.source() {
+                Some(cause) => cause.to_string(),
+                None if choices.is_empty() => "expected a path".to_owned(),
+                None => format!("expected one of {}", choices.join(", ")),
+            };
+            bail!("invalid value '{text}': {expected}");
+        }
+        flags.push(flag);
+    }
+    Ok(flags)
+}
+
+/// UTF-8, or the UTF-16 that Windows tools write, each with or without its byte order mark.
+fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok()
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+    .ok_or_else(|| anyhow!("expected text in UTF-8"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Config, Discovery};
+
+    const CLEAN: &str = "backend:\n  - 192.0.2.11:6443\ndiscovery: off\ndead-after: 300ms\ningress-hook: xdp-generic\n";
+
+    fn load(bytes: &[u8], flags: &[&str]) -> Result<Config> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(file.path(), bytes)?;
+        let settings = Settings::try_parse_from([&["--config", file.path().to_str().unwrap()], flags].concat())?;
+        Config::load(settings.flags, settings.dirs)
+    }
+
+    #[test]
+    fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
+        let clean = load(CLEAN.as_bytes(), &[]).unwrap();
+        assert_eq!((clean.discovery, clean.dead_after.as_millis()), (Discovery::Off, 300));
+        assert_eq!(clean.seeds[0].to_string(), "192.0.2.11:6443");
+        let messy = "\u{feff}---\r\n# nodes\r\nBackend: ' https://192.0.2.11/ '  \r\ndiscovery: OFF # no watch\r\n\r\n\
+                     dead_after: 300MS\r\ningressHook: XDP-Generic\r\nvip:\r\n";
+        assert_eq!(load(messy.as_bytes(), &[]).unwrap(), clean);
+        let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(load(&utf16, &[]).unwrap(), clean);
+    }
+
+    #[test]
+    fn flags_win_over_the_file() {
+        let config = load(CLEAN.as_bytes(), &["--backend", "cp2,cp3", "--dead-after", "2s"]).unwrap();
+        assert_eq!(config.seeds.iter().map(ToString::to_string).collect::<Vec<_>>(), ["cp2:6443", "cp3:6443"]);
+        assert_eq!((config.dead_after.as_secs(), config.discovery), (2, Discovery::Off));
+    }
+
+    #[test]
+    fn errors_name_the_file_the_key_and_what_was_expected() {
+        for (text, expected) in [
+            ("bakend: x", "unknown key 'bakend': expected one of vip, backend"),
+            ("dead-after: 1", "key 'dead-after': invalid value '1': expected a duration"),
+            ("dataplane: fast", "key 'dataplane': invalid value 'fast': expected one of auto, ebpf, proxy"),
+            ("dataplane: [auto, ebpf]", "key 'dataplane': expected one value"),
+            ("dead-after: 1s\ndead_after: 2s", "is given twice"),
+            ("- a", "expected lines of `key: value`"),
+            (&"#".repeat(1_000_001), "larger than the limit of 1 MB"),
+        ] {
+            let error = format!("{:#}", load(text.as_bytes(), &[]).unwrap_err());
+            assert!(error.starts_with("--config /") && error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn no_mutation_of_a_file_panics() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let rejected = (0..500).filter(|_| parse(&crate::mutated(CLEAN.as_bytes(), &mut rng)).is_err()).count();
+        assert!((1..500).contains(&rejected));
+    }
+}

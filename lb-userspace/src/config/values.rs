@@ -1,0 +1,134 @@
+//! The syntax of each kind of setting. An error says what was expected; the caller adds the flag and the value.
+
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+const DEFAULT_PORT: u16 = 6443;
+
+/// A backend given by the operator, by address or by name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seed {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Seed {
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.host.parse().ok().map(|ip| SocketAddr::new(ip, self.port))
+    }
+}
+
+impl fmt::Display for Seed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.address() {
+            Some(address) => address.fmt(f),
+            None => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+/// Whether a connection can be addressed to `ip` without naming an interface.
+pub fn is_unicast(ip: IpAddr) -> bool {
+    let special = match ip {
+        IpAddr::V4(v4) => v4.is_broadcast(),
+        IpAddr::V6(v6) => v6.is_unicast_link_local(),
+    };
+    !(special || ip.is_unspecified() || ip.is_multicast())
+}
+
+pub fn is_localhost(ip: IpAddr) -> bool {
+    ip == std::net::Ipv4Addr::LOCALHOST || ip == std::net::Ipv6Addr::LOCALHOST
+}
+
+fn port(text: &str) -> Result<u16, String> {
+    text.parse().ok().filter(|&port| port != 0).ok_or_else(|| "expected a port from 1 to 65535".into())
+}
+
+pub fn seed(text: &str) -> Result<Seed, String> {
+    const EXPECTED: &str = "expected HOST[:PORT], such as 192.0.2.11, cp1.example.com:6443 or [2001:db8::11]:6443";
+    let text = text.trim().to_ascii_lowercase();
+    let text = text.strip_prefix("https://").unwrap_or(&text);
+    let text = text.strip_suffix('/').unwrap_or(text);
+    let bare = |host: &str| host.strip_prefix('[').and_then(|h| h.strip_suffix(']')).unwrap_or(host).to_owned();
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, digits)) if bare(text).parse::<IpAddr>().is_err() && !text.contains('/') => {
+            (bare(host), port(digits)?)
+        }
+        _ => (bare(text), DEFAULT_PORT),
+    };
+    if let Ok(ip) = host.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
+        return if is_unicast(ip) {
+            Ok(Seed { host: ip.to_string(), port })
+        } else {
+            Err("expected a unicast address that is not IPv6 link-local".into())
+        };
+    }
+    // This also refuses a mistyped address such as 192.0.2.256, whose last label is a number.
+    rustls::pki_types::DnsName::try_from(host.as_str()).map_err(|_| EXPECTED)?;
+    Ok(Seed { host, port })
+}
+
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let address: SocketAddr =
+        text.trim().parse().map_err(|_| "expected ADDR:PORT, such as 127.0.0.1:6443 or [::1]:6443")?;
+    Ok(SocketAddr::new(address.ip().to_canonical(), port(&address.port().to_string())?))
+}
+
+pub fn vip(text: &str) -> Result<SocketAddr, String> {
+    let address = listen_address(text)?;
+    if is_unicast(address.ip()) {
+        Ok(address)
+    } else {
+        Err("expected one unicast address, not a wildcard, multicast or IPv6 link-local one".into())
+    }
+}
+
+pub fn dead_after(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(&text.trim().to_ascii_lowercase())
+        .ok()
+        .filter(|duration| (Duration::from_millis(100)..=Duration::from_secs(300)).contains(duration))
+        .ok_or_else(|| "expected a duration with its unit, from 100ms to 5m, such as 300ms or 1s".into())
+}
+
+pub fn interface(text: &str) -> Result<String, String> {
+    let name = text.trim();
+    if (1..16).contains(&name.len()) && !name.contains(['/', ' ']) {
+        Ok(name.into())
+    } else {
+        Err("expected the name of a network interface, such as eth0".into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn seeds_are_read_as_people_write_them() {
+        for (text, expected) in [
+            ("192.0.2.11", "192.0.2.11:6443"),
+            (" HTTPS://CP1.Example.com:443/ ", "cp1.example.com:443"),
+            ("2001:DB8::11", "[2001:db8::11]:6443"),
+            ("[2001:db8::11]", "[2001:db8::11]:6443"),
+            ("https://[2001:db8::11]:8443", "[2001:db8::11]:8443"),
+            ("[::ffff:192.0.2.11]:1", "192.0.2.11:1"),
+        ] {
+            assert_eq!(seed(text).unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn bad_values_say_what_was_expected() {
+        let seeds = ["", "a b", "192.0.2.256", "192.0.2", "cp1:0", "cp1:65536", "cp1:", "http://cp1", "0.0.0.0", "a/b"];
+        let vips = ["127.0.0.1", "localhost:6443", "0.0.0.0:6443", "127.0.0.1:0", "[fe80::1]:1", "224.0.0.1:1"];
+        let errors = (seeds.map(|text| seed(text).unwrap_err()).into_iter())
+            .chain(vips.map(|text| vip(text).unwrap_err()))
+            .chain(["1", "0s", "99ms", "1h", "soon"].map(|text| dead_after(text).unwrap_err()));
+        for error in errors {
+            assert!(error.starts_with("expected "), "{error}");
+        }
+    }
+}

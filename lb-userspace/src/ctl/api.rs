@@ -1,0 +1,48 @@
+//! `lbctl`'s way to the API.
+
+use std::{net::SocketAddr, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, bail};
+
+use crate::{
+    discovery::{
+        credentials::{Credentials, Source},
+        endpoints, seeds,
+    },
+    probe::tls,
+};
+
+pub struct Cluster {
+    pub credentials: Arc<Credentials>,
+    pub client: kube::Client,
+}
+
+pub async fn credentials(kubeconfig: Option<&Path>) -> Result<Arc<Credentials>> {
+    Source::find(kubeconfig).context("there are no credentials: give --kubeconfig FILE")?.load().await.map(Arc::new)
+}
+
+impl Cluster {
+    /// Uses the first address that answers as this cluster: the kubeconfig's server, then `others`.
+    pub async fn connect(credentials: Arc<Credentials>, others: &[SocketAddr]) -> Result<Self> {
+        let mut addresses = match &credentials.server {
+            Some(server) => seeds::resolve(server).await.unwrap_or_default(),
+            None => Vec::new(),
+        };
+        addresses.extend(others.iter().copied().chain(crate::discovery::credentials::service_address()));
+        let answers = futures_util::future::join_all(addresses.iter().map(|&address| tls::fetch(address))).await;
+        let ours = |chain| credentials.authority.as_ref().is_none_or(|authority| authority.verify(chain).is_ok());
+        match addresses.iter().zip(&answers).find(|(_, answer)| answer.as_ref().is_ok_and(ours)) {
+            Some((&address, _)) => Ok(Self { client: credentials.client(address)?, credentials }),
+            None if addresses.is_empty() => bail!("the kubeconfig's server does not resolve"),
+            None => bail!(
+                "this cluster does not answer at {}",
+                addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+            ),
+        }
+    }
+
+    /// The apiservers that the cluster lists, where we may see that.
+    pub async fn listed(&self) -> Vec<SocketAddr> {
+        endpoints::get(&self.client).await.into_iter().flatten().take(lb_common::MAX_BACKENDS).collect()
+    }
+}

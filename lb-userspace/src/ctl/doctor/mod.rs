@@ -1,0 +1,79 @@
+//! `lbctl doctor`: whether this node will work and, for each problem, what to do. It tries things rather than guess
+//! from versions, and works before installation and with the API down.
+
+mod cluster;
+mod kernel;
+mod path;
+
+use std::fmt;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::node;
+use crate::config::Config;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// It will work, but less well than it could.
+    Warn,
+    Fail,
+    /// It could not be checked.
+    Skip,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    result: Verdict,
+    detail: String,
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub ok: bool,
+    checks: Vec<Finding>,
+}
+
+impl Report {
+    fn add(&mut self, result: Verdict, check: impl fmt::Display, detail: impl fmt::Display) {
+        self.checks.push(Finding { check: check.to_string(), result, detail: detail.to_string() });
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let word = |verdict| match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warn => "warn",
+            Verdict::Fail => "FAIL",
+            Verdict::Skip => "skip",
+        };
+        let rows = self.checks.iter().map(|c| [word(c.result).into(), c.check.clone(), c.detail.clone()]);
+        let summary =
+            if self.ok { "This node will work." } else { "This node will NOT work until each FAIL is put right." };
+        writeln!(f, "{}\n{summary}", super::show::table(["RESULT", "CHECK", "DETAIL"], rows))
+    }
+}
+
+pub async fn run(mut config: Config) -> Result<Report> {
+    // What is installed speaks for whatever the flags leave open.
+    let installed = node::status(&config.dirs).ok();
+    if let Some(status) = &installed {
+        if config.given_vips.is_empty() {
+            config.given_vips = status.vips.iter().map(|vip| vip.address).collect();
+        }
+        if let Some(agent) = status.agent.clone() {
+            config.kubeconfig = config.kubeconfig.or(agent.kubeconfig);
+            config.cgroup = config.cgroup.or(agent.cgroup);
+        }
+    }
+    let mut report = Report::default();
+    kernel::check(&config, &mut report);
+    let plan = cluster::check(&config, installed.as_ref(), &mut report).await;
+    path::check(&config, installed.as_ref(), &plan, &mut report).await;
+    report.ok = report.checks.iter().all(|finding| finding.result != Verdict::Fail);
+    Ok(report)
+}

@@ -1,0 +1,121 @@
+//! Tables for people.
+
+use std::{fmt::Display, io::IsTerminal};
+
+use comfy_table::{Table, presets::NOTHING};
+
+use crate::report::{Backend, Change, Flow, Kernel, Status};
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// Colours the words that name a state, on a terminal only. They are the first such word of a line.
+pub fn coloured(text: &str) -> String {
+    if !std::io::stdout().is_terminal() || std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
+        return text.into();
+    }
+    let colour = |word: &str| match word {
+        "ready" | "serving" | "yielded" | "ok" => Some(32),
+        "suspect" | "draining" | "unproven" | "shadowed" | "unattended" | "warn" | "warning:" => Some(33),
+        "dead" | "refusing" | "unready" | "unserved" | "reset" | "FAIL" | "not" => Some(31),
+        _ => None,
+    };
+    let line = |line: &str| {
+        let mut words: Vec<String> = line.split(' ').map(Into::into).collect();
+        if let Some((code, word)) = words.iter_mut().find_map(|word| Some((colour(word.trim_end())?, word))) {
+            *word = format!("\x1b[{code}m{word}\x1b[0m");
+        }
+        words.join(" ")
+    };
+    text.split_inclusive('\n').map(line).collect()
+}
+
+pub fn status(status: &Status) -> String {
+    let mut text = match &status.agent {
+        None => "Agent      not running\n".to_owned(),
+        Some(agent) => {
+            let uptime = humantime::format_duration(std::time::Duration::from_secs(agent.uptime_seconds));
+            let ready = if status.ready { "ready" } else { "not ready" };
+            let discovery = match (agent.discovery, agent.sync_age_seconds) {
+                (Some(method), _) => method.to_string(),
+                (None, Some(age)) => format!("no answer from the API for {age} s"),
+                (None, None) => "off".into(),
+            };
+            let calico = agent.calico.iter().map(|summary| format!("Calico     {summary}\n")).collect::<String>();
+            format!("Agent      {ready} (version {}, up {uptime})\nDiscovery  {discovery}\n{calico}", agent.version)
+        }
+    };
+    let vips = status
+        .vips
+        .iter()
+        .map(|v| [v.address.to_string(), v.dataplane.to_string(), v.state.to_string(), or_dash(v.reason.as_ref())]);
+    text += &format!("\n{}\n{}", table(["VIP", "DATAPLANE", "STATE", "REASON"], vips), backends(&status.backends));
+    status.warnings.iter().fold(text, |text, warning| format!("{text}\nwarning: {warning}\n"))
+}
+
+pub fn backends(backends: &[Backend]) -> String {
+    let row = |b: &Backend| {
+        let sources = or_dash(Some(b.sources.join(",")).filter(|sources| !sources.is_empty()));
+        [
+            b.address.to_string(),
+            b.state.to_string(),
+            b.connections.to_string(),
+            b.weight.to_string(),
+            sources,
+            or_dash(b.reason.as_ref()),
+        ]
+    };
+    table(["BACKEND", "STATE", "CONNECTIONS", "WEIGHT", "SOURCES", "REASON"], backends.iter().map(row))
+}
+
+pub fn flows(flows: &[Flow]) -> String {
+    let row = |f: &Flow| {
+        let vip = f.vip.map_or("(direct)".into(), |vip| vip.to_string());
+        [
+            f.client.to_string(),
+            vip,
+            f.backend.to_string(),
+            f.source.to_string(),
+            f.dataplane.to_string(),
+            f.state.clone(),
+        ]
+    };
+    table(["CLIENT", "VIP", "BACKEND", "SEEN AS", "DATAPLANE", "STATE"], flows.iter().map(row))
+}
+
+pub fn kernel(kernel: &Kernel) -> String {
+    if kernel.maps.is_empty() {
+        return "No eBPF dataplane is in use.\n".into();
+    }
+    let maps = kernel.maps.iter().map(|m| {
+        let (version, id, capacity) = (m.version.to_string(), m.id.to_string(), m.capacity.to_string());
+        [m.dataplane.to_string(), m.name.clone(), version, id, or_dash(m.entries), capacity, or_dash(m.bytes)]
+    });
+    let links = kernel
+        .links
+        .iter()
+        .map(|l| [l.dataplane.to_string(), l.name.clone(), if l.attached { "yes" } else { "no" }.into()]);
+    let counters = kernel.counters.iter().map(|c| [c.dataplane.to_string(), c.name.clone(), c.count.to_string()]);
+    [
+        table(["DATAPLANE", "MAP", "VERSION", "ID", "ENTRIES", "CAPACITY", "BYTES"], maps),
+        table(["DATAPLANE", "LINK", "ATTACHED"], links),
+        table(["DATAPLANE", "COUNTER", "COUNT"], counters),
+    ]
+    .join("\n")
+}
+
+pub fn change(change: &Change) -> String {
+    let Change { time, kind, address, state, reason } = change;
+    format!("{time}  {kind:7}  {address:21}  {state:9}  {}", reason.as_deref().unwrap_or_default())
+        .trim_end()
+        .to_owned()
+        + "\n"
+}

@@ -1,0 +1,53 @@
+//! Hands a client a TCP segment as if its server had sent it.
+//!
+//! A real RST gives ECONNRESET, after which client-go resumes its watches. Destroying the socket instead gives
+//! ECONNABORTED, after which every informer lists everything again.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+};
+
+use etherparse::PacketBuilder;
+use socket2::{Domain, Protocol, Socket, Type};
+
+#[derive(Clone, Copy)]
+pub enum Segment {
+    /// Ends an established connection whose next expected sequence number is exactly this.
+    Reset { seq: u32 },
+    /// Ends a pending connect that began with this sequence number.
+    Refuse { isn: u32 },
+    /// A live client answers with an ACK, and one that has forgotten the connection with a RST.
+    Keepalive { seq: u32, ack: u32 },
+}
+
+#[derive(Default)]
+pub struct Injector {
+    sockets: [Option<Socket>; 2],
+}
+
+impl Injector {
+    pub fn send(&mut self, server: SocketAddr, client: SocketAddr, segment: Segment) -> io::Result<()> {
+        let ip = match (server.ip(), client.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), 64),
+            (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), 64),
+            _ => return Err(io::Error::from_raw_os_error(libc::EAFNOSUPPORT)),
+        };
+        let (from, to) = (server.port(), client.port());
+        let tcp = match segment {
+            Segment::Reset { seq } => ip.tcp(from, to, seq, 0).rst(),
+            Segment::Refuse { isn } => ip.tcp(from, to, 0, 0).rst().ack(isn.wrapping_add(1)),
+            Segment::Keepalive { seq, ack } => ip.tcp(from, to, seq.wrapping_sub(1), 1).ack(ack),
+        };
+        let mut packet = Vec::with_capacity(60);
+        tcp.write(&mut packet, &[]).map_err(io::Error::other)?;
+        let socket = match &mut self.sockets[usize::from(client.is_ipv6())] {
+            Some(socket) => socket,
+            empty => {
+                let kind = Type::RAW.nonblocking();
+                empty.insert(Socket::new(Domain::for_address(client), kind, Some(Protocol::from(libc::IPPROTO_RAW)))?)
+            }
+        };
+        socket.send_to(&packet, &SocketAddr::new(client.ip(), 0).into()).map(drop)
+    }
+}

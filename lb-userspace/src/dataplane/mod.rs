@@ -1,0 +1,374 @@
+//! Carries out the plan: puts each VIP on a dataplane, proves its path, and falls back when the kernel refuses.
+
+pub mod ebpf;
+pub mod failure;
+mod inspect;
+pub mod proxy;
+mod selftest;
+mod vip;
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use anyhow::{Result, anyhow};
+use lb_common::PlannedVip;
+use nix::errno::Errno;
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use self::{
+    ebpf::Ebpf,
+    failure::{Failure, Step},
+    proxy::Proxy,
+    selftest::Verdict,
+    vip::{Proof, Vip},
+};
+pub use self::{inspect::kernel_report, vip::OwnApiserver};
+use crate::{
+    config::{Config, DataplaneChoice},
+    pool::{Entry, State},
+    report::Dataplane,
+    sys::{diag, network::VipAddress},
+};
+
+/// What a dataplane tells the agent.
+pub enum Signal {
+    /// A refusal or a retransmission on a client's connection.
+    Trouble(SocketAddr),
+    /// The proxy won or lost a port.
+    Changed,
+    /// To be passed to [`Dataplanes::conclude`].
+    Tested(SelfTest),
+}
+
+pub type Signals = Arc<dyn Fn(Signal) + Send + Sync>;
+
+pub struct SelfTest {
+    vip: usize,
+    dataplane: Dataplane,
+    target: SocketAddr,
+    verdict: Verdict,
+}
+
+/// What the rest of the node looks like.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Surroundings {
+    pub listeners: Vec<SocketAddr>,
+    pub own: Option<OwnApiserver>,
+}
+
+struct Slot {
+    kind: Dataplane,
+    ebpf: Option<Ebpf>,
+    /// An earlier agent left it in the kernel.
+    adopted: bool,
+    /// It has carried a connection, so a later failure is something to repair and no reason to abandon it.
+    proven: bool,
+    /// It is known not to be in the kernel.
+    absent: bool,
+}
+
+pub struct Dataplanes {
+    config: Config,
+    /// None when links and maps end with the process.
+    pins: Option<PathBuf>,
+    signals: Signals,
+    vips: Vec<Vip>,
+    slots: [Slot; 2],
+    proxy: Option<Proxy>,
+    /// The addresses that the proxy served when others were last taken off the node.
+    proxied: Option<Vec<IpAddr>>,
+    tests: JoinSet<()>,
+}
+
+impl Dataplanes {
+    pub fn new(config: &Config, pins: Option<PathBuf>, signals: Signals) -> Self {
+        let slots = [Dataplane::Socket, Dataplane::Packet].map(|kind| {
+            let adopted = ebpf::maps::pin_dir(&config.dirs.pins, kind).exists();
+            Slot { kind, ebpf: None, adopted, proven: false, absent: false }
+        });
+        let vips = config.vips().into_iter().map(Vip::new).collect();
+        Self { config: config.clone(), pins, signals, vips, slots, proxy: None, proxied: None, tests: JoinSet::new() }
+    }
+
+    /// Makes the node match the plan. It fails only under `--dataplane ebpf`.
+    pub fn apply(&mut self, plan: &[Entry], around: &Surroundings) -> Result<(), Failure> {
+        let neighbour = self.hostile_neighbour();
+        // A round that fails moves VIPs to the proxy, and one that finds a VIP shadowed gives it a spare port.
+        loop {
+            let before: Vec<_> = self.vips.iter().map(|vip| (vip.failure.is_some(), vip.spare())).collect();
+            for vip in &mut self.vips {
+                vip.assign(self.config.dataplane, plan, around.own, neighbour);
+            }
+            self.apply_proxy(plan);
+            for index in 0..self.slots.len() {
+                self.apply_ebpf(index, plan, around)?;
+            }
+            let tests = self.plan_tests(plan);
+            tests.into_iter().for_each(|vip| self.start_test(vip, plan));
+            if self.vips.iter().map(|vip| (vip.failure.is_some(), vip.spare())).eq(before) {
+                break;
+            }
+        }
+        self.remove_unused();
+        Ok(())
+    }
+
+    /// Some versions of Cilium do not start, when their socket balancer is off, while anyone else is on its hooks.
+    fn hostile_neighbour(&self) -> Option<&'static str> {
+        nix::net::if_::if_nametoindex("cilium_host").ok()?;
+        let cgroup = ebpf::cgroup::Cgroup::open(self.config.cgroup.as_deref()).ok()?;
+        let attached = crate::sys::bpf::attached(cgroup.handle(), crate::sys::bpf::Hook::Connect4).ok()?.ids.len();
+        let socket = &self.slots[0];
+        let ours = usize::from(socket.ebpf.is_some() || (socket.adopted && !socket.absent));
+        (attached <= ours)
+            .then_some("Cilium is here without its socket balancer, and may not start beside a connect hook")
+    }
+
+    /// The addresses that a dataplane must take, and whether each is a spare port.
+    fn addresses(&self, dataplane: Dataplane) -> Vec<(SocketAddr, bool)> {
+        let of_vip =
+            |vip: &Vip| [(!vip.yielded).then_some((vip.address, false)), vip.spare().map(|spare| (spare, true))];
+        self.vips.iter().filter(|vip| vip.dataplane == dataplane).flat_map(of_vip).flatten().collect()
+    }
+
+    fn is_used(&self, dataplane: Dataplane) -> bool {
+        self.vips.iter().any(|vip| vip.dataplane == dataplane)
+    }
+
+    fn apply_proxy(&mut self, plan: &[Entry]) {
+        let mut trouble = None;
+        if self.proxy.is_none() && self.is_used(Dataplane::Proxy) {
+            self.proxy = Proxy::start(self.signals.clone()).map_err(|error| trouble = Some(error)).ok();
+        }
+        let addresses: Vec<_> = self.addresses(Dataplane::Proxy).into_iter().map(|(address, _)| address).collect();
+        let mut vips: Vec<_> = self.vips.iter_mut().filter(|vip| vip.dataplane == Dataplane::Proxy).collect();
+        for vip in &mut vips {
+            let ip = vip.address.ip();
+            if let Some(error) = &trouble {
+                vip.obstacle = Some(format!("cannot start the proxy: {error}"));
+            } else if !ip.is_loopback()
+                && !crate::sys::network::is_local(ip)
+                && let Err(error) = VipAddress(ip).put()
+            {
+                vip.obstacle =
+                    Some(format!("cannot put {ip} on the node, which needs the capability NET_ADMIN: {error}"));
+            }
+        }
+        let Some(proxy) = &mut self.proxy else { return };
+        proxy.shared.table().plan = plan.to_vec();
+        proxy.listen(&addresses);
+        for vip in vips {
+            let error = proxy.shared.table().listening.get(&vip.address).and_then(|state| state.err());
+            vip.shadowed = error == Some(std::io::ErrorKind::AddrInUse);
+            if let Some(error) = error.filter(|_| !vip.shadowed) {
+                vip.obstacle.get_or_insert(format!("cannot listen on it: {error}"));
+            }
+        }
+    }
+
+    fn apply_ebpf(&mut self, index: usize, plan: &[Entry], around: &Surroundings) -> Result<(), Failure> {
+        let kind = self.slots[index].kind;
+        // With nothing known, a plan that an earlier agent left is better than an empty one.
+        if !self.is_used(kind) || (plan.is_empty() && self.slots[index].adopted && self.slots[index].ebpf.is_none()) {
+            return Ok(());
+        }
+        let planned =
+            |(address, spare): (SocketAddr, bool)| PlannedVip { address: address.into(), spare: spare.into() };
+        let addresses: Vec<_> = self.addresses(kind).into_iter().map(planned).collect();
+        let slot = &mut self.slots[index];
+        slot.absent = false;
+        let result = match &mut slot.ebpf {
+            Some(ebpf) => ebpf.apply(&addresses, plan),
+            None => Ebpf::load(kind, &self.config, self.pins.as_deref(), self.signals.clone())
+                .and_then(|ebpf| slot.ebpf.insert(ebpf).apply(&addresses, plan)),
+        };
+        // An interface that is going down or away is no verdict on eBPF.
+        let passing =
+            |failure: &Failure| matches!(failure.errno, Some(Errno::ENETDOWN | Errno::ENODEV | Errno::ENETUNREACH));
+        if let Err(failure) = &result
+            && !slot.proven
+            && !passing(failure)
+        {
+            let all: Vec<_> = (0..self.vips.len()).filter(|&vip| self.vips[vip].dataplane == kind).collect();
+            return self.fail(&all, failure.clone());
+        }
+        if slot.proven && result.as_ref().is_ok_and(|&changed| changed) {
+            info!("the {kind} dataplane's hooks or routes changed, and were put in place again");
+        }
+        for vip in self.vips.iter_mut().filter(|vip| vip.dataplane == kind) {
+            vip.shadowed =
+                kind == Dataplane::Socket && around.listeners.iter().any(|&bound| diag::covers(bound, vip.address));
+            match &result {
+                Err(failure) => vip.obstacle = Some(failure.to_string()),
+                Ok(true) if vip.proof == Proof::Passed => vip.proof = Proof::Wanted,
+                Ok(_) => {}
+            }
+            if slot.ebpf.as_ref().is_some_and(|ebpf| !ebpf.leads(vip.address.ip())) {
+                vip.obstacle.get_or_insert("there is no route to any backend".into());
+            }
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, vips: &[usize], failure: Failure) -> Result<(), Failure> {
+        if self.config.dataplane == DataplaneChoice::Ebpf {
+            // What an earlier agent left is still forwarding, and taking it away would make things worse.
+            for index in 0..self.slots.len() {
+                if !self.slots[index].adopted {
+                    self.remove(index);
+                }
+            }
+            return Err(failure);
+        }
+        vips.iter().for_each(|&vip| self.vips[vip].failure = Some(failure.to_string()));
+        Ok(())
+    }
+
+    fn remove(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        if !slot.absent {
+            // The loaded links are dropped afterwards, so that the route goes before the programs do.
+            if let Err(error) = ebpf::remove(slot.kind, &self.config.dirs.pins) {
+                warn!("{error:#}; run `lbctl cleanup` as root, with the agent stopped");
+            }
+            *slot = Slot { kind: slot.kind, ebpf: None, adopted: false, proven: false, absent: true };
+        }
+    }
+
+    /// Comes last, so that a VIP which moves has its new path before it loses the old one.
+    fn remove_unused(&mut self) {
+        for index in 0..self.slots.len() {
+            if !self.is_used(self.slots[index].kind) {
+                self.remove(index);
+            }
+        }
+        let proxied: Vec<_> =
+            self.vips.iter().filter(|vip| vip.dataplane == Dataplane::Proxy).map(|vip| vip.address.ip()).collect();
+        if self.proxied.as_ref() != Some(&proxied) {
+            if let Err(error) = VipAddress::remove_all(&proxied) {
+                warn!("cannot take a former VIP off the node: {error}");
+            }
+            self.proxied = Some(proxied);
+        }
+    }
+
+    /// Lets self-tests that failed run again.
+    pub fn retry(&mut self) {
+        self.vips
+            .iter_mut()
+            .filter(|vip| matches!(vip.proof, Proof::Failed(_)))
+            .for_each(|vip| vip.proof = Proof::Wanted);
+        while self.tests.try_join_next().is_some() {}
+    }
+
+    fn ready_for(vip: &Vip, plan: &[Entry]) -> Vec<SocketAddr> {
+        let usable = plan.iter().filter(|entry| entry.works() && vip.can_use(vip.dataplane, entry.address));
+        let best = usable.clone().map(|entry| entry.tier).min();
+        usable
+            .filter(|entry| Some(entry.tier) == best && entry.state != State::Suspect)
+            .map(|entry| entry.address)
+            .collect()
+    }
+
+    fn plan_tests(&mut self, plan: &[Entry]) -> Vec<usize> {
+        let mut started = Vec::new();
+        for (index, vip) in self.vips.iter_mut().enumerate() {
+            if vip.proof == Proof::Wanted && vip.obstacle.is_none() && !Self::ready_for(vip, plan).is_empty() {
+                let spare = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
+                let port = if vip.yielded || vip.shadowed {
+                    spare().map(|spare| spare.port())
+                } else {
+                    Ok(vip.address.port())
+                };
+                vip.proof =
+                    port.map_or(Proof::Failed(None), |port| Proof::Running(SocketAddr::new(vip.address.ip(), port)));
+                started.push(index);
+            }
+        }
+        started
+    }
+
+    /// The task first runs after [`Dataplanes::apply`] has returned, and so after any spare port is in place.
+    fn start_test(&mut self, index: usize, plan: &[Entry]) {
+        let vip = &self.vips[index];
+        let Proof::Running(target) = vip.proof else { return };
+        let (dataplane, backends, signals) = (vip.dataplane, Self::ready_for(vip, plan), self.signals.clone());
+        self.tests.spawn(async move {
+            let verdict = selftest::run(target, backends).await;
+            signals(Signal::Tested(SelfTest { vip: index, dataplane, target, verdict }));
+        });
+    }
+
+    /// Takes a self-test's result. [`Dataplanes::apply`] must follow.
+    pub fn conclude(&mut self, test: SelfTest, around: &Surroundings) -> Result<(), Failure> {
+        let vip = &self.vips[test.vip];
+        if vip.dataplane != test.dataplane || vip.proof != Proof::Running(test.target) {
+            return Ok(());
+        }
+        let is_taken = test.dataplane == Dataplane::Socket
+            && around.listeners.iter().any(|&bound| diag::covers(bound, test.target));
+        let error = match test.verdict {
+            Verdict::Connected { client, chain, .. } if self.carries(client, test.target) => {
+                let vip = &mut self.vips[test.vip];
+                vip.proof = Proof::Passed;
+                vip.unnamed = chain.name_for(vip.address.ip()).is_empty();
+                self.slots.iter_mut().filter(|slot| slot.kind == test.dataplane).for_each(|slot| slot.proven = true);
+                return Ok(());
+            }
+            Verdict::Connected { .. } if !is_taken => anyhow!("something else answered on {}", test.target),
+            Verdict::Broken(error) if !is_taken => anyhow!(error).context(format!("cannot connect to {}", test.target)),
+            _ => {
+                self.vips[test.vip].proof = Proof::Failed(None);
+                return Ok(());
+            }
+        };
+        self.vips[test.vip].proof = Proof::Failed(Some(format!("{error:#}")));
+        if self.slots.iter().any(|slot| slot.kind == test.dataplane && !slot.proven) {
+            let remedy = match test.dataplane {
+                Dataplane::Socket => "--cgroup must name the host's root cgroup, which holds this process too",
+                _ => "look for a firewall rule, a routing rule or another program that takes the VIP's packets",
+            };
+            self.fail(&[test.vip], Failure::new(Step::SelfTest, &error).with_remedy(remedy))?;
+        }
+        Ok(())
+    }
+
+    fn carries(&self, client: SocketAddr, vip: SocketAddr) -> bool {
+        // A loopback IPv6 client of an IPv4 backend has a v4-mapped address.
+        let client = SocketAddr::new(client.ip().to_canonical(), client.port());
+        self.flows().is_ok_and(|flows| flows.iter().any(|flow| flow.client == client && flow.vip == Some(vip)))
+    }
+
+    fn ebpf_mut(&mut self) -> impl Iterator<Item = &mut Ebpf> {
+        self.slots.iter_mut().filter_map(|slot| slot.ebpf.as_mut())
+    }
+
+    pub fn clear(&mut self, backend: SocketAddr) -> Result<()> {
+        self.proxy.iter().for_each(|proxy| proxy.shared.table().clear(backend));
+        self.ebpf_mut().try_for_each(|ebpf| ebpf.clear(backend))
+    }
+
+    /// Resets the connections that we sent to a backend, and says how many.
+    pub fn reset(&mut self, backend: SocketAddr) -> u64 {
+        let proxied = self.proxy.as_ref().map_or(0, |proxy| proxy.reset(backend));
+        let failed = |error| warn!("the connections to {backend} were not all reset: {error:#}");
+        proxied + self.ebpf_mut().filter_map(|ebpf| ebpf.maps.reset(backend).map_err(failed).ok()).sum::<u64>()
+    }
+
+    pub fn sweep(&mut self) -> Result<()> {
+        self.ebpf_mut().try_for_each(Ebpf::sweep)
+    }
+
+    /// What is pinned goes on forwarding. What is not must not leave a route or a filter behind.
+    pub fn stop(mut self) {
+        for index in 0..self.slots.len() {
+            if self.pins.is_none() && self.slots[index].ebpf.is_some() {
+                self.remove(index);
+            }
+        }
+    }
+}

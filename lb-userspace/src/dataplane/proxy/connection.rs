@@ -1,0 +1,129 @@
+//! One client's connection: finding it a backend, relaying, and noticing when that backend falls silent.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::Notify,
+    time::{Instant, sleep},
+};
+
+use super::{Shared, relay::relay};
+use crate::sys::raw::{register, tcp_info};
+
+/// How long a connect has before the next backend is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
+const GIVE_UP: Duration = Duration::from_secs(30);
+
+/// Every socket ends with a RST unless both directions finish cleanly, so that neither side takes a failure, a reset
+/// or a stop of the agent for the end of the stream. Keepalives find a vanished peer; they end no idle connection.
+pub fn configure(socket: &Socket) -> io::Result<()> {
+    let keepalive =
+        TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(30)).with_retries(30);
+    socket.set_tcp_nodelay(true)?;
+    socket.set_linger(Some(Duration::ZERO))?;
+    socket.set_tcp_keepalive(&keepalive)
+}
+
+/// Takes the connection out of the table however its task ends.
+pub struct Registration {
+    pub shared: Arc<Shared>,
+    pub id: u64,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.shared.table().close(self.id);
+    }
+}
+
+pub async fn serve(client: Socket, registration: Registration) -> io::Result<()> {
+    // Boxed, so that the task of an established connection does not keep the room that connecting needs.
+    let (backend, upstream) = Box::pin(connect(&registration)).await?;
+    let client = register(client, BOTH_WAYS)?;
+    let sent = Notify::new();
+    tokio::select! {
+        biased;
+        result = async { tokio::try_join!(biased; relay(&upstream, &client, || ()), relay(&client, &upstream, || sent.notify_one())) } => result?,
+        error = watch(&registration.shared, backend, upstream.get_ref(), &sent) => return Err(error),
+    };
+    client.get_ref().set_linger(None)?;
+    upstream.get_ref().set_linger(None)
+}
+
+async fn dial(backend: SocketAddr) -> io::Result<AsyncFd<Socket>> {
+    let socket = Socket::new(Domain::for_address(backend), Type::STREAM.nonblocking(), None)?;
+    let started = socket.connect(&backend.into());
+    crate::sys::tolerate(started, &[libc::EINPROGRESS])?;
+    configure(&socket)?;
+    let socket = register(socket, BOTH_WAYS)?;
+    socket.writable().await?.retain_ready();
+    socket.get_ref().take_error()?.map_or(Ok(socket), Err)
+}
+
+async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd<Socket>)> {
+    let Registration { shared, id } = registration;
+    let give_up = Instant::now() + GIVE_UP;
+    let (mut tried, mut attempts) = (Vec::new(), FuturesUnordered::new());
+    while Instant::now() < give_up {
+        let next = {
+            let mut table = shared.table();
+            let next = table.choose(&tried, !attempts.is_empty());
+            if next.is_some() {
+                table.assign(*id, next);
+                table.steered += u64::from(!tried.is_empty());
+            }
+            next
+        };
+        if let Some(backend) = next {
+            tried.push(backend);
+            attempts.push(async move { (backend, dial(backend).await) });
+        }
+        match tokio::time::timeout(HEAD_START, attempts.next()).await {
+            Ok(Some((backend, Ok(socket)))) => {
+                let source = socket.get_ref().local_addr()?.as_socket();
+                let mut table = shared.table();
+                table.assign(*id, Some(backend));
+                table.connections.entry(*id).and_modify(|connection| connection.source = source);
+                return Ok((backend, socket));
+            }
+            // Running out of descriptors is our trouble, not the backend's.
+            Ok(Some((_, Err(error)))) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                return Err(error);
+            }
+            Ok(Some((backend, Err(_)))) => shared.trouble(backend),
+            Ok(None) => break,
+            Err(_) => next.into_iter().for_each(|slow| shared.trouble(slow)),
+        }
+    }
+    shared.table().no_backend += 1;
+    Err(io::ErrorKind::ConnectionRefused.into())
+}
+
+/// Does for the proxy what `sockops` does for the socket dataplane: reports a retransmission to a quiet backend. It
+/// looks only while bytes are unacknowledged, so an idle connection costs nothing.
+async fn watch(shared: &Shared, backend: SocketAddr, socket: &Socket, sent: &Notify) -> io::Error {
+    let mut reported = 0;
+    loop {
+        sent.notified().await;
+        let mut pause = Duration::from_millis(150);
+        loop {
+            sleep(pause).await;
+            let info = match tcp_info(socket) {
+                Ok(info) => info,
+                Err(error) => return error,
+            };
+            let resent = std::mem::replace(&mut reported, info.tcpi_total_retrans) != info.tcpi_total_retrans;
+            if info.tcpi_unacked == 0 {
+                break;
+            }
+            if resent && info.tcpi_last_ack_recv >= 100 {
+                shared.trouble(backend);
+            }
+            pause = Duration::from_millis(if info.tcpi_retransmits > 0 { 500 } else { 15 });
+        }
+    }
+}

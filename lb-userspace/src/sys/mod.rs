@@ -1,0 +1,40 @@
+//! The doors to the kernel. All of the agent's `unsafe` is in `bpf` and `raw`.
+
+pub mod bpf;
+pub mod diag;
+pub mod filter;
+pub mod netlink;
+pub mod network;
+pub mod raw;
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use nix::time::{ClockId, clock_gettime};
+
+/// The clock of the kernel programs, in nanoseconds.
+pub fn monotonic_ns() -> u64 {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
+}
+
+/// Reads a file that has no business being large, without reading more than the limit of one that is.
+pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    const LIMIT: u64 = 1_000_000;
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LIMIT + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > LIMIT {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, "the file is larger than the limit of 1 MB"));
+    }
+    Ok(bytes)
+}
+
+/// Treats the listed errnos as success: the thing already exists, or is already gone.
+pub fn tolerate(result: io::Result<()>, errnos: &[i32]) -> io::Result<()> {
+    match result {
+        Err(error) if error.raw_os_error().is_some_and(|errno| errnos.contains(&errno)) => Ok(()),
+        other => other,
+    }
+}

@@ -1,0 +1,315 @@
+//! Interfaces, routes, neighbours and addresses. What we add carries a mark, and only marked things are ever removed.
+
+use std::{io, net::IpAddr};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressFlags, AddressMessage, AddressScope, CacheInfo},
+    link::{LinkAttribute, LinkLayerType, LinkMessage},
+    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
+    route::{
+        RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
+        RouteType,
+    },
+};
+
+use super::{
+    netlink::{ask, tell},
+    tolerate,
+};
+
+/// The protocol number on our routes and neighbour entries. No routing daemon has registered it.
+const PROTOCOL: RouteProtocol = RouteProtocol::Other(164);
+/// The metric on our routes and addresses.
+const METRIC: u32 = 6443;
+const LOOPBACK: u32 = 1;
+const GONE: &[i32] = &[libc::ESRCH, libc::ENOENT, libc::ENODEV, libc::EADDRNOTAVAIL];
+
+fn family(ip: IpAddr) -> (AddressFamily, u8) {
+    if ip.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) }
+}
+
+fn route_ip(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(ip) => Some(ip.into()),
+        RouteAddress::Inet6(ip) => Some(ip.into()),
+        _ => None,
+    }
+}
+
+pub fn has_ipv6() -> bool {
+    std::net::UdpSocket::bind("[::1]:0").is_ok()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Interface {
+    pub index: u32,
+    pub name: String,
+    /// None unless the interface carries Ethernet frames.
+    pub mac: Option<[u8; 6]>,
+    pub mtu: u32,
+}
+
+pub fn interfaces() -> io::Result<Vec<Interface>> {
+    links(LinkMessage::default(), NLM_F_DUMP)
+}
+
+pub fn interface(index: u32) -> io::Result<Interface> {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    links(message, 0)?.pop().ok_or_else(|| io::Error::from_raw_os_error(libc::ENODEV))
+}
+
+fn links(message: LinkMessage, flags: u16) -> io::Result<Vec<Interface>> {
+    let parse = |reply| {
+        let Message::NewLink(link) = reply else { return None };
+        let mut interface = Interface { index: link.header.index, ..Interface::default() };
+        for attribute in link.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => interface.name = name,
+                LinkAttribute::Mtu(mtu) => interface.mtu = mtu,
+                LinkAttribute::Address(mac) if link.header.link_layer_type == LinkLayerType::Ether => {
+                    interface.mac = mac.try_into().ok();
+                }
+                _ => {}
+            }
+        }
+        Some(interface)
+    };
+    Ok(ask(Message::GetLink(message), flags)?.into_iter().filter_map(parse).collect())
+}
+
+/// How this node reaches an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub ifindex: u32,
+    pub source: IpAddr,
+    /// The address is this node's own.
+    pub local: bool,
+}
+
+fn lookup(to: IpAddr, through: Option<u32>, flags: RouteFlags) -> Option<RouteMessage> {
+    let mut message = RouteMessage::default();
+    (message.header.address_family, message.header.destination_prefix_length) = family(to);
+    message.header.flags = flags;
+    message.attributes.push(RouteAttribute::Destination(to.into()));
+    message.attributes.extend(through.map(RouteAttribute::Oif));
+    match ask(Message::GetRoute(message), 0).ok()?.pop()? {
+        Message::NewRoute(route) => Some(route),
+        _ => None,
+    }
+}
+
+/// None when there is no route.
+pub fn path(to: IpAddr, through: Option<u32>) -> Option<Path> {
+    let route = lookup(to, through, RouteFlags::empty())?;
+    let mut path = Path { ifindex: 0, source: to, local: route.header.kind == RouteType::Local };
+    for attribute in &route.attributes {
+        match attribute {
+            RouteAttribute::Oif(index) => path.ifindex = *index,
+            RouteAttribute::PrefSource(source) => path.source = route_ip(source)?,
+            _ => {}
+        }
+    }
+    (path.local || path.source != to).then_some(path)
+}
+
+pub fn is_local(ip: IpAddr) -> bool {
+    path(ip, None).is_some_and(|path| path.local)
+}
+
+/// The interfaces of the route to an address, where it has several: replies may come back by any of them.
+pub fn multipath(to: IpAddr) -> Vec<u32> {
+    let attributes = lookup(to, None, RouteFlags::FibMatch).map(|route| route.attributes).unwrap_or_default();
+    let hops = attributes.into_iter().filter_map(|a| if let RouteAttribute::MultiPath(h) = a { Some(h) } else { None });
+    hops.flatten().map(|hop| hop.interface_index).collect()
+}
+
+/// The route that leads a packet VIP's traffic to our egress program.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VipRoute {
+    pub vip: IpAddr,
+    pub ifindex: u32,
+    pub source: IpAddr,
+    pub mtu: u32,
+}
+
+impl VipRoute {
+    fn message(&self) -> RouteMessage {
+        let mut message = RouteMessage::default();
+        (message.header.address_family, message.header.destination_prefix_length) = family(self.vip);
+        message.header.table = RouteHeader::RT_TABLE_MAIN;
+        message.header.protocol = PROTOCOL;
+        message.header.kind = RouteType::Unicast;
+        message.header.scope = if self.vip.is_ipv4() { RouteScope::Link } else { RouteScope::Universe };
+        message.attributes = vec![
+            RouteAttribute::Destination(self.vip.into()),
+            RouteAttribute::Oif(self.ifindex),
+            RouteAttribute::Priority(METRIC),
+        ];
+        message
+    }
+
+    pub fn put(&self) -> io::Result<()> {
+        let mut message = self.message();
+        message.attributes.push(RouteAttribute::PrefSource(self.source.into()));
+        message.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Mtu(self.mtu)]));
+        tell(Message::NewRoute(message), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        tolerate(tell(Message::DelRoute(self.message()), 0), GONE)
+    }
+
+    fn parse(route: &RouteMessage) -> Option<Self> {
+        let (mut vip, mut ifindex, mut source, mut mtu, mut metric) = (None, 0, None, 0, 0);
+        for attribute in &route.attributes {
+            match attribute {
+                RouteAttribute::Destination(address) => vip = route_ip(address),
+                RouteAttribute::PrefSource(address) => source = route_ip(address),
+                RouteAttribute::Oif(index) => ifindex = *index,
+                RouteAttribute::Priority(value) => metric = *value,
+                RouteAttribute::Metrics(metrics) => {
+                    mtu = metrics
+                        .iter()
+                        .find_map(|m| if let RouteMetric::Mtu(v) = m { Some(*v) } else { None })
+                        .unwrap_or(0);
+                }
+                _ => {}
+            }
+        }
+        let vip = vip.filter(|_| route.header.protocol == PROTOCOL && metric == METRIC)?;
+        Some(Self { vip, ifindex, source: source.unwrap_or(vip), mtu })
+    }
+
+    /// Our route for one VIP, without a walk through a table that may hold a route for every node of the cluster.
+    pub fn of(vip: IpAddr) -> Option<Self> {
+        Self::parse(&lookup(vip, None, RouteFlags::FibMatch)?)
+    }
+
+    pub fn all() -> io::Result<Vec<Self>> {
+        let mut message = RouteMessage::default();
+        message.header.protocol = PROTOCOL;
+        let parse = |reply| if let Message::NewRoute(route) = reply { Self::parse(&route) } else { None };
+        Ok(ask(Message::GetRoute(message), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
+    }
+}
+
+/// A permanent neighbour entry, so that packets for a VIP reach tc without anyone answering ARP for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VipNeighbour {
+    pub vip: IpAddr,
+    pub ifindex: u32,
+    pub mac: [u8; 6],
+}
+
+impl VipNeighbour {
+    fn message(&self) -> NeighbourMessage {
+        let mut message = NeighbourMessage::default();
+        message.header.family = family(self.vip).0;
+        message.header.ifindex = self.ifindex;
+        message.attributes = vec![NeighbourAttribute::Destination(match self.vip {
+            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+        })];
+        message
+    }
+
+    pub fn put(&self) -> io::Result<()> {
+        let mut message = self.message();
+        message.header.state = NeighbourState::Permanent;
+        message.attributes.push(NeighbourAttribute::LinkLayerAddress(self.mac.to_vec()));
+        message.attributes.push(NeighbourAttribute::Protocol(PROTOCOL));
+        tell(Message::NewNeighbour(message), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        tolerate(tell(Message::DelNeighbour(self.message()), 0), GONE)
+    }
+
+    fn parse(reply: Message) -> Option<Self> {
+        let Message::NewNeighbour(entry) = reply else { return None };
+        let (mut vip, mut mac) = (None, None);
+        for attribute in &entry.attributes {
+            match attribute {
+                NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => vip = Some(IpAddr::from(*ip)),
+                NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => vip = Some(IpAddr::from(*ip)),
+                NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.as_slice().try_into().ok(),
+                _ => {}
+            }
+        }
+        let ours = entry.header.state == NeighbourState::Permanent
+            && entry.attributes.contains(&NeighbourAttribute::Protocol(PROTOCOL));
+        ours.then_some(Self { vip: vip?, ifindex: entry.header.ifindex, mac: mac? })
+    }
+
+    pub fn exists(&self) -> bool {
+        let replies = ask(Message::GetNeighbour(self.message()), 0).unwrap_or_default();
+        replies.into_iter().filter_map(Self::parse).any(|entry| entry == *self)
+    }
+
+    pub fn all() -> io::Result<Vec<Self>> {
+        let replies = ask(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
+        Ok(replies.into_iter().filter_map(Self::parse).collect())
+    }
+}
+
+/// A VIP on the loopback interface, where the proxy can listen on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VipAddress(pub IpAddr);
+
+impl VipAddress {
+    fn message(self) -> AddressMessage {
+        let mut message = AddressMessage::default();
+        (message.header.family, message.header.prefix_len) = family(self.0);
+        message.header.index = LOOPBACK;
+        message.attributes = vec![AddressAttribute::Local(self.0), AddressAttribute::Address(self.0)];
+        message
+    }
+
+    /// Host scope and a preferred lifetime of zero keep the address from becoming the node's source address.
+    pub fn put(self) -> io::Result<()> {
+        let mut message = self.message();
+        message.header.scope = AddressScope::Host;
+        message.attributes.push(AddressAttribute::RoutePriority(METRIC));
+        if self.0.is_ipv6() {
+            let mut lifetime = CacheInfo::default();
+            lifetime.ifa_valid = u32::MAX;
+            message.attributes.push(AddressAttribute::CacheInfo(lifetime));
+            message.attributes.push(AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute));
+        }
+        tolerate(tell(Message::NewAddress(message), NLM_F_CREATE | NLM_F_EXCL), &[libc::EEXIST])
+    }
+
+    /// Removes our addresses, except those to keep, and says how many went.
+    pub fn remove_all(keep: &[IpAddr]) -> io::Result<usize> {
+        let stale: Vec<_> = Self::all()?.into_iter().filter(|address| !keep.contains(&address.0)).collect();
+        stale.iter().try_for_each(|address| tolerate(tell(Message::DelAddress(address.message()), 0), GONE))?;
+        Ok(stale.len())
+    }
+
+    pub fn all() -> io::Result<Vec<Self>> {
+        let ours = |message: &AddressMessage| {
+            message.header.index == LOOPBACK && message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
+        };
+        Ok(addresses()?.into_iter().filter(|(_, message)| ours(message)).map(|(ip, _)| Self(ip)).collect())
+    }
+}
+
+/// The interface that holds one of this node's addresses.
+pub fn holder(ip: IpAddr) -> Option<u32> {
+    addresses().ok()?.into_iter().find(|(held, _)| *held == ip).map(|(_, message)| message.header.index)
+}
+
+fn addresses() -> io::Result<Vec<(IpAddr, AddressMessage)>> {
+    let parse = |reply| {
+        let Message::NewAddress(message) = reply else { return None };
+        let ip = message.attributes.iter().rev().find_map(|attribute| match attribute {
+            AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
+            _ => None,
+        })?;
+        Some((ip, message))
+    };
+    Ok(ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
+}

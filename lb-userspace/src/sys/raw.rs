@@ -1,0 +1,57 @@
+//! Small calls that no safe wrapper offers.
+#![expect(unsafe_code, reason = "these calls have no safe form")]
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd},
+};
+
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// # Safety
+///
+/// Any bytes must be a valid `T`.
+unsafe fn option<T>(socket: impl AsFd, level: i32, name: i32) -> io::Result<T> {
+    // SAFETY: the caller promises that zeroes, and whatever the kernel writes within `len`, are a valid `T`.
+    unsafe {
+        let mut value: T = std::mem::zeroed();
+        let mut len = size_of::<T>() as libc::socklen_t;
+        match libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw mut value).cast(), &mut len) {
+            0 => Ok(value),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+pub fn tcp_info(socket: impl AsFd) -> io::Result<libc::tcp_info> {
+    // SAFETY: `tcp_info` holds only integers.
+    unsafe { option(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }
+}
+
+/// The cookie by which the kernel programs know this process's network namespace.
+pub fn namespace_cookie() -> io::Result<u64> {
+    const SO_NETNS_COOKIE: i32 = 71;
+    let socket = std::os::unix::net::UnixDatagram::unbound()?;
+    // SAFETY: the option is an integer.
+    unsafe { option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE) }
+}
+
+/// Gives freed memory back to the system. Loading programs parses the kernel's BTF, which leaves 15 MB behind.
+pub fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// A type that keeps one descriptor open for as long as it lives.
+pub trait OwnsDescriptor: AsRawFd {}
+impl OwnsDescriptor for socket2::Socket {}
+impl OwnsDescriptor for aya::maps::RingBuf<aya::maps::MapData> {}
+impl<T> OwnsDescriptor for aya_log::EbpfLogger<T> {}
+
+pub fn register<T: OwnsDescriptor>(owner: T, interest: Interest) -> io::Result<AsyncFd<T>> {
+    // SAFETY: each of the types above owns its descriptor, and no caller replaces the owner in place.
+    Ok(unsafe { AsyncFd::register_with_interest(owner, interest) }?)
+}
