@@ -1,0 +1,100 @@
+//! Real client-go clients.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use crate::{DEADLINE, Host, Lab, Process, User, eventually, http_get};
+
+/// `kubectl proxy`: one long-lived HTTP/2 connection, as kubelet has.
+pub struct KubectlProxy {
+    host: Host,
+    address: SocketAddr,
+    _process: Process,
+}
+
+impl KubectlProxy {
+    pub fn start(lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
+        let process =
+            lab.spawn(&format!("kubectl-{}", host.name), lab.kubectl(host, server)?.args(["proxy", "--port=0"]))?;
+        let port = eventually("kubectl proxy to listen", || {
+            Ok(process
+                .log()
+                .split_once("127.0.0.1:")
+                .map(|(_, rest)| rest.trim().parse::<u16>())
+                .ok_or(std::fmt::Error)??)
+        })?;
+        let proxy = Self { host: host.clone(), address: (Ipv4Addr::LOCALHOST, port).into(), _process: process };
+        proxy.until_success().map(|_| proxy)
+    }
+
+    /// Asks, one request at a time, until one succeeds, and gives the time at which it did.
+    pub fn until_success(&self) -> Result<Instant> {
+        self.host.enter(|| {
+            let started = Instant::now();
+            while !matches!(http_get(self.address, "/version"), Ok((200, _))) {
+                ensure!(started.elapsed() < DEADLINE, "no request succeeded on {}", self.host.name);
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            Ok(Instant::now())
+        })
+    }
+}
+
+/// kube-scheduler's informers, which hold idle watches and log each list and watch.
+pub struct Informers {
+    process: Process,
+    lists: usize,
+    /// How many watches it holds.
+    watches: usize,
+}
+
+impl Informers {
+    pub fn start(lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
+        let mut command = host.command("kube-scheduler");
+        command
+            .args(["--leader-elect=false", "--secure-port=0", "-v=6", "--kubeconfig"])
+            .arg(lab.kubeconfig(User::Admin, server)?);
+        let mut informers =
+            Self { process: lab.spawn(&format!("informers-{}", host.name), &mut command)?, lists: 0, watches: 0 };
+        informers.process.wait_for_log("Handlers synced")?;
+        eventually("each informer to watch", || {
+            crate::require!(informers.count_watches() >= informers.count_lists(), "some do not")
+        })?;
+        // client-go takes a watch that ends within a second for a failure, and lists again whatever ended it.
+        std::thread::sleep(Duration::from_millis(1500));
+        (informers.lists, informers.watches) = (informers.count_lists(), informers.count_watches());
+        ensure!(informers.lists > 10, "the scheduler's log shows only {} lists", informers.lists);
+        Ok(informers)
+    }
+
+    fn count_lists(&self) -> usize {
+        self.process.log().matches("Listing and watching").count()
+    }
+
+    fn count_watches(&self) -> usize {
+        self.process.log().lines().filter(|line| line.contains("watch=true") && line.contains("200 OK")).count()
+    }
+
+    /// Waits until every watch has been opened a second time, and gives the time at which that was seen.
+    pub fn until_rewatched(&self) -> Result<Instant> {
+        let started = Instant::now();
+        while self.count_watches() < 2 * self.watches {
+            ensure!(
+                started.elapsed() < DEADLINE,
+                "{} of {} watches resumed",
+                self.count_watches() - self.watches,
+                self.watches
+            );
+            std::thread::sleep(Duration::from_millis(25));
+        }
+        Ok(Instant::now())
+    }
+
+    pub fn relists(&self) -> usize {
+        self.count_lists() - self.lists
+    }
+}

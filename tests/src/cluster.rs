@@ -1,0 +1,271 @@
+//! A real control plane: one etcd, and a kube-apiserver on each control-plane host.
+
+use std::{
+    fs,
+    io::Write,
+    net::SocketAddr,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::{Host, Lab, Process, eventually, output, pki::Authority};
+
+/// Nothing in the lab routes it, as on a node where kube-proxy does not work yet.
+pub const SERVICE_IP: &str = "198.51.100.129";
+
+/// Whose credentials a kubeconfig holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum User {
+    Admin,
+    /// A token, with the rights that [`Cluster::grant`] gives it.
+    Agent,
+    /// A node's certificate, with the rights that the Node authorizer gives it.
+    Kubelet,
+    ExpiredCertificate,
+    BadToken,
+}
+
+pub struct ApiServer {
+    pub host: Host,
+    pub flags: Vec<String>,
+    pub process: Option<Process>,
+}
+
+impl ApiServer {
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        self.process.as_ref().context("the apiserver is not running")?.signal(signal)
+    }
+
+    /// Signals it, and waits for it to end.
+    pub fn stop(&mut self, signal: Signal) -> Result<()> {
+        self.signal(signal)?;
+        self.process.take().map_or(Ok(()), |mut process| process.wait().map(drop))
+    }
+
+    pub fn log(&self) -> String {
+        self.process.as_ref().map(Process::log).unwrap_or_default()
+    }
+}
+
+pub struct Cluster<'a> {
+    pub lab: &'a Lab,
+    pub servers: Vec<ApiServer>,
+    pub etcd: Process,
+}
+
+impl<'a> Cluster<'a> {
+    /// Starts `count` apiservers with some extra flags, and waits until they are ready.
+    pub fn start(lab: &'a Lab, count: u8, flags: &[&str]) -> Result<Self> {
+        let mut cluster = Self::prepare(lab, count, flags)?;
+        (0..count.into()).try_for_each(|index| cluster.launch(index))?;
+        (0..count.into()).try_for_each(|index| cluster.wait_ready(index))?;
+        Ok(cluster)
+    }
+
+    /// Starts etcd and makes the hosts, but starts no apiserver.
+    pub fn prepare(lab: &'a Lab, count: u8, flags: &[&str]) -> Result<Self> {
+        let url = format!("http://{}:2379", lab.switch.v4);
+        let mut etcd = lab.switch.command("etcd");
+        etcd.arg("--data-dir").arg(lab.dir.join("etcd"));
+        etcd.args(["--unsafe-no-fsync", "--listen-client-urls", &url, "--advertise-client-urls", &url]);
+        etcd.args([
+            "--listen-peer-urls",
+            "http://127.0.0.1:2380",
+            "--election-timeout",
+            "100",
+            "--heartbeat-interval",
+            "20",
+        ]);
+        let etcd = lab.spawn("etcd", &mut etcd)?;
+        let key = rcgen::KeyPair::generate()?;
+        fs::write(lab.dir.join("sa.key"), key.serialize_pem())?;
+        fs::write(lab.dir.join("sa.pub"), key.public_key_pem())?;
+        fs::write(lab.dir.join("tokens.csv"), "admin-token,admin,1,system:masters\nagent-token,agent,2\n")?;
+        let rules = json!([{"level": "Metadata", "users": ["agent", "system:anonymous", "system:node:node"]}]);
+        let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules});
+        fs::write(lab.dir.join("audit.json"), policy.to_string())?;
+        let mut cluster = Self { lab, servers: Vec::new(), etcd };
+        (0..count).try_for_each(|_| cluster.add(flags).map(drop))?;
+        Ok(cluster)
+    }
+
+    /// Makes one more control-plane host, and gives its index.
+    pub fn add(&mut self, flags: &[&str]) -> Result<usize> {
+        let index = self.servers.len();
+        let host = self.lab.host(&format!("cp{}", index + 1), 11 + index as u8)?;
+        self.add_on(host, flags)
+    }
+
+    pub fn add_on(&mut self, host: Host, flags: &[&str]) -> Result<usize> {
+        self.servers.push(ApiServer { host, flags: flags.iter().map(|&flag| flag.into()).collect(), process: None });
+        self.certify(self.servers.len() - 1, &self.lab.authority, true)?;
+        Ok(self.servers.len() - 1)
+    }
+
+    fn file(&self, index: usize, extension: &str) -> PathBuf {
+        self.lab.dir.join(format!("{}.{extension}", self.servers[index].host.name))
+    }
+
+    fn certify(&self, index: usize, authority: &Authority, names_vips: bool) -> Result<()> {
+        let leaf = authority.serving(&self.servers[index].host, names_vips)?;
+        Ok(fs::write(self.file(index, "pem"), leaf.certificate.pem() + &leaf.key.serialize_pem())?)
+    }
+
+    /// Gives an apiserver a certificate as kubeadm makes it, which names no VIP.
+    pub fn use_stock_certificate(&self, index: usize) -> Result<()> {
+        self.certify(index, &self.lab.authority, false)
+    }
+
+    /// Makes an apiserver another cluster's, with its own CA and its own data.
+    pub fn estrange(&mut self, index: usize) -> Result<()> {
+        self.servers[index].flags.push("--etcd-prefix=/another".into());
+        self.certify(index, &Authority::new()?, true)
+    }
+
+    pub fn launch(&mut self, index: usize) -> Result<()> {
+        let server = &self.servers[index];
+        let (dir, pem) = (self.lab.dir.display(), self.file(index, "pem"));
+        let flags = format!(
+            "--etcd-servers=http://{etcd}:2379 --advertise-address={address} --service-cluster-ip-range=198.51.100.128/25
+             --tls-cert-file={pem} --tls-private-key-file={pem} --client-ca-file={dir}/ca.crt
+             --token-auth-file={dir}/tokens.csv --authorization-mode=Node,RBAC --allow-privileged
+             --service-account-key-file={dir}/sa.pub --service-account-signing-key-file={dir}/sa.key
+             --service-account-issuer=https://kubernetes.default.svc --audit-policy-file={dir}/audit.json
+             --audit-log-path={audit} --shutdown-watch-termination-grace-period=1s --profiling=false",
+            etcd = self.lab.switch.v4,
+            address = server.host.v4,
+            pem = pem.display(),
+            audit = self.file(index, "audit").display(),
+        );
+        let mut command = server.host.command("kube-apiserver");
+        // Fewer collections make it start in half the time.
+        command.args(flags.split_whitespace()).args(&server.flags).env("GOGC", "300");
+        self.servers[index].process = Some(self.lab.spawn(&server.host.name, &mut command)?);
+        Ok(())
+    }
+
+    pub fn is_ready(&self, index: usize) -> bool {
+        let host = &self.servers[index].host;
+        let connection = self.lab.connect(host, host.address());
+        connection.and_then(|mut connection| connection.get("/readyz")).is_ok()
+    }
+
+    pub fn wait_ready(&mut self, index: usize) -> Result<()> {
+        let ended = eventually(&format!("{} to be ready", self.servers[index].host.name), || {
+            let running = self.servers[index].process.as_mut().is_some_and(Process::is_running);
+            ensure!(!running || self.is_ready(index), "/readyz does not pass");
+            Ok(!running)
+        })?;
+        ensure!(
+            !ended,
+            "the apiserver ended at once: {}",
+            self.servers[index].log().lines().last().unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    pub fn restart(&mut self, index: usize) -> Result<()> {
+        self.launch(index)?;
+        self.wait_ready(index)
+    }
+
+    pub fn address(&self, index: usize) -> SocketAddr {
+        self.servers[index].host.address()
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        (0..self.servers.len()).map(|index| self.address(index)).collect()
+    }
+
+    /// An administrator's kubectl, aimed straight at the first apiserver that is running.
+    pub fn kubectl_command(&self) -> Result<Command> {
+        let server = self.servers.iter().find(|server| server.process.is_some()).context("no apiserver is running")?;
+        self.lab.kubectl(&self.lab.switch, server.host.address())
+    }
+
+    pub fn kubectl(&self, args: &str) -> Result<String> {
+        output(self.kubectl_command()?.args(args.split_whitespace()))
+    }
+
+    pub fn apply(&self, object: &Value) -> Result<()> {
+        let mut command = self.kubectl_command()?;
+        command.args(["apply", "--server-side", "--force-conflicts", "--validate=false", "-f", "-"]);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+        child.stdin.take().context("no standard input")?.write_all(object.to_string().as_bytes())?;
+        let output = child.wait_with_output()?;
+        ensure!(output.status.success(), "kubectl apply: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+
+    /// Sets the rights of [`User::Agent`]: verbs on resources, written as `endpointslices.discovery.k8s.io`.
+    pub fn grant(&self, rights: &[(&str, &[&str])]) -> Result<()> {
+        let rule = |&(resource, verbs): &(&str, &[&str])| {
+            let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+            json!({"apiGroups": [group], "resources": [resource], "verbs": verbs})
+        };
+        let (version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": "agent"}));
+        let role = json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": rights.iter().map(rule).collect::<Vec<_>>()});
+        let binding = json!({"apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata,
+            "subjects": [{"kind": "User", "name": "agent"}], "roleRef": {"kind": "ClusterRole", "name": "agent"}});
+        self.apply(&json!({"apiVersion": "v1", "kind": "List", "items": [role, binding]}))
+    }
+
+    /// Lets [`User::Agent`] watch EndpointSlices, and nothing else.
+    pub fn grant_discovery(&self) -> Result<()> {
+        self.grant(&[("endpointslices.discovery.k8s.io", &["list", "watch"])])
+    }
+
+    /// Writes the list of apiservers by hand. They must run with `--endpoint-reconciler-type=none`.
+    pub fn list(&self, addresses: &[SocketAddr]) -> Result<()> {
+        let endpoints: Vec<_> = addresses.iter().map(|address| json!({"addresses": [address.ip()]})).collect();
+        self.apply(&json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+            "metadata": {"name": "kubernetes", "namespace": "default", "labels": {"kubernetes.io/service-name": "kubernetes"}},
+            "ports": [{"name": "https", "port": crate::PORT}], "endpoints": endpoints}))
+    }
+
+    /// What an apiserver has logged of requests by anyone but an administrator or itself.
+    pub fn audit(&self, index: usize) -> Vec<Value> {
+        let text = fs::read_to_string(self.file(index, "audit")).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+}
+
+impl Lab {
+    /// Writes a kubeconfig, and gives its path.
+    pub fn kubeconfig(&self, user: User, server: SocketAddr) -> Result<PathBuf> {
+        let path = self.dir.join(format!("{user:?}-{:08x}.conf", fastrand::u32(..)));
+        let credentials = match user {
+            User::Admin => json!({"token": "admin-token"}),
+            User::Agent => json!({"token": "agent-token"}),
+            User::BadToken => json!({"token": "revoked"}),
+            User::Kubelet | User::ExpiredCertificate => {
+                let leaf = self.authority.issue("system:node:node", "system:nodes", &[], user != User::Kubelet)?;
+                // One file for both, as kubelet keeps them.
+                let pem = path.with_extension("pem");
+                fs::write(&pem, leaf.certificate.pem() + &leaf.key.serialize_pem())?;
+                json!({"client-certificate": pem, "client-key": pem})
+            }
+        };
+        let config = json!({"apiVersion": "v1", "kind": "Config", "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": {"server": format!("https://{server}"), "certificate-authority": self.dir.join("ca.crt")}}],
+            "users": [{"name": "lab", "user": credentials}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}]});
+        fs::write(&path, config.to_string())?;
+        Ok(path)
+    }
+
+    /// An administrator's kubectl on a host.
+    pub fn kubectl(&self, host: &Host, server: SocketAddr) -> Result<Command> {
+        let mut command = host.command("kubectl");
+        command
+            .arg("--kubeconfig")
+            .arg(self.kubeconfig(User::Admin, server)?)
+            .arg("--cache-dir")
+            .arg(self.dir.join("kubectl"));
+        Ok(command)
+    }
+}

@@ -1,0 +1,76 @@
+//! Child processes, which end when their handle is dropped.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::eventually;
+
+const MISSING: &str = "`cargo xtask setup` installs what the lab needs";
+
+/// Runs a command to its end, and gives what it printed.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {:?}; {MISSING}", command.get_program()))?;
+    let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    ensure!(output.status.success(), "{command:?} ended with {}: {err}{out}", output.status);
+    Ok(out.into())
+}
+
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+    /// Where this run's part of the log starts.
+    offset: usize,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command, log: &Path) -> Result<Self> {
+        let file = File::options().create(true).append(true).open(log)?;
+        let offset = file.metadata()?.len() as usize;
+        command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
+        let child = command.spawn().with_context(|| format!("cannot run {:?}; {MISSING}", command.get_program()))?;
+        Ok(Self { child, log: log.into(), offset })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.child.id() as i32), signal)?)
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        eventually("a process to end", || self.child.try_wait()?.context("it still runs"))
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(fs::read(&self.log).unwrap_or_default().get(self.offset..).unwrap_or_default()).into()
+    }
+
+    pub fn wait_for_log(&self, text: &str) -> Result<()> {
+        eventually(&format!("{text:?} in {}", self.log.display()), || {
+            crate::require!(self.log().contains(text), "it is not there")
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // It may have ended already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

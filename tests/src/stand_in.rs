@@ -1,0 +1,130 @@
+//! A stand-in backend, for what a real apiserver cannot be made to do: half-close, stop accepting, reply without end,
+//! and move bytes fast enough that a benchmark measures the balancer.
+//!
+//! A connection that starts with a TLS handshake gets 200 to every request. On any other, the first byte is a command.
+
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::{Host, Lab, PORT, pki::provider};
+
+/// The bytes at `offset` of a stream in which no run repeats, so that a lost, doubled or moved byte shows.
+pub fn fill(buffer: &mut [u8], offset: u64) {
+    for (byte, position) in buffer.iter_mut().zip(offset..) {
+        *byte = (position.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
+    }
+}
+
+#[derive(Default)]
+struct Switches {
+    paused: AtomicBool,
+    endless: AtomicBool,
+}
+
+pub struct StandIn {
+    pub host: Host,
+    listener: TcpListener,
+    switches: Arc<Switches>,
+}
+
+impl StandIn {
+    /// Sends back what it gets, this byte included, and ends its side when the client has.
+    pub const ECHO: u8 = b'e';
+    /// Sends zeroes until the client closes.
+    pub const FLOOD: u8 = b'f';
+    /// Reads until the client's half-close, and only then sends the number of bytes that it got.
+    pub const COUNT: u8 = b'c';
+
+    pub fn start(lab: &Lab, host: &Host) -> Result<Self> {
+        let leaf = lab.authority.serving(host, true)?;
+        let key = PrivateKeyDer::Pkcs8(leaf.key.serialize_der().into());
+        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let config =
+            Arc::new(builder.with_no_client_auth().with_single_cert(vec![leaf.certificate.der().clone()], key)?);
+        let listener: TcpListener = host.enter(|| {
+            let socket = Socket::new(Domain::IPV6, Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            socket.set_tcp_nodelay(true)?;
+            socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, PORT)).into())?;
+            socket.listen(4096)?;
+            Ok(socket.into())
+        })?;
+        let stand_in = Self { host: host.clone(), listener: listener.try_clone()?, switches: Arc::default() };
+        let switches = stand_in.switches.clone();
+        thread::spawn(move || {
+            while let Ok((stream, _)) = listener.accept() {
+                let (config, shared) = (config.clone(), switches.clone());
+                drop(thread::Builder::new().stack_size(256 << 10).spawn(move || serve(stream, config, &shared)));
+                while switches.paused.load(Ordering::Relaxed) {
+                    thread::sleep(Duration::from_millis(10));
+                }
+            }
+        });
+        Ok(stand_in)
+    }
+
+    /// Stops accepting after the next connection, with room for only two more in the queue; or starts again.
+    pub fn pause(&self, paused: bool) -> Result<()> {
+        self.switches.paused.store(paused, Ordering::Relaxed);
+        Ok(SockRef::from(&self.listener).listen(if paused { 1 } else { 4096 })?)
+    }
+
+    pub fn reply_without_end(&self) {
+        self.switches.endless.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for StandIn {
+    fn drop(&mut self) {
+        self.switches.paused.store(false, Ordering::Relaxed);
+        let _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
+    }
+}
+
+fn serve(mut stream: TcpStream, config: Arc<ServerConfig>, switches: &Switches) -> Result<()> {
+    let mut command = [0];
+    stream.peek(&mut command)?;
+    match command[0] {
+        StandIn::ECHO => {
+            let mut buffer = [0; 16 << 10];
+            while let read @ 1.. = stream.read(&mut buffer)? {
+                stream.write_all(&buffer[..read])?;
+            }
+        }
+        StandIn::FLOOD => {
+            let zeroes = vec![0; 256 << 10];
+            while stream.write_all(&zeroes).is_ok() {}
+        }
+        StandIn::COUNT => {
+            let count = io::copy(&mut stream, &mut io::sink())?;
+            write!(stream, "{count}")?;
+        }
+        _ => {
+            let mut tls = BufReader::new(StreamOwned::new(ServerConnection::new(config)?, stream));
+            let mut line = String::new();
+            while tls.read_line(&mut line)? > 0 {
+                if std::mem::take(&mut line) != "\r\n" {
+                    continue;
+                }
+                if switches.endless.load(Ordering::Relaxed) {
+                    tls.get_mut().write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+                    io::copy(&mut io::repeat(b'x').take(1 << 32), tls.get_mut())?;
+                }
+                tls.get_mut().write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")?;
+            }
+        }
+    }
+    Ok(())
+}

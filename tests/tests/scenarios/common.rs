@@ -1,0 +1,78 @@
+//! Steps that many scenarios share.
+
+use std::{fmt::Debug, net::SocketAddr};
+
+use anyhow::{Context, Result, ensure};
+use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, User, output};
+use serde_json::Value;
+
+pub const BY_HAND: &str = "--endpoint-reconciler-type=none";
+
+#[track_caller]
+pub fn same<T: PartialEq<U> + Debug, U: Debug>(got: T, expected: U) -> Result<()> {
+    ensure!(got == expected, "{}: got {got:?}, expected {expected:?}", std::panic::Location::caller());
+    Ok(())
+}
+
+#[track_caller]
+pub fn has(text: &str, part: &str) -> Result<()> {
+    ensure!(text.contains(part), "{}: no {part:?} in: {text}", std::panic::Location::caller());
+    Ok(())
+}
+
+pub fn rows(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// One node for each dataplane, so that a single fault tests them all.
+pub fn nodes<'a>(cluster: &Cluster<'a>, dataplanes: &[Dataplane], user: Option<User>) -> Result<Vec<Agent<'a>>> {
+    if user == Some(User::Agent) {
+        cluster.grant_discovery()?;
+    }
+    let seeds = cluster.addresses();
+    let start = |&dataplane: &Dataplane| {
+        let agent = cluster.lab.agent_on(dataplane, &seeds)?.flag("--calico-configmap=never");
+        let agent = if let Some(user) = user { agent.user(user)? } else { agent }.started()?;
+        agent.wait_all_ready(&seeds)?;
+        Ok(agent)
+    };
+    lb_lab::in_parallel(dataplanes, start)
+}
+
+/// Runs `check` for each agent, and names the one for which it fails.
+pub fn each<T: Send>(agents: &[Agent], check: impl Fn(&Agent) -> Result<T> + Sync) -> Result<Vec<T>> {
+    lb_lab::in_parallel(agents, |agent| check(agent).with_context(|| format!("on {}", agent.host.name)))
+}
+
+pub fn check_all<'a>(connections: impl IntoIterator<Item = &'a mut Connection>) -> Result<()> {
+    connections.into_iter().try_for_each(Connection::check)
+}
+
+/// The backends that get any of a dozen connections, by number.
+pub fn used(agent: &Agent) -> Result<Vec<u8>> {
+    Ok(agent.spread(12)?.into_keys().collect())
+}
+
+pub fn kubectl_works(lab: &Lab, host: &Host, vip: SocketAddr) -> Result<()> {
+    has(&output(lab.kubectl(host, vip)?.args(["get", "namespaces"]))?, "kube-system")
+}
+
+/// The names of the programs on the lab's cgroup.
+pub fn cgroup_programs(lab: &Lab) -> Result<Vec<String>> {
+    let listed = lab.switch.sh(&format!("bpftool -j cgroup show {}", lab.cgroup.display()))?;
+    let listed: Value = serde_json::from_str(&listed).unwrap_or_default();
+    let mut names: Vec<_> = rows(&listed).iter().filter_map(|row| Some(row["name"].as_str()?.to_owned())).collect();
+    names.sort();
+    Ok(names)
+}
+
+/// How many programs run on a host's `eth0`, at ingress and at egress.
+pub fn tc_programs(host: &Host) -> Result<[usize; 2]> {
+    use aya::programs::{SchedClassifier, TcAttachType};
+    let count = |hook, name| {
+        let links =
+            host.enter(|| Ok(SchedClassifier::query_tcx("eth0", hook).map_or(0, |(_, programs)| programs.len())))?;
+        anyhow::Ok(links + host.sh(&format!("tc filter show dev eth0 {name}"))?.matches("direct-action").count())
+    };
+    Ok([count(TcAttachType::Ingress, "ingress")?, count(TcAttachType::Egress, "egress")?])
+}

@@ -1,0 +1,53 @@
+//! The scenarios. Each runs in a process of its own, with a lab of its own.
+//!
+//! They need root and the lab's programs, so plain `cargo test` lists them as ignored, and `cargo xtask test` runs them.
+
+mod common;
+mod forwarding;
+
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use lb_lab::Lab;
+use libtest_mimic::{Arguments, Trial};
+
+type Scenario = (&'static str, fn(&Lab) -> Result<()>);
+
+/// Lists a module's scenarios under their own names.
+macro_rules! scenarios {
+    ($($name:ident),* $(,)?) => {
+        pub const ALL: &[crate::Scenario] = &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];
+    };
+}
+use scenarios;
+
+const CHILD: &str = "LB_SCENARIO";
+
+fn main() -> ExitCode {
+    // The longest come first, so that the run does not end with one of them alone.
+    let all = [forwarding::ALL].concat();
+    let all = all.into_iter().map(|(name, run)| (name.trim_start_matches("scenarios::"), run));
+    if let Ok(wanted) = std::env::var(CHILD) {
+        return all.into_iter().find(|(name, _)| *name == wanted).map_or(ExitCode::FAILURE, |(_, run)| in_lab(run));
+    }
+    let has_lab = std::env::var_os("LB_BIN_DIR").is_some();
+    let trial = |(name, _)| {
+        Trial::test(name, move || {
+            let output = Command::new(std::env::current_exe()?).env(CHILD, name).output()?;
+            if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
+        })
+        .with_ignored_flag(!has_lab)
+    };
+    libtest_mimic::run(&Arguments::from_args(), all.map(trial).collect()).exit_code()
+}
+
+fn in_lab(run: fn(&Lab) -> Result<()>) -> ExitCode {
+    let result = Lab::new().and_then(|lab| run(&lab).map_err(|error| anyhow::anyhow!("{error:#}\n{}", lab.logs())));
+    result.map_or_else(
+        |error| {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
