@@ -1,0 +1,92 @@
+//! Builds the committed eBPF objects, and records which sources they came from.
+
+use std::{env, fs, path::PathBuf, process::Command};
+
+use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    setup::{self, Need},
+    shell::{self, command, root, run},
+};
+
+const OBJECTS: [&str; 2] = ["lb-userspace/ebpf/socket.o", "lb-userspace/ebpf/packet.o"];
+const STAMP: &str = "lb-userspace/ebpf/sources.sha256";
+
+pub fn cargo(subcommand: &str) -> Result<Command> {
+    let home = env::var("CARGO_HOME").or_else(|_| env::var("HOME").map(|home| home + "/.cargo"))?;
+    // With the linker's default way of copying, zeroing a struct becomes a call to a loop over its bytes.
+    let mut flags: Vec<String> = [
+        "-Cdebuginfo=2",
+        "-Clink-arg=--btf",
+        "-Clink-arg=--disable-expand-memcpy-in-order",
+        "--cfg=bpf_target_arch=\"x86_64\"",
+    ]
+    .map(Into::into)
+    .into();
+    // BTF names source files, and must not name the machine that built it.
+    let registries = fs::read_dir(format!("{home}/registry/src")).into_iter().flatten().flatten().map(|dir| dir.path());
+    for from in [root().into(), setup::sysroot()?].into_iter().chain(registries) {
+        flags.push(format!("--remap-path-prefix={}=.", from.display()));
+    }
+    let mut command = shell::cargo();
+    command.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    command.args([subcommand, "--locked", "--package=lb-ebpf", "--features=kernel", "--profile=ebpf"]);
+    command.args(["--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir=target/bpf"]);
+    Ok(command)
+}
+
+pub fn build(check: bool) -> Result<()> {
+    if check {
+        ensure_fresh()?;
+    }
+    setup::ensure(&[Need::Ebpf])?;
+    run(&mut cargo("build")?)?;
+    for object in OBJECTS {
+        let built = root()
+            .join("target/bpf/bpfel-unknown-none/ebpf")
+            .join(PathBuf::from(object).file_stem().unwrap_or_default());
+        let stripped = built.with_extension("o");
+        run(command("llvm-objcopy").args(["--strip-debug", "--remove-section=.rel.BTF*"]).arg(built).arg(&stripped))?;
+        let (bytes, committed) = (fs::read(stripped)?, root().join(object));
+        let same = fs::read(&committed).is_ok_and(|before| before == bytes);
+        println!("{object}: {} KiB, {}", bytes.len() >> 10, if same { "unchanged" } else { "replaced" });
+        if !same {
+            fs::write(committed, bytes)?;
+        }
+    }
+    Ok(fs::write(root().join(STAMP), stamp()?)?)
+}
+
+/// One hash over the objects, their sources and the locked versions of the libraries in them.
+fn stamp() -> Result<String> {
+    let mut pending: Vec<PathBuf> =
+        ["lb-common", "lb-ebpf"].iter().chain(&OBJECTS).map(|path| root().join(path)).collect();
+    let mut files = Vec::new();
+    while let Some(path) = pending.pop() {
+        if path.is_dir() {
+            pending.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
+        } else if path.extension().is_some_and(|extension| ["rs", "toml", "o"].iter().any(|known| extension == *known))
+        {
+            files.push(path);
+        }
+    }
+    files.sort();
+    let mut hash = Sha256::new();
+    files.iter().try_for_each(|file| fs::read(file).map(|bytes| hash.update(bytes)))?;
+    let lock = fs::read_to_string(root().join("Cargo.lock"))?;
+    let libraries = lock.split("\n\n").filter(|package| package.contains("name = \"aya-"));
+    libraries.flat_map(|package| package.lines().take(3)).for_each(|line| hash.update(line));
+    Ok(format!("{:x}\n", hash.finalize()))
+}
+
+fn ensure_fresh() -> Result<()> {
+    let fresh = fs::read_to_string(root().join(STAMP))? == stamp()?;
+    ensure!(fresh, "the committed eBPF objects are older than their sources: run `cargo xtask ebpf`");
+    Ok(())
+}
+
+#[test]
+fn the_committed_objects_are_as_new_as_their_sources() -> Result<()> {
+    ensure_fresh()
+}

@@ -1,0 +1,182 @@
+//! Installs what is missing: Debian's packages through apt, and the rest under `target/tools`.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use lb_lab::output;
+use sha2::{Digest, Sha256};
+
+use crate::shell::{cargo, command, has, run, sudo, tools};
+
+/// bpf-linker's LLVM must have the major version of rustc's.
+pub const LLVM: &str = "/usr/lib/llvm-22";
+const KUBERNETES: &str = "1.34.3";
+const KUBERNETES_PROGRAMS: [&str; 5] =
+    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl"];
+const HELM: &str = "3.19.0";
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Need {
+    /// A control plane, and tools for network namespaces
+    Lab,
+    /// What tests and benchmarks run beside that
+    Scenarios,
+    /// The toolchain for the kernel programs
+    Ebpf,
+}
+
+impl Need {
+    pub const ALL: [Self; 3] = [Self::Lab, Self::Scenarios, Self::Ebpf];
+
+    /// A program or a file, and the Debian package that has it.
+    fn packages(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Lab => &[("ip", "iproute2"), ("nft", "nftables"), ("etcd", "etcd-server"), ("curl", "curl")],
+            Self::Scenarios => &[
+                ("ethtool", "ethtool"),
+                ("bpftool", "bpftool"),
+                ("nginx", "nginx-light"),
+                ("/usr/lib/nginx/modules/ngx_stream_module.so", "libnginx-mod-stream"),
+                ("haproxy", "haproxy"),
+                ("containerd", "containerd"),
+                ("runc", "runc"),
+                ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
+                ("ansible-playbook", "ansible-core"),
+                ("promtool", "prometheus"),
+            ],
+            Self::Ebpf => &[
+                ("/usr/lib/llvm-22/include/llvm-c/Core.h", "llvm-22-dev"),
+                ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
+            ],
+        }
+    }
+}
+
+pub fn ensure(needs: &[Need]) -> Result<()> {
+    let wanted = needs.iter().flat_map(|need| need.packages());
+    apt(&wanted.filter(|(program, _)| !has(program)).map(|&(_, package)| package).collect::<Vec<_>>())?;
+    if needs.contains(&Need::Lab) && !(KUBERNETES_PROGRAMS.into_iter().all(has) && has("helm")) {
+        kubernetes()?;
+    }
+    if needs.contains(&Need::Ebpf) {
+        rust_source()?;
+        if !has("bpf-linker") {
+            println!("Building bpf-linker into {}", tools().display());
+            let flags = "install bpf-linker --version 0.13.0 --locked --no-default-features --features llvm-22 --root";
+            run(cargo().args(flags.split(' ')).arg(tools()))?;
+        }
+    }
+    Ok(())
+}
+
+fn apt(packages: &[&str]) -> Result<()> {
+    // The policy file keeps Debian from starting the servers. One that the machine already has is left as it is.
+    const INSTALL: &str = r#"
+        policy=/usr/sbin/policy-rc.d
+        if [ ! -e $policy ]; then
+            trap 'rm -f $policy' EXIT; trap 'exit 1' INT TERM
+            printf '#!/bin/sh\nexit 101\n' > $policy; chmod +x $policy
+        fi
+        before=$(ls /etc/systemd/system/multi-user.target.wants 2>/dev/null || true)
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" > /dev/null
+        for unit in etcd nginx haproxy containerd prometheus; do
+            echo "$before" | grep -qx $unit.service || rm -f /etc/systemd/system/multi-user.target.wants/$unit.service
+        done"#;
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let list = packages.join(" ");
+    ensure!(has("apt-get"), "there is no apt-get here; install your system's counterparts of: {list}");
+    println!("Installing with apt, without starting any service: {list}");
+    let words: Vec<_> = sudo().into_iter().chain(["sh", "-ec", INSTALL, "sh"].map(String::from)).collect();
+    run(command(&words[0]).args(&words[1..]).args(packages))
+}
+
+fn conda(prefix: &str, arguments: &[String]) -> Result<PathBuf> {
+    let prefix = tools().join(prefix);
+    println!("Installing from conda-forge into {}: {}", prefix.display(), arguments.join(" "));
+    run(command("micromamba").args(["create", "-qy", "-c", "conda-forge", "-p"]).arg(&prefix).args(arguments))?;
+    Ok(prefix)
+}
+
+fn kubernetes() -> Result<()> {
+    if has("micromamba") {
+        let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
+        return conda("conda", &[&parts[..], &["kubernetes-helm".into()]].concat()).map(drop);
+    }
+    let (bin, arch) = (tools().join("bin"), if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" });
+    println!("Downloading Kubernetes {KUBERNETES} and Helm {HELM} from their makers into {}", bin.display());
+    fs::create_dir_all(&bin)?;
+    for program in KUBERNETES_PROGRAMS {
+        let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}/{program}");
+        download(&url, &format!("{url}.sha256"), &bin.join(program))?;
+    }
+    let (url, archive) = (format!("https://get.helm.sh/helm-v{HELM}-linux-{arch}.tar.gz"), tools().join("helm.tar.gz"));
+    download(&url, &format!("{url}.sha256sum"), &archive)?;
+    run(command("tar")
+        .arg("-xf")
+        .arg(archive)
+        .arg("-C")
+        .arg(bin)
+        .args(["--strip-components=1", &format!("linux-{arch}/helm")]))
+}
+
+/// The file appears under its name only once it has matched its published checksum.
+fn download(url: &str, checksum_url: &str, to: &Path) -> Result<()> {
+    let partial = to.with_extension("partial");
+    run(command("curl").args(["-fsSL", "--retry", "3", url, "-o"]).arg(&partial))?;
+    let published = output(command("curl").args(["-fsSL", "--retry", "3", checksum_url]))?;
+    let actual = format!("{:x}", Sha256::digest(fs::read(&partial)?));
+    ensure!(published.split_whitespace().next() == Some(&actual), "{url} does not match its published checksum");
+    fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+    Ok(fs::rename(partial, to)?)
+}
+
+pub fn sysroot() -> Result<PathBuf> {
+    Ok(output(command("rustc").args(["--print", "sysroot"]))?.trim().into())
+}
+
+/// The BPF target has no prebuilt `core`.
+fn rust_source() -> Result<()> {
+    let source = sysroot()?.join("lib/rustlib/src");
+    if source.join("rust/library").exists() || output(command("rustup").args(["component", "add", "rust-src"])).is_ok()
+    {
+        return Ok(());
+    }
+    ensure!(has("micromamba"), "cannot get Rust's source: `rustup component add rust-src` failed");
+    let version = output(command("rustc").arg("--version"))?;
+    let version = version.split(' ').nth(1).context("rustc has no version")?;
+    let prefix = conda("rust-src", &["--no-deps".into(), format!("rust-src={version}")])?;
+    if source.is_symlink() {
+        fs::remove_file(&source)?;
+    }
+    symlink(prefix.join("lib/rustlib/src"), &source).with_context(|| format!("cannot link {}", source.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_download_is_kept_only_if_it_matches_its_checksum() {
+        let dir = tempfile::tempdir().unwrap();
+        let url = |name| format!("file://{}/{name}", dir.path().display());
+        fs::write(dir.path().join("source"), "abc").unwrap();
+        fs::write(
+            dir.path().join("good"),
+            "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad  source\n",
+        )
+        .unwrap();
+        fs::write(dir.path().join("bad"), "0000\n").unwrap();
+        let to = dir.path().join("program");
+        assert!(download(&url("source"), &url("bad"), &to).is_err() && !to.exists());
+        download(&url("source"), &url("good"), &to).unwrap();
+        assert_eq!(fs::read(to).unwrap(), b"abc");
+    }
+}

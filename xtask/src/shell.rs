@@ -1,0 +1,92 @@
+//! Running other programs, as this user or as root.
+
+use std::{
+    env,
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use lb_lab::Lab;
+
+use crate::setup::{self, Need};
+
+/// The workspace.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))
+}
+
+/// Where `setup` puts what Debian does not package.
+pub fn tools() -> PathBuf {
+    root().join("target/tools")
+}
+
+/// Our own tools come first, so that kubectl matches the apiserver.
+pub fn search_path() -> String {
+    let (tools, inherited) = (tools().display().to_string(), env::var("PATH").unwrap_or_default());
+    format!("{tools}/bin:{tools}/conda/bin:{}/bin:{inherited}:/usr/sbin:/sbin", setup::LLVM)
+}
+
+pub fn has(program: &str) -> bool {
+    env::split_paths(&search_path()).any(|dir| dir.join(program).is_file())
+}
+
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(root()).env("PATH", search_path());
+    command
+}
+
+pub fn cargo() -> Command {
+    let mut command = command(env::var_os("CARGO").unwrap_or("cargo".into()));
+    // What cargo set for this program would make build scripts that read it run again.
+    let about_xtask = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    env::vars().map(|(name, _)| name).filter(about_xtask).for_each(|name| _ = command.env_remove(name));
+    command
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status = command.status().with_context(|| format!("cannot run {program}"))?;
+    ensure!(status.success(), "{program} ended with {status}");
+    Ok(())
+}
+
+pub fn sudo() -> Option<String> {
+    (!nix::unistd::geteuid().is_root()).then(|| "sudo".into())
+}
+
+/// The words to put before a program that uses the lab.
+pub fn as_root(bin_dir: &Path) -> Vec<String> {
+    let variables = [format!("PATH={}", search_path()), format!("LB_BIN_DIR={}", bin_dir.display())];
+    sudo().into_iter().chain(["env".into()]).chain(variables).collect()
+}
+
+/// Builds the two programs as they ship, statically linked, and gives their directory.
+pub fn build_product() -> Result<PathBuf> {
+    let target = format!("{}-unknown-linux-gnu", env::consts::ARCH);
+    let mut command = cargo();
+    command.args([
+        "build",
+        "--locked",
+        "--release",
+        "--package=lb-userspace",
+        "--target-dir=target",
+        "--target",
+        &target,
+    ]);
+    run(command.env("RUSTFLAGS", "-Ctarget-feature=+crt-static"))?;
+    Ok(root().join("target").join(target).join("release"))
+}
+
+/// Sets up and builds as this user, then runs this same task again as root, where `work` gets a lab.
+pub fn in_lab(needs: &[Need], work: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
+    if env::var_os("LB_BIN_DIR").is_some() {
+        let lab = Lab::new()?;
+        return work(&lab).inspect_err(|_| eprintln!("{}", lab.logs()));
+    }
+    setup::ensure(needs)?;
+    let words = as_root(&build_product()?);
+    run(command(&words[0]).args(&words[1..]).arg(env::current_exe()?).args(env::args_os().skip(1)))
+}
