@@ -21,6 +21,7 @@ mod host;
 mod incumbent;
 mod lab;
 mod load;
+pub mod packet;
 mod pki;
 mod process;
 mod stand_in;

@@ -56,10 +56,14 @@ pub struct Load {
 impl Load {
     /// Each connection does a TLS handshake and one request.
     pub fn requests(lab: &Lab, host: &Host, vip: SocketAddr, per_second: u32) -> Result<Self> {
+        Self::asking("/version", lab, host, vip, per_second)
+    }
+
+    pub fn asking(path: &'static str, lab: &Lab, host: &Host, vip: SocketAddr, per_second: u32) -> Result<Self> {
         let config = lab.authority.client.clone();
         Self::start(host, vip, per_second, move |stream| {
             let mut connection = Connection::over(stream, config.clone())?;
-            connection.check().map(|()| Some(connection.backend))
+            connection.get(path).map(|_| Some(connection.backend))
         })
     }
 

@@ -18,7 +18,9 @@ use anyhow::Result;
 use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{Host, Lab, PORT, pki::provider};
+use crate::{DEADLINE, Host, Lab, PORT, pki::provider};
+
+const BLOCK: usize = 32 << 10;
 
 /// The bytes at `offset` of a stream in which no run repeats, so that a lost, doubled or moved byte shows.
 pub fn fill(buffer: &mut [u8], offset: u64) {
@@ -73,6 +75,29 @@ impl StandIn {
             }
         });
         Ok(stand_in)
+    }
+
+    /// Sends `len` bytes on a new connection, and checks each as it comes back.
+    pub fn echo(mut stream: &TcpStream, len: u64) -> Result<()> {
+        stream.set_read_timeout(Some(DEADLINE))?;
+        stream.set_write_timeout(Some(DEADLINE))?;
+        stream.write_all(&[Self::ECHO])?;
+        stream.read_exact(&mut [0])?;
+        let blocks = move || (0..len).step_by(BLOCK).map(|offset| {
+            let mut block = vec![0; BLOCK];
+            fill(&mut block, offset);
+            (offset, block)
+        });
+        thread::scope(|scope| {
+            scope.spawn(move || blocks().try_for_each(|(_, block)| stream.write_all(&block)));
+            let mut got = vec![0; BLOCK];
+            let result = blocks().try_for_each(|(offset, block)| {
+                stream.read_exact(&mut got)?;
+                crate::require!(got == block, "the stream is wrong in the block at byte {offset}")
+            });
+            // That also ends the writer.
+            result.inspect_err(|_| drop(stream.shutdown(Shutdown::Both)))
+        })
     }
 
     /// Stops accepting after the next connection, with room for only two more in the queue; or starts again.

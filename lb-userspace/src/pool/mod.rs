@@ -5,7 +5,11 @@ mod backend;
 mod check;
 mod event;
 #[cfg(test)]
+mod fleet;
+#[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod world;
 
 use std::{net::SocketAddr, time::Duration};
 

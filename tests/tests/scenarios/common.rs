@@ -3,7 +3,7 @@
 use std::{fmt::Debug, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, User, output};
+use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, StandIn, User, eventually, output};
 use serde_json::Value;
 
 pub const BY_HAND: &str = "--endpoint-reconciler-type=none";
@@ -20,6 +20,36 @@ pub fn has(text: &str, part: &str) -> Result<()> {
     Ok(())
 }
 
+pub fn error_of<T>(result: Result<T>) -> Result<String> {
+    result.err().map(|error| format!("{error:#}")).context("it succeeded, and should have failed")
+}
+
+/// One stand-in backend and a node, for scenarios in which what the backend says plays no part.
+pub fn stand_in(lab: &Lab) -> Result<(StandIn, Host)> {
+    Ok((StandIn::start(lab, &lab.host("cp1", 11)?)?, lab.node("node")?))
+}
+
+pub fn stand_ins(lab: &Lab, count: u8) -> Result<Vec<StandIn>> {
+    (1..=count).map(|number| StandIn::start(lab, &lab.host(&format!("cp{number}"), 10 + number)?)).collect()
+}
+
+pub fn addresses(servers: &[StandIn]) -> Vec<SocketAddr> {
+    servers.iter().map(|server| server.host.address()).collect()
+}
+
+pub fn was_reset(connection: &mut Connection) -> Result<()> {
+    same(connection.wait_for_end(), Some(std::io::ErrorKind::ConnectionReset))
+}
+
+/// A snapshot from after the kernel has finished bringing the host's link up.
+pub fn settled_snapshot(host: &Host) -> Result<String> {
+    eventually("the link to be up", || {
+        let snapshot = host.snapshot()?;
+        ensure!(snapshot.contains("local fe80::") && snapshot.contains("state UP"), "{snapshot}");
+        Ok(snapshot)
+    })
+}
+
 pub fn rows(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
@@ -29,14 +59,14 @@ pub fn nodes<'a>(cluster: &Cluster<'a>, dataplanes: &[Dataplane], user: Option<U
     if user == Some(User::Agent) {
         cluster.grant_discovery()?;
     }
-    let seeds = cluster.addresses();
-    let start = |&dataplane: &Dataplane| {
-        let agent = cluster.lab.agent_on(dataplane, &seeds)?.flag("--calico-configmap=never");
-        let agent = if let Some(user) = user { agent.user(user)? } else { agent }.started()?;
-        agent.wait_all_ready(&seeds)?;
-        Ok(agent)
-    };
-    lb_lab::in_parallel(dataplanes, start)
+    nodes_of(cluster.lab, &cluster.addresses(), dataplanes, |agent| if let Some(user) = user { agent.user(user) } else { Ok(agent) })
+}
+
+pub fn nodes_of<'a>(lab: &'a Lab, seeds: &[SocketAddr], dataplanes: &[Dataplane], adjust: impl Fn(Agent<'a>) -> Result<Agent<'a>> + Sync) -> Result<Vec<Agent<'a>>> {
+    lb_lab::in_parallel(dataplanes, |&dataplane| {
+        let agent = adjust(lab.agent_on(dataplane, seeds)?.flag("--calico-configmap=never"))?.started()?;
+        agent.wait_all_ready(seeds).map(|()| agent)
+    })
 }
 
 /// Runs `check` for each agent, and names the one for which it fails.

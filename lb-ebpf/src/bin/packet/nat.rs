@@ -240,8 +240,8 @@ fn too_big_for_backend(skb: Skb, header: &Header) -> Verdict {
         && let Some(flow) = flows::get(&inner.tuple.reversed())
     {
         let verdict = toward_backend(flow);
-        // The node would discard an arriving packet that has its own address as the source.
-        let sender = if verdict == Verdict::TO_NODE { &flow.wire.src.ip } else { &header.tuple.src.ip };
+        // The error's own source was chosen for the way to the VIP, and may not pass the backend's `rp_filter`.
+        let sender = if flow.is_translated() { &flow.wire.src.ip } else { &header.tuple.src.ip };
         rewrite::too_big(skb, header, &inner, sender, &flow.wire.dst, &flow.wire.src);
         return verdict;
     }
