@@ -24,6 +24,15 @@ impl Lab {
         host.enter(|| self.handshake(TcpStream::connect_timeout(&address, Duration::from_secs(20))?))
     }
 
+    /// A new connection on which no step may take longer than `limit`.
+    pub fn connect_within(&self, host: &Host, address: SocketAddr, limit: Duration) -> Result<Connection> {
+        host.enter(|| {
+            let stream = TcpStream::connect_timeout(&address, limit)?;
+            stream.set_read_timeout(Some(limit))?;
+            self.handshake(stream)
+        })
+    }
+
     /// Connects from a given port, which other sockets may share.
     pub fn connect_from(&self, host: &Host, port: u16, address: SocketAddr) -> Result<Connection> {
         host.enter(|| {
@@ -47,7 +56,7 @@ impl Lab {
 impl Connection {
     pub(crate) fn over(mut stream: TcpStream, config: Arc<ClientConfig>) -> Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(DEADLINE))?;
+        stream.set_read_timeout(stream.read_timeout()?.or(Some(DEADLINE)))?;
         stream.set_write_timeout(Some(DEADLINE))?;
         let mut tls = ClientConnection::new(config, "kubernetes.default.svc".try_into()?)?;
         while tls.is_handshaking() || tls.wants_write() {
@@ -132,8 +141,12 @@ fn read_response(stream: &mut impl BufRead) -> Result<(u16, Vec<u8>)> {
 
 /// One plain HTTP request from the current thread's namespace.
 pub fn http_get(address: SocketAddr, path: &str) -> Result<(u16, String)> {
+    http_get_within(address, path, DEADLINE)
+}
+
+pub fn http_get_within(address: SocketAddr, path: &str, limit: Duration) -> Result<(u16, String)> {
     let mut stream = TcpStream::connect(address)?;
-    stream.set_read_timeout(Some(DEADLINE))?;
+    stream.set_read_timeout(Some(limit))?;
     stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").as_bytes())?;
     let (status, body) = read_response(&mut BufReader::new(stream))?;
     Ok((status, String::from_utf8_lossy(&body).into()))

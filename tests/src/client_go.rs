@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::{DEADLINE, Host, Lab, Process, User, eventually, http_get};
+use crate::{DEADLINE, FROM_ETCD, Host, Lab, Process, User, client::http_get_within, eventually};
 
 /// `kubectl proxy`: one long-lived HTTP/2 connection, as kubelet has.
 pub struct KubectlProxy {
@@ -33,13 +33,19 @@ impl KubectlProxy {
 
     /// Asks, one request at a time, until one succeeds, and gives the time at which it did.
     pub fn until_success(&self) -> Result<Instant> {
+        self.succeeds_within(DEADLINE)?.with_context(|| format!("no request succeeded on {}", self.host.name))
+    }
+
+    pub fn succeeds_within(&self, limit: Duration) -> Result<Option<Instant>> {
         self.host.enter(|| {
             let started = Instant::now();
-            while !matches!(http_get(self.address, "/version"), Ok((200, _))) {
-                ensure!(started.elapsed() < DEADLINE, "no request succeeded on {}", self.host.name);
+            while let Some(left) = limit.checked_sub(started.elapsed()) {
+                if matches!(http_get_within(self.address, FROM_ETCD, left), Ok((200, _))) {
+                    return Ok(Some(Instant::now()));
+                }
                 std::thread::sleep(Duration::from_millis(10));
             }
-            Ok(Instant::now())
+            Ok(None)
         })
     }
 }

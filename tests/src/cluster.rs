@@ -221,10 +221,7 @@ impl<'a> Cluster<'a> {
 
     /// Writes the list of apiservers by hand. They must run with `--endpoint-reconciler-type=none`.
     pub fn list(&self, addresses: &[SocketAddr]) -> Result<()> {
-        let endpoints: Vec<_> = addresses.iter().map(|address| json!({"addresses": [address.ip()]})).collect();
-        self.apply(&json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-            "metadata": {"name": "kubernetes", "namespace": "default", "labels": {"kubernetes.io/service-name": "kubernetes"}},
-            "ports": [{"name": "https", "port": crate::PORT}], "endpoints": endpoints}))
+        self.apply(&endpoint_slice(addresses))
     }
 
     /// What an apiserver has logged of requests by anyone but an administrator or itself.
@@ -232,6 +229,13 @@ impl<'a> Cluster<'a> {
         let text = fs::read_to_string(self.file(index, "audit")).unwrap_or_default();
         text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
+}
+
+pub(crate) fn endpoint_slice(addresses: &[SocketAddr]) -> Value {
+    let endpoints: Vec<_> = addresses.iter().map(|address| json!({"addresses": [address.ip()]})).collect();
+    json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+        "metadata": {"name": "kubernetes", "namespace": "default", "labels": {"kubernetes.io/service-name": "kubernetes"}},
+        "ports": [{"name": "https", "port": crate::PORT}], "endpoints": endpoints})
 }
 
 impl Lab {

@@ -21,7 +21,6 @@ impl fmt::Display for Incumbent {
 impl Incumbent {
     pub const ALL: [Self; 2] = [Self::Nginx, Self::Haproxy];
 
-    /// nginx has worker processes, so stop it with SIGTERM. Whatever is left ends with the lab.
     pub fn start(self, lab: &Lab, host: &Host, backends: &[SocketAddr]) -> Result<Process> {
         let name = format!("{self}-{}", host.name);
         let (file, dir) = (lab.dir.join(format!("{name}.conf")), lab.dir.display());

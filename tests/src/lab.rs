@@ -105,7 +105,9 @@ impl Lab {
     }
 
     pub fn node(&self, name: &str) -> Result<Host> {
-        self.host(name, self.next_node.fetch_add(1, Ordering::Relaxed))
+        let number = self.next_node.fetch_add(1, Ordering::Relaxed);
+        ensure!(number < 250, "the lab's network is full");
+        self.host(name, number)
     }
 
     /// A pod behind a node. The node masquerades it, unless `routed_from` names hosts that get a route to it instead.

@@ -24,6 +24,7 @@ mod load;
 pub mod packet;
 mod pki;
 mod process;
+pub mod soak;
 mod stand_in;
 
 use std::{
@@ -41,10 +42,12 @@ pub use host::Host;
 pub use incumbent::Incumbent;
 pub use lab::Lab;
 pub use load::{Load, Tally};
-pub use process::{Process, output};
+pub use process::{Process, Usage, output};
 pub use stand_in::{StandIn, fill};
 
 pub const PORT: u16 = 6443;
+/// A small object that an apiserver cannot serve without etcd.
+pub const FROM_ETCD: &str = "/api/v1/namespaces/default";
 pub const LOOPBACK_VIP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), PORT);
 pub const LOOPBACK_VIP6: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(Ipv6Addr::LOCALHOST), PORT);
 pub const PACKET_VIP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), PORT);

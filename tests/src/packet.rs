@@ -55,13 +55,24 @@ pub fn frame(from: IpAddr, to: IpAddr, protocol: u8, extras: Extras, payload: &[
         let len = (20 + options.len() + payload.len()) as u16;
         let fragment = extras.fragment.map_or(0x4000, |(offset, more)| (offset / 8) | (u16::from(more) << 13));
         let start = [0x45 + options.len() as u8 / 4, 0];
-        let mut header = [&start[..], &len.to_be_bytes(), &[0x12, 0x34], &fragment.to_be_bytes(), &[64, protocol, 0, 0], &addresses, options].concat();
+        let mut header = [
+            &start[..],
+            &len.to_be_bytes(),
+            &[0x12, 0x34],
+            &fragment.to_be_bytes(),
+            &[64, protocol, 0, 0],
+            &addresses,
+            options,
+        ]
+        .concat();
         let sum = checksum(&[&header]);
         header[10..12].copy_from_slice(&sum);
         ([0x08, 0x00], header)
     } else {
         let (mut next, mut extensions) = (protocol, Vec::new());
-        let mut prepend = |kind, rest: [u8; 7]| drop(extensions.splice(..0, [std::mem::replace(&mut next, kind)].into_iter().chain(rest)));
+        let mut prepend = |kind, rest: [u8; 7]| {
+            drop(extensions.splice(..0, [std::mem::replace(&mut next, kind)].into_iter().chain(rest)))
+        };
         if let Some((offset, more)) = extras.fragment {
             let [high, low] = (offset | u16::from(more)).to_be_bytes();
             prepend(44, [0, high, low, 1, 2, 3, 4]);
@@ -161,7 +172,11 @@ impl Programs {
         let mut programs = Self(ebpf);
         for (slot, &backend) in plan.backends.iter_mut().zip(backends) {
             *slot = PlannedBackend { address: backend.into(), weight: 100, ..PlannedBackend::default() };
-            HashMap::try_from(programs.map("lb_notes")?)?.insert(slot.address, Note { ifindex: 1, ..Note::default() }, 0)?;
+            HashMap::try_from(programs.map("lb_notes")?)?.insert(
+                slot.address,
+                Note { ifindex: 1, ..Note::default() },
+                0,
+            )?;
             HashMap::try_from(programs.map("lb_stats")?)?.insert(slot.address, Stats::default(), 0)?;
         }
         Array::try_from(programs.map("lb_plans")?)?.set(0, plan, 0)?;
@@ -181,7 +196,8 @@ impl Programs {
 
     fn repeat(&self, hook: Hook, frame: &[u8], repeat: u32) -> Result<(u32, Vec<u8>, Duration)> {
         let mut out = vec![0; frame.len() + 256];
-        let options = TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), repeat, ..TestRunOptions::new() };
+        let options =
+            TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), repeat, ..TestRunOptions::new() };
         let result = match self.0.program(&hook.program()) {
             Some(Program::SchedClassifier(program)) => program.test_run(options)?,
             Some(Program::Xdp(program)) => program.test_run(options)?,

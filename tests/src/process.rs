@@ -4,11 +4,13 @@ use std::{
     fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use nix::{
     sys::signal::{Signal, kill},
+    time::clock_getcpuclockid,
     unistd::Pid,
 };
 
@@ -22,6 +24,36 @@ pub fn output(command: &mut Command) -> Result<String> {
     let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     ensure!(output.status.success(), "{command:?} ended with {}: {err}{out}", output.status);
     Ok(out.into())
+}
+
+/// What a process and its children use.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// Bytes, with shared pages divided among those who share them.
+    pub pss: u64,
+    /// Bytes of heap and stack.
+    pub anonymous: u64,
+    /// The most bytes that were ever resident.
+    pub peak: u64,
+    pub descriptors: usize,
+    pub cpu: Duration,
+}
+
+impl Usage {
+    fn add(&mut self, id: &str) -> Result<()> {
+        let bytes = |file: &str, field: &str| {
+            let text = fs::read_to_string(format!("/proc/{id}/{file}"))?;
+            let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+            anyhow::Ok(value.with_context(|| format!("{file} has no {field}"))?.trim().parse::<u64>()? << 10)
+        };
+        self.pss += bytes("smaps_rollup", "Pss:")?;
+        self.anonymous += bytes("smaps_rollup", "Anonymous:")?;
+        self.peak += bytes("status", "VmHWM:")?;
+        self.descriptors += fs::read_dir(format!("/proc/{id}/fd"))?.count();
+        self.cpu += Duration::from(clock_getcpuclockid(Pid::from_raw(id.parse()?))?.now()?);
+        let children = Command::new("pgrep").args(["-P", id]).output()?.stdout;
+        String::from_utf8(children)?.lines().try_for_each(|child| self.add(child))
+    }
 }
 
 pub struct Process {
@@ -48,6 +80,11 @@ impl Process {
         Ok(kill(Pid::from_raw(self.child.id() as i32), signal)?)
     }
 
+    pub fn usage(&self) -> Result<Usage> {
+        let mut usage = Usage::default();
+        usage.add(&self.id().to_string()).map(|()| usage)
+    }
+
     pub fn is_running(&mut self) -> bool {
         matches!(self.child.try_wait(), Ok(None))
     }
@@ -69,7 +106,10 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // It may have ended already.
+        // It may have ended already. nginx's workers would outlive their master.
+        if self.is_running() && self.signal(Signal::SIGSTOP).is_ok() {
+            let _ = Command::new("pkill").args(["-KILL", "-P", &self.id().to_string()]).status();
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

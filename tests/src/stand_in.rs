@@ -8,7 +8,7 @@ use std::{
     net::{Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
     time::Duration,
@@ -64,17 +64,16 @@ impl StandIn {
             Ok(socket.into())
         })?;
         let stand_in = Self { host: host.clone(), listener: listener.try_clone()?, switches: Arc::default() };
-        let switches = stand_in.switches.clone();
-        thread::spawn(move || {
-            while let Ok((stream, _)) = listener.accept() {
-                let (config, shared) = (config.clone(), switches.clone());
-                drop(thread::Builder::new().stack_size(256 << 10).spawn(move || serve(stream, config, &shared)));
-                while switches.paused.load(Ordering::Relaxed) {
-                    thread::sleep(Duration::from_millis(10));
-                }
-            }
-        });
+        Arc::new(Acceptors { listener, config, switches: stand_in.switches.clone(), idle: AtomicUsize::new(0) }).add();
         Ok(stand_in)
+    }
+
+    /// A connection that has had one byte echoed, and so is established all the way.
+    pub fn greeted(address: SocketAddr) -> io::Result<TcpStream> {
+        let mut stream = TcpStream::connect(address)?;
+        stream.set_read_timeout(Some(DEADLINE))?;
+        stream.write_all(&[Self::ECHO])?;
+        stream.read_exact(&mut [0]).map(|()| stream)
     }
 
     /// Sends `len` bytes on a new connection, and checks each as it comes back.
@@ -83,11 +82,13 @@ impl StandIn {
         stream.set_write_timeout(Some(DEADLINE))?;
         stream.write_all(&[Self::ECHO])?;
         stream.read_exact(&mut [0])?;
-        let blocks = move || (0..len).step_by(BLOCK).map(|offset| {
-            let mut block = vec![0; BLOCK];
-            fill(&mut block, offset);
-            (offset, block)
-        });
+        let blocks = move || {
+            (0..len).step_by(BLOCK).map(|offset| {
+                let mut block = vec![0; BLOCK];
+                fill(&mut block, offset);
+                (offset, block)
+            })
+        };
         thread::scope(|scope| {
             scope.spawn(move || blocks().try_for_each(|(_, block)| stream.write_all(&block)));
             let mut got = vec![0; BLOCK];
@@ -100,7 +101,7 @@ impl StandIn {
         })
     }
 
-    /// Stops accepting after the next connection, with room for only two more in the queue; or starts again.
+    /// Stops accepting after the next few connections, with room for only two more in the queue; or starts again.
     pub fn pause(&self, paused: bool) -> Result<()> {
         self.switches.paused.store(paused, Ordering::Relaxed);
         Ok(SockRef::from(&self.listener).listen(if paused { 1 } else { 4096 })?)
@@ -115,6 +116,41 @@ impl Drop for StandIn {
     fn drop(&mut self) {
         self.switches.paused.store(false, Ordering::Relaxed);
         let _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
+    }
+}
+
+/// A thread for each connection, but a few wait for the next one: starting a thread takes as long as a connect.
+struct Acceptors {
+    listener: TcpListener,
+    config: Arc<ServerConfig>,
+    switches: Arc<Switches>,
+    idle: AtomicUsize,
+}
+
+impl Acceptors {
+    fn add(self: Arc<Self>) {
+        self.idle.fetch_add(1, Ordering::Relaxed);
+        drop(thread::Builder::new().stack_size(256 << 10).spawn(move || self.run()));
+    }
+
+    fn run(self: Arc<Self>) {
+        loop {
+            while self.switches.paused.load(Ordering::Relaxed) {
+                thread::sleep(Duration::from_millis(10));
+            }
+            let Ok((stream, _)) = self.listener.accept() else { return };
+            if self.idle.fetch_sub(1, Ordering::Relaxed) == 1 {
+                self.clone().add();
+            }
+            drop(serve(stream, self.config.clone(), &self.switches));
+            if self
+                .idle
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |idle| (idle < 3).then_some(idle + 1))
+                .is_err()
+            {
+                return;
+            }
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! `cargo xtask`: set-up, builds, tests and benchmarks.
 
+mod bench;
 mod demo;
 mod ebpf;
 mod setup;
@@ -41,6 +42,11 @@ enum Task {
         /// Run only the lab's scenarios whose names contain this
         filter: Option<String>,
     },
+    /// Measure, and print the tables that the docs hold
+    Bench {
+        #[command(subcommand)]
+        which: Option<bench::Bench>,
+    },
     /// Run the formatters and linters, with warnings denied
     Lint,
 }
@@ -51,6 +57,7 @@ fn main() -> Result<()> {
         Task::Ebpf { check } => ebpf::build(check),
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
         Task::Test { filter } => test(filter),
+        Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
         Task::Lint => lint(),
     }
 }

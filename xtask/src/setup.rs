@@ -36,7 +36,13 @@ impl Need {
     /// A program or a file, and the Debian package that has it.
     fn packages(self) -> &'static [(&'static str, &'static str)] {
         match self {
-            Self::Lab => &[("ip", "iproute2"), ("nft", "nftables"), ("etcd", "etcd-server"), ("curl", "curl")],
+            Self::Lab => &[
+                ("ip", "iproute2"),
+                ("nft", "nftables"),
+                ("etcd", "etcd-server"),
+                ("curl", "curl"),
+                ("pgrep", "procps"),
+            ],
             Self::Scenarios => &[
                 ("ethtool", "ethtool"),
                 ("bpftool", "bpftool"),
@@ -52,6 +58,7 @@ impl Need {
             Self::Ebpf => &[
                 ("/usr/lib/llvm-22/include/llvm-c/Core.h", "llvm-22-dev"),
                 ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
+                ("/usr/lib/llvm-22/bin/llvm-objcopy", "llvm-22"),
             ],
         }
     }

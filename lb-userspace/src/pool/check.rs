@@ -11,6 +11,8 @@ const KNOCKS: u32 = 8;
 #[derive(Clone, Debug)]
 pub struct Check {
     pub started: Time,
+    /// When it last did something. A stalled agent takes longer than `--dead-after` over a check.
+    pub advanced: Time,
     step: Duration,
     knocks: u32,
     /// None while the audit is out, and after it.
@@ -33,6 +35,7 @@ impl Check {
         let step = dead_after / KNOCKS;
         Self {
             started: now,
+            advanced: now,
             step,
             knocks: 0,
             next_at: Some(now),
@@ -45,6 +48,7 @@ impl Check {
     pub fn advance(&mut self, now: Time) -> Option<Step> {
         let due = self.next_at.filter(|&due| due <= now)?;
         let knock = self.knocks;
+        self.advanced = now;
         if knock == KNOCKS {
             self.next_at = None;
             return Some(Step::Audit);

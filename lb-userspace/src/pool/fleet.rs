@@ -20,7 +20,8 @@ const BACKENDS: usize = 3;
 type Step = (usize, Condition, u64);
 
 fn phases() -> [(&'static str, Vec<Step>); 4] {
-    let restart = |index| [(index, Condition::Stopping, 10), (index, Condition::Closed, 10), (index, Condition::Up, 40)];
+    let restart =
+        |index| [(index, Condition::Stopping, 10), (index, Condition::Closed, 10), (index, Condition::Up, 40)];
     [
         ("steady", vec![(0, Condition::Up, 60)]),
         ("the first crashes", vec![(0, Condition::Silent, 30)]),
@@ -41,7 +42,9 @@ struct Totals {
 fn connect(world: &mut World, held: &mut [usize; BACKENDS]) {
     let plan = world.plan();
     while held.iter().sum::<usize>() < CLIENTS {
-        let key = |&index: &usize| choice_key(plan[index].tier as u8, false, held[index] as u64, plan[index].weight, world.rng.u32(..));
+        let key = |&index: &usize| {
+            choice_key(plan[index].tier as u8, false, held[index] as u64, plan[index].weight, world.rng.u32(..))
+        };
         held[(0..BACKENDS).min_by_key(key).unwrap()] += 1;
     }
 }
@@ -59,7 +62,9 @@ fn simulate(seed: u64, totals: &mut [Totals]) {
             let seen = world.actions.len();
             // A client that was cut off has connected again within 5 s.
             world.run(ms(5000));
-            if condition == Condition::Closed || world.actions[seen..].iter().any(|action| matches!(action.2, Action::Reset(_))) {
+            if condition == Condition::Closed
+                || world.actions[seen..].iter().any(|action| matches!(action.2, Action::Reset(_)))
+            {
                 held[index] = 0;
             }
             connect(&mut world, &mut held);
@@ -81,10 +86,23 @@ fn a_fleet_spreads_its_connections_and_its_probes() {
     let mut totals: [Totals; 4] = Default::default();
     (0..NODES).for_each(|seed| simulate(seed, &mut totals));
     let peak = |counts: &[[u64; BACKENDS]]| counts.iter().flatten().copied().max().unwrap();
-    let mean = |counts: &[[u64; BACKENDS]]| (0..BACKENDS).map(|index| counts.iter().map(|second| second[index]).sum::<u64>() / counts.len() as u64).max().unwrap();
-    println!("| Phase | Connections afterwards | Probes a second, mean | Probes, peak | Bare SYNs, peak |\n| --- | --- | --- | --- | --- |");
+    let mean = |counts: &[[u64; BACKENDS]]| {
+        (0..BACKENDS)
+            .map(|index| counts.iter().map(|second| second[index]).sum::<u64>() / counts.len() as u64)
+            .max()
+            .unwrap()
+    };
+    println!(
+        "| Phase | Connections afterwards | Probes a second, mean | Probes, peak | Bare SYNs, peak |\n| --- | --- | --- | --- | --- |"
+    );
     for ((name, _), Totals { connections, probes, knocks }) in phases().iter().zip(&totals) {
-        println!("| {name} | {} | {} | {} | {} |", connections.map(|count| count.to_string()).join(" / "), mean(probes), peak(probes), peak(knocks));
+        println!(
+            "| {name} | {} | {} | {} | {} |",
+            connections.map(|count| count.to_string()).join(" / "),
+            mean(probes),
+            peak(probes),
+            peak(knocks)
+        );
     }
     let even = |counts: &[u64]| counts.iter().max().unwrap() * 100 <= counts.iter().min().unwrap() * 105;
     let [steady, crashed, _, restarted] = &totals;

@@ -204,8 +204,7 @@ impl Pool {
             return;
         }
         let state = if backend.health == Health::Dead {
-            let recent =
-                |check: &&Check| check.started + self.dead_after + RETRY > now && check.started >= self.calm_at;
+            let recent = |check: &&Check| check.advanced + RETRY > now && check.started >= self.calm_at;
             let confirmed =
                 backend.check.as_ref().filter(recent).is_some_and(|check| check.silent && check.witnessed());
             if !confirmed {

@@ -49,11 +49,17 @@ fn each_condition_leads_to_its_state_and_only_two_to_a_reset() {
             }
             assert!(until(&mut world, state) <= ms(12_000), "{condition:?}");
             world.run(ms(13_000));
-            assert_eq!(resets(&world).iter().map(|reset| (reset.1, reset.2)).collect::<Vec<_>>(), Vec::from_iter(reset.then_some((0, state))));
+            assert_eq!(
+                resets(&world).iter().map(|reset| (reset.1, reset.2)).collect::<Vec<_>>(),
+                Vec::from_iter(reset.then_some((0, state)))
+            );
             world.run(ms(60_000));
             assert_eq!((resets(&world).len(), world.plan()[0].state), (reset.into(), state), "{condition:?}");
             world.set(0, Up);
-            assert!(until(&mut world, State::Ready) <= if condition == Hung { ms(5100) } else { ms(3000) }, "{condition:?}");
+            assert!(
+                until(&mut world, State::Ready) <= if condition == Hung { ms(5100) } else { ms(3000) },
+                "{condition:?}"
+            );
         }
     }
 }
@@ -98,7 +104,11 @@ fn a_burst_of_events_causes_a_bounded_number_of_probes() {
         }
         world.run(ms(10_000));
         let count = |wanted| world.actions.iter().filter(|action| (action.1, action.2) == (0, wanted)).count();
-        assert!(count(Action::Probe) <= 21 && count(Action::Knock) <= 90, "{condition:?}: {:?}", [Action::Probe, Action::Knock].map(count));
+        assert!(
+            count(Action::Probe) <= 21 && count(Action::Knock) <= 90,
+            "{condition:?}: {:?}",
+            [Action::Probe, Action::Knock].map(count)
+        );
     }
 }
 
@@ -150,7 +160,10 @@ fn the_invariants_hold_in_any_history() {
             }
             world.run(ms(100));
             let plan = world.plan();
-            history.push(((0..count).map(|index| world.condition(index)).collect(), plan.iter().map(|entry| entry.state).collect()));
+            history.push((
+                (0..count).map(|index| world.condition(index)).collect(),
+                plan.iter().map(|entry| entry.state).collect(),
+            ));
 
             let best = plan.iter().min_by_key(|entry| entry.tier).unwrap();
             assert!(plan.iter().all(|entry| entry.weight > 0), "seed {seed}: a backend can never be tried");
@@ -161,19 +174,34 @@ fn the_invariants_hold_in_any_history() {
             for (_, index, state) in resets(&world) {
                 total += 1;
                 let last = |steps| &history[history.len().saturating_sub(steps)..];
-                let was = |steps, index: usize, conditions: &[Condition]| last(steps).iter().filter(|step| conditions.contains(&step.0[index])).count();
-                let evidence = if state == State::Dead { was(20, index, &[Silent]) >= 1 } else { was(160, index, &[Unready, Hung, Silent, Overloaded]) >= 20 };
+                let was = |steps, index: usize, conditions: &[Condition]| {
+                    last(steps).iter().filter(|step| conditions.contains(&step.0[index])).count()
+                };
+                let evidence = if state == State::Dead {
+                    was(20, index, &[Silent]) >= 1
+                } else {
+                    was(160, index, &[Unready, Hung, Silent, Overloaded]) >= 20
+                };
                 assert!(evidence, "seed {seed}: backend {index} was reset as {state} at {:?}", world.now);
-                let better = (0..count).any(|other| other != index && was(if state == State::Dead { 120 } else { 30 }, other, &[Up, Overloaded]) > 0);
+                let better = (0..count).any(|other| {
+                    other != index && was(if state == State::Dead { 120 } else { 30 }, other, &[Up, Overloaded]) > 0
+                });
                 assert!(better, "seed {seed}: nowhere better at {:?}", world.now);
                 let down = |state: &State| matches!(state, State::Dead | State::Refusing | State::Unready);
-                assert!(!last(99).iter().any(|step| step.1.iter().all(down)), "seed {seed}: a reset soon after an outage");
+                assert!(
+                    !last(99).iter().any(|step| step.1.iter().all(down)),
+                    "seed {seed}: a reset soon after an outage"
+                );
             }
             world.actions.clear();
         }
         (0..count).for_each(|index| world.set(index, Up));
         world.run(ms(340_000));
-        assert!(world.plan().iter().all(|entry| (entry.state, entry.weight) == (State::Ready, FULL_WEIGHT)), "seed {seed}: {:?}", world.plan());
+        assert!(
+            world.plan().iter().all(|entry| (entry.state, entry.weight) == (State::Ready, FULL_WEIGHT)),
+            "seed {seed}: {:?}",
+            world.plan()
+        );
     }
     assert!(total > 300, "only {total} resets were checked");
 }

@@ -52,7 +52,16 @@ impl World {
         let mut rng = fastrand::Rng::with_seed(!seed);
         let remotes = vec![Remote { condition: Condition::Up, sentinel: false, heard: Time::ZERO }; backends];
         let keepalive_at = ms(rng.u64(..1000));
-        Self { pool, now: Time::ZERO, loss: 0.0, rng, actions: Vec::new(), remotes, pending: BTreeMap::new(), keepalive_at }
+        Self {
+            pool,
+            now: Time::ZERO,
+            loss: 0.0,
+            rng,
+            actions: Vec::new(),
+            remotes,
+            pending: BTreeMap::new(),
+            keepalive_at,
+        }
     }
 
     pub fn condition(&self, index: usize) -> Condition {
@@ -60,7 +69,10 @@ impl World {
     }
 
     pub fn set(&mut self, index: usize, condition: Condition) {
-        self.remotes[index].condition = condition;
+        // Clients of an overloaded backend hear from it all the time.
+        if std::mem::replace(&mut self.remotes[index].condition, condition) == Condition::Overloaded {
+            self.remotes[index].heard = self.now;
+        }
         if condition == Condition::Closed && std::mem::take(&mut self.remotes[index].sentinel) {
             self.report(index, ms(1), Event::Closed);
         }
@@ -134,8 +146,11 @@ impl World {
             Action::Knock if condition != Condition::Overloaded && self.round_trip(index) => {
                 self.report(index, ms(1), Event::Knocked { sent: now, accepted: condition != Condition::Closed });
             }
-            // Clients of an overloaded backend hear from it all the time.
-            Action::Audit { since } => self.report(index, ms(0), Event::Audited { heard: heard >= since || condition == Condition::Overloaded }),
+            Action::Audit { since } => self.report(
+                index,
+                ms(0),
+                Event::Audited { heard: heard >= since || condition == Condition::Overloaded },
+            ),
             Action::HangUp => self.remotes[index].sentinel = false,
             Action::Knock | Action::Clear | Action::Reset(_) => {}
         }

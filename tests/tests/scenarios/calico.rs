@@ -1,7 +1,9 @@
 //! Calico's services-endpoint ConfigMap, in a real apiserver. A DaemonSet object and a CRD stand in for Calico itself.
 
 use anyhow::{Result, ensure};
-use lb_lab::{Agent, Cluster, Dataplane, Host, LOOPBACK_VIP, Lab, PACKET_VIP, Restriction, SERVICE_IP, User, eventually, output};
+use lb_lab::{
+    Agent, Cluster, Dataplane, Host, LOOPBACK_VIP, Lab, PACKET_VIP, Restriction, SERVICE_IP, User, eventually, output,
+};
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -20,7 +22,12 @@ const PORT: &str = "KUBERNETES_SERVICE_PORT";
 
 fn with_rights<'a>(cluster: Cluster<'a>) -> Result<Cluster<'a>> {
     let maps: &[&str] = &["get", "list", "watch", "create", "update"];
-    cluster.grant(&[("endpointslices.discovery.k8s.io", &["list", "watch"]), ("configmaps", maps), ("events", &["create"]), ("daemonsets.apps", &["get"])])?;
+    cluster.grant(&[
+        ("endpointslices.discovery.k8s.io", &["list", "watch"]),
+        ("configmaps", maps),
+        ("events", &["create"]),
+        ("daemonsets.apps", &["get"]),
+    ])?;
     Ok(cluster)
 }
 
@@ -52,8 +59,20 @@ fn loopback() -> Value {
 /// Does as Calico's installer does: takes the address from the map, or else the Service's, and calls the API there.
 pub fn installer(cluster: &Cluster, node: &Host) -> Result<()> {
     let map = map(cluster)?;
-    let server = format!("--server=https://{}:{}", map[HOST].as_str().unwrap_or(SERVICE_IP), map[PORT].as_str().unwrap_or("443"));
-    has(&output(cluster.lab.kubectl(node, LOOPBACK_VIP)?.args([&server, "--request-timeout=20s", "get", "--raw=/version"]))?, "gitVersion")
+    let server = format!(
+        "--server=https://{}:{}",
+        map[HOST].as_str().unwrap_or(SERVICE_IP),
+        map[PORT].as_str().unwrap_or("443")
+    );
+    has(
+        &output(cluster.lab.kubectl(node, LOOPBACK_VIP)?.args([
+            &server,
+            "--request-timeout=20s",
+            "get",
+            "--raw=/version",
+        ]))?,
+        "gitVersion",
+    )
 }
 
 fn says(agent: &Agent, text: &str) -> Result<()> {
@@ -61,7 +80,9 @@ fn says(agent: &Agent, text: &str) -> Result<()> {
 }
 
 fn writes(cluster: &Cluster) -> usize {
-    let is_write = |event: &&Value| event["objectRef"]["resource"] == "configmaps" && (event["verb"] == "update" || event["verb"] == "create");
+    let is_write = |event: &&Value| {
+        event["objectRef"]["resource"] == "configmaps" && (event["verb"] == "update" || event["verb"] == "create")
+    };
     cluster.audit(0).iter().filter(is_write).filter(|event| event["responseStatus"]["code"] != 409).count()
 }
 
@@ -72,8 +93,14 @@ fn an_empty_map_strands_calico_until_an_agent_fills_it(lab: &Lab) -> Result<()> 
     let node = lab.node("node")?;
     has(&error_of(installer(&cluster, &node))?, SERVICE_IP)?;
 
-    let agent = lab.agent(&node, &[], &cluster.addresses())?.user(User::Agent)?.restricted(Restriction::DenyBpf(libc::EACCES)).started()?;
-    eventually("the map to be filled", || same(map(&cluster)?, json!({HOST: "127.0.0.1", PORT: "6443", "OTHER": "kept"})))?;
+    let agent = lab
+        .agent(&node, &[], &cluster.addresses())?
+        .user(User::Agent)?
+        .restricted(Restriction::DenyBpf(libc::EACCES))
+        .started()?;
+    eventually("the map to be filled", || {
+        same(map(&cluster)?, json!({HOST: "127.0.0.1", PORT: "6443", "OTHER": "kept"}))
+    })?;
     installer(&cluster, &node)?;
     let advice = "rollout restart daemonset/calico-node";
     agent.process()?.wait_for_log(advice)?;
@@ -96,7 +123,12 @@ fn twenty_agents_make_one_write(lab: &Lab) -> Result<()> {
 
 fn each_mode_creates_and_replaces_only_what_it_may(lab: &Lab) -> Result<()> {
     let cluster = with_rights(Cluster::start(lab, 1, &[])?)?;
-    let start = |dataplane, mode: &str| lab.agent_on(dataplane, &cluster.addresses())?.user(User::Agent)?.flag(&format!("--calico-configmap={mode}")).started();
+    let start = |dataplane, mode: &str| {
+        lab.agent_on(dataplane, &cluster.addresses())?
+            .user(User::Agent)?
+            .flag(&format!("--calico-configmap={mode}"))
+            .started()
+    };
     let _never = start(Dataplane::Proxy, "never")?;
     says(&start(Dataplane::Proxy, "auto")?, "Calico is not installed")?;
     install_calico(&cluster)?;
@@ -106,7 +138,12 @@ fn each_mode_creates_and_replaces_only_what_it_may(lab: &Lab) -> Result<()> {
         says(&start(Dataplane::Proxy, "auto")?, verdict)?;
     }
     same(writes(&cluster), 0)?;
-    for (before, dataplane, mode) in [("other", Dataplane::Socket, "always"), ("missing", Dataplane::Socket, "always"), ("missing", Dataplane::Proxy, "auto"), ("empty", Dataplane::Socket, "auto")] {
+    for (before, dataplane, mode) in [
+        ("other", Dataplane::Socket, "always"),
+        ("missing", Dataplane::Socket, "always"),
+        ("missing", Dataplane::Proxy, "auto"),
+        ("empty", Dataplane::Socket, "auto"),
+    ] {
         match before {
             "missing" => drop(cluster.kubectl(&format!("-n kube-system delete configmap {NAME}"))?),
             "empty" => set_map(&cluster, &json!({}))?,
@@ -120,14 +157,20 @@ fn each_mode_creates_and_replaces_only_what_it_may(lab: &Lab) -> Result<()> {
 
 fn under_the_operator_only_always_writes_and_never_loopback(lab: &Lab) -> Result<()> {
     let cluster = with_rights(Cluster::start(lab, 1, &[])?)?;
-    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let version =
+        json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
     cluster.apply(&json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
         "metadata": {"name": "installations.operator.tigera.io"},
         "spec": {"group": "operator.tigera.io", "scope": "Cluster", "names": {"plural": "installations", "kind": "Installation"}, "versions": [version]}}))?;
     eventually("the operator's group", || cluster.kubectl("get --raw /apis/operator.tigera.io"))?;
     cluster.kubectl("create namespace tigera-operator")?;
     cluster.kubectl(&format!("-n tigera-operator create configmap {NAME}"))?;
-    let start = |name, vips: &[_], mode: &str| lab.agent(&lab.node(name)?, vips, &cluster.addresses())?.user(User::Agent)?.flag(&format!("--calico-configmap={mode}")).started();
+    let start = |name, vips: &[_], mode: &str| {
+        lab.agent(&lab.node(name)?, vips, &cluster.addresses())?
+            .user(User::Agent)?
+            .flag(&format!("--calico-configmap={mode}"))
+            .started()
+    };
     says(&start("auto", &[LOOPBACK_VIP, PACKET_VIP], "auto")?, "a write restarts calico-node everywhere")?;
     says(&start("loopback", &[LOOPBACK_VIP], "always")?, "needs a --vip that is not loopback")?;
     same(writes(&cluster), 0)?;

@@ -59,10 +59,17 @@ pub fn nodes<'a>(cluster: &Cluster<'a>, dataplanes: &[Dataplane], user: Option<U
     if user == Some(User::Agent) {
         cluster.grant_discovery()?;
     }
-    nodes_of(cluster.lab, &cluster.addresses(), dataplanes, |agent| if let Some(user) = user { agent.user(user) } else { Ok(agent) })
+    nodes_of(cluster.lab, &cluster.addresses(), dataplanes, |agent| {
+        if let Some(user) = user { agent.user(user) } else { Ok(agent) }
+    })
 }
 
-pub fn nodes_of<'a>(lab: &'a Lab, seeds: &[SocketAddr], dataplanes: &[Dataplane], adjust: impl Fn(Agent<'a>) -> Result<Agent<'a>> + Sync) -> Result<Vec<Agent<'a>>> {
+pub fn nodes_of<'a>(
+    lab: &'a Lab,
+    seeds: &[SocketAddr],
+    dataplanes: &[Dataplane],
+    adjust: impl Fn(Agent<'a>) -> Result<Agent<'a>> + Sync,
+) -> Result<Vec<Agent<'a>>> {
     lb_lab::in_parallel(dataplanes, |&dataplane| {
         let agent = adjust(lab.agent_on(dataplane, seeds)?.flag("--calico-configmap=never"))?.started()?;
         agent.wait_all_ready(seeds).map(|()| agent)

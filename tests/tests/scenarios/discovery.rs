@@ -25,7 +25,8 @@ fn one_seed_finds_the_rest_by_the_best_means_allowed(lab: &Lab) -> Result<()> {
     cluster.grant(&[("endpoints", &["list", "watch"])])?;
     let seed = &cluster.addresses()[..1];
     let cases = [(Dataplane::Socket, User::Admin), (Dataplane::Packet, User::Agent), (Dataplane::Proxy, User::Kubelet)];
-    let agents = lb_lab::in_parallel(&cases, |&(dataplane, user)| lab.agent_on(dataplane, seed)?.user(user)?.started())?;
+    let agents =
+        lb_lab::in_parallel(&cases, |&(dataplane, user)| lab.agent_on(dataplane, seed)?.user(user)?.started())?;
     for (agent, expected) in agents.iter().zip(["watch-endpointslices", "watch-endpoints", "poll-endpoints"]) {
         agent.wait_all_ready(&cluster.addresses())?;
         method(agent, expected)?;
@@ -87,11 +88,15 @@ fn unreachable_addresses_and_another_clusters_get_no_traffic(lab: &Lab) -> Resul
     let lost: [SocketAddr; 2] = ["192.0.2.99:6443".parse()?, "10.9.9.9:6443".parse()?];
     cluster.list(&[cluster.address(0), lost[0], lost[1]])?;
     let seeds = cluster.addresses();
-    let agents = lb_lab::in_parallel(&Dataplane::ALL, |&dataplane| lab.agent_on(dataplane, &seeds)?.user(User::Admin)?.started())?;
+    let agents = lb_lab::in_parallel(&Dataplane::ALL, |&dataplane| {
+        lab.agent_on(dataplane, &seeds)?.user(User::Admin)?.started()
+    })?;
     each(&agents, |agent| {
         eventually("the list", || same(agent.backends()?.len(), 4))?;
         same(used(agent)?, [11])?;
-        eventually("the stranger to be known", || has(&agent.backends()?[&seeds[1]]["reason"].to_string(), "not this cluster's"))?;
+        eventually("the stranger to be known", || {
+            has(&agent.backends()?[&seeds[1]]["reason"].to_string(), "not this cluster's")
+        })?;
         lost.iter().try_for_each(|&address| agent.wait_state(address, "dead"))?;
         // Not even when ours is drained.
         agent.lbctl(&format!("drain {}", seeds[0]))?;
@@ -103,7 +108,10 @@ fn unreachable_addresses_and_another_clusters_get_no_traffic(lab: &Lab) -> Resul
 fn credentials_are_picked_up_when_they_appear_and_rotate(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 1, &[])?;
     let path = lab.dir.join("kubelet.conf");
-    let agent = lab.agent_on(Dataplane::Socket, &cluster.addresses())?.flag(&format!("--kubeconfig={}", path.display())).started()?;
+    let agent = lab
+        .agent_on(Dataplane::Socket, &cluster.addresses())?
+        .flag(&format!("--kubeconfig={}", path.display()))
+        .started()?;
     agent.connect()?.check()?;
     fs::write(&path, "half a file: [")?;
     agent.process()?.wait_for_log("cannot use")?;

@@ -50,7 +50,10 @@ fn a_stopped_apiserver_costs_two_connects_and_is_used_again_once_ready(lab: &Lab
         loads[0].wait_for(800)?;
         for tally in loads.into_iter().map(Load::finish) {
             // A connection that waited to be accepted is reset by the dying apiserver's own kernel.
-            ensure!(tally.refused <= 2 && tally.failed.iter().all(|error| error.contains("reset")), "{signal}: {tally:?}");
+            ensure!(
+                tally.refused <= 2 && tally.failed.iter().all(|error| error.contains("reset")),
+                "{signal}: {tally:?}"
+            );
         }
         each(&agents, |agent| agent.wait_state(cluster.address(victim), "refusing"))?;
 
@@ -58,7 +61,9 @@ fn a_stopped_apiserver_costs_two_connects_and_is_used_again_once_ready(lab: &Lab
         let loads = each(&agents, |agent| Load::asking("/readyz", lab, &agent.host, agent.vip(), 20))?;
         cluster.restart(victim)?;
         for load in loads {
-            eventually("it to be used again", || require!(load.tally().answered.contains_key(&(11 + victim as u8)), "it is not"))?;
+            eventually("it to be used again", || {
+                require!(load.tally().answered.contains_key(&(11 + victim as u8)), "it is not")
+            })?;
             load.finish().ensure_flawless()?;
         }
     }
@@ -109,7 +114,9 @@ fn clients_leave_a_frozen_apiserver_and_one_cut_off_from_etcd(lab: &Lab) -> Resu
     for (agent, held) in agents.iter().zip(&mut held) {
         (0..2).try_for_each(|index| agent.wait_state(cluster.address(index), "unready"))?;
         same(used(agent)?, [13])?;
-        held.iter_mut().try_for_each(|connection| if connection.backend == 13 { connection.check() } else { was_reset(connection) })?;
+        held.iter_mut().try_for_each(|connection| {
+            if connection.backend == 13 { connection.check() } else { was_reset(connection) }
+        })?;
         same(agent.metric("resets_total{reason=\"unready\"")?, 2.0)?;
     }
     Ok(())

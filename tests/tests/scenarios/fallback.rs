@@ -17,7 +17,9 @@ crate::scenarios![
 
 fn nothing_is_attached(agent: &Agent) -> Result<()> {
     // Where bpf(2) is denied, a link goes a moment after its pin.
-    eventually("the hooks to be empty", || same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host)?), (0, [0, 0])))?;
+    eventually("the hooks to be empty", || {
+        same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host)?), (0, [0, 0]))
+    })?;
     same(agent.host.sh("ip route show proto 164; ip neigh show nud permanent")?, "")
 }
 
@@ -33,15 +35,31 @@ fn each_refusal_is_explained_and_leaves_nothing_attached(lab: &Lab) -> Result<()
         (denied(libc::EACCES), own, both, ["map creation failed with EACCES", "seccomp"]),
         (denied(libc::ENOSYS), own, both, ["map creation failed with ENOSYS", "seccomp"]),
         (denied(libc::ENOMEM), own, both, ["map creation failed with ENOMEM", "free some"]),
-        (Some(Restriction::Capabilities(&[])), own, loopback, ["failed with EPERM", "grant the capabilities BPF, NET_ADMIN"]),
-        (Some(Restriction::Capabilities(&["bpf", "perfmon", "net_raw"])), own, loopback, ["program load failed with EPERM", "grant the capabilities NET_ADMIN"]),
-        (Some(Restriction::After("umount -l -a -t cgroup2".into())), own, loopback, ["attach failed with ENOENT", "mount the host's cgroup2"]),
+        (
+            Some(Restriction::Capabilities(&[])),
+            own,
+            loopback,
+            ["failed with EPERM", "grant the capabilities BPF, NET_ADMIN"],
+        ),
+        (
+            Some(Restriction::Capabilities(&["bpf", "perfmon", "net_raw"])),
+            own,
+            loopback,
+            ["program load failed with EPERM", "grant the capabilities NET_ADMIN"],
+        ),
+        (
+            Some(Restriction::After("umount -l -a -t cgroup2".into())),
+            own,
+            loopback,
+            ["attach failed with ENOENT", "mount the host's cgroup2"],
+        ),
         (None, &lab.dir, loopback, ["is not a cgroup2 directory", "--cgroup"]),
         (None, &elsewhere, loopback, ["self-test failed with ECONNREFUSED", "--cgroup must name"]),
         (Some(Restriction::After(firewall.into())), own, &both[1..], ["self-test failed", "firewall"]),
     ];
     for (index, (restriction, cgroup, vips, expected)) in cases.into_iter().enumerate() {
-        let mut agent = lab.agent(&lab.node(&format!("case{index}"))?, vips, &[server.host.address()])?.flag("--dataplane=ebpf");
+        let mut agent =
+            lab.agent(&lab.node(&format!("case{index}"))?, vips, &[server.host.address()])?.flag("--dataplane=ebpf");
         (agent.restriction, agent.cgroup) = (restriction, cgroup.clone());
         agent.launch()?;
         same(agent.process.as_mut().context("not started")?.wait()?.code(), Some(1))?;
@@ -64,7 +82,8 @@ fn four_capabilities_are_enough(lab: &Lab) -> Result<()> {
     let (node, seeds, vips) = (lab.node("node")?, addresses(&servers), [LOOPBACK_VIP, PACKET_VIP]);
     let four = Restriction::Capabilities(&["bpf", "net_admin", "perfmon", "net_raw"]);
     let mut agent = lab.agent(&node, &vips, &seeds)?.flag("--dataplane=ebpf").restricted(four).started()?;
-    let mut held = agent.steered(seeds[0], || vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>())?;
+    let mut held =
+        agent.steered(seeds[0], || vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>())?;
     agent.stop(Signal::SIGKILL)?;
     agent.start()?;
     let _fault = lab.silence(&servers[0].host)?;

@@ -65,7 +65,8 @@ impl<'a> Clients<'a> {
 fn packet_loss_on_every_link_and_on_one(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 3, &[])?;
     let agents = nodes(&cluster, &Dataplane::ALL, None)?;
-    let hosts: Vec<_> = cluster.servers.iter().map(|server| &server.host).chain(agents.iter().map(|agent| &agent.host)).collect();
+    let hosts: Vec<_> =
+        cluster.servers.iter().map(|server| &server.host).chain(agents.iter().map(|agent| &agent.host)).collect();
     let (started, mut clients) = (std::time::Instant::now(), Clients::start(&agents)?);
     for lossy in [&hosts[..], &hosts[..1]] {
         let _fault = lab.lose(lossy, 5)?;
@@ -97,7 +98,9 @@ fn the_nodes_own_link_down_and_back(lab: &Lab) -> Result<()> {
             })
         };
         set("down")?;
-        let from_nodes = |server: &lb_lab::ApiServer| lab.drop_frames(&[&server.host], "ether saddr 02:00:00:00:00:15-02:00:00:00:00:ff");
+        let from_nodes = |server: &lb_lab::ApiServer| {
+            lab.drop_frames(&[&server.host], "ether saddr 02:00:00:00:00:15-02:00:00:00:00:ff")
+        };
         let faults = cluster.servers.iter().map(from_nodes).collect::<Result<Vec<_>>>()?;
         seconds(10);
         set("up")?;
@@ -132,7 +135,8 @@ fn a_lone_backend_whatever_its_health(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 1, &[])?;
     let (server, agents) = (&cluster.servers[0], nodes(&cluster, &Dataplane::ALL, None)?);
     let mut clients = Clients::start(&agents)?;
-    let stays = |state, time| each(&agents, |agent| agent.wait_state(server.host.address(), state)).map(|_| seconds(time));
+    let stays =
+        |state, time| each(&agents, |agent| agent.wait_state(server.host.address(), state)).map(|_| seconds(time));
     lab.silence(&server.host).and_then(|_fault| stays("dead", 5))?;
     stays("ready", 0)?;
     clients.check()?;
@@ -220,16 +224,25 @@ fn an_idle_agent_is_quiet(lab: &Lab) -> Result<()> {
     let agents = nodes(&cluster, &Dataplane::ALL, Some(User::Kubelet))?;
     each(&agents, |agent| agent.process()?.wait_for_log("poll-endpoints"))?;
     seconds(3);
-    let requests = |index, agent: &Agent| cluster.audit(index).iter().filter(|event| event["sourceIPs"][0] == agent.host.v4.to_string()).count();
+    let requests = |index, agent: &Agent| {
+        cluster.audit(index).iter().filter(|event| event["sourceIPs"][0] == agent.host.v4.to_string()).count()
+    };
     let before = each(&agents, |agent| Ok(([requests(0, agent), requests(1, agent)], agent.log())))?;
     let started = std::time::Instant::now();
     seconds(60);
     for (agent, (before, log)) in agents.iter().zip(before) {
         for (index, before) in before.into_iter().enumerate() {
             let count = (requests(index, agent) - before) as u64;
-            ensure!((3..=started.elapsed().as_secs() / 5 + 1).contains(&count), "{count} requests in {:?}", started.elapsed());
+            ensure!(
+                (3..=started.elapsed().as_secs() / 5 + 1).contains(&count),
+                "{count} requests in {:?}",
+                started.elapsed()
+            );
         }
         same(agent.log(), log)?;
     }
-    cluster.servers.iter().try_for_each(|server| same(server.log().lines().find(|line| line.contains("TLS handshake error")), None))
+    cluster
+        .servers
+        .iter()
+        .try_for_each(|server| same(server.log().lines().find(|line| line.contains("TLS handshake error")), None))
 }

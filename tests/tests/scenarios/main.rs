@@ -2,18 +2,18 @@
 //!
 //! They need root and the lab's programs, so plain `cargo test` lists them as ignored, and `cargo xtask test` runs them.
 
-mod common;
 mod calico;
+mod common;
 mod discovery;
 mod doctor;
 mod failover;
 mod fallback;
+mod forwarding;
 mod harmless;
 mod neighbours;
+mod packets;
 mod proxy;
 mod resets;
-mod forwarding;
-mod packets;
 mod restarts;
 mod translation;
 mod usage;
@@ -39,10 +39,29 @@ const HOLD: &str = "hold";
 
 fn main() -> ExitCode {
     // The longest come first, so that the run does not end with one of them alone.
-    let all = [usage::ALL, harmless::ALL, discovery::ALL, failover::ALL, calico::ALL, resets::ALL, proxy::ALL, fallback::ALL, doctor::ALL, neighbours::ALL, translation::ALL, forwarding::ALL, restarts::ALL, packets::ALL].concat();
+    let all = [
+        usage::ALL,
+        harmless::ALL,
+        discovery::ALL,
+        failover::ALL,
+        calico::ALL,
+        resets::ALL,
+        proxy::ALL,
+        fallback::ALL,
+        doctor::ALL,
+        neighbours::ALL,
+        translation::ALL,
+        forwarding::ALL,
+        restarts::ALL,
+        packets::ALL,
+    ]
+    .concat();
     let all = all.into_iter().map(|(name, run)| (name.trim_start_matches("scenarios::"), run));
     if let Ok(wanted) = std::env::var(CHILD) {
-        return all.chain([(HOLD, usage::hold as _)]).find(|(name, _)| *name == wanted).map_or(ExitCode::FAILURE, |(_, run)| in_lab(run));
+        return all
+            .chain([(HOLD, usage::hold as _)])
+            .find(|(name, _)| *name == wanted)
+            .map_or(ExitCode::FAILURE, |(_, run)| in_lab(run));
     }
     let has_lab = std::env::var_os("LB_BIN_DIR").is_some();
     let trial = |(name, _)| {

@@ -27,7 +27,9 @@ pub fn connect_hook(lab: &Lab, exclusive: bool) -> Result<()> {
     let program: &mut CgroupSockAddr = ebpf.program_mut("cilconnect4").context("no program")?.try_into()?;
     program.load()?;
     let (id, cgroup) = (program.info()?.id(), lab.cgroup.display());
-    lab.switch.sh(&format!("bpftool cgroup attach {cgroup} connect4 id {id} {}", if exclusive { "" } else { "multi" })).map(drop)
+    lab.switch
+        .sh(&format!("bpftool cgroup attach {cgroup} connect4 id {id} {}", if exclusive { "" } else { "multi" }))
+        .map(drop)
 }
 
 fn cilium_without_its_socket_balancer_gets_the_hooks_to_itself(lab: &Lab) -> Result<()> {
@@ -100,7 +102,10 @@ fn nginx_hands_over_and_takes_back_without_a_failed_connect(lab: &Lab) -> Result
     let mut wrong = lab.agent(&node, &[LOOPBACK_VIP], &["192.0.2.99:6443".parse()?])?;
     wrong.launch()?;
     wrong.wait_state("192.0.2.99:6443".parse()?, "dead")?;
-    ensure!(wrong.http("/readyz")?.0 == 503 && wrong.connect().is_ok(), "it is ready on the strength of nginx's answers");
+    ensure!(
+        wrong.http("/readyz")?.0 == 503 && wrong.connect().is_ok(),
+        "it is ready on the strength of nginx's answers"
+    );
     wrong.stop(Signal::SIGTERM)?;
 
     let mut agent = lab.agent(&node, &[LOOPBACK_VIP], &seeds)?.started()?;

@@ -35,9 +35,12 @@ fn each_case(lab: &Lab, check: impl Fn(&mut Case) -> Result<()> + Sync) -> Resul
     let v4 = ("192.0.2.21:40000".parse()?, PACKET_VIP, "192.0.2.11:8443".parse()?);
     let v6 = ("[2001:db8::21]:40000".parse()?, PACKET_VIP6, "[2001:db8::11]:8443".parse()?);
     lab.switch.enter(|| {
-        for (arrival, (client, vip, backend)) in [(Hook::Ingress, v4), (Hook::Ingress, v6), (Hook::Xdp, v4), (Hook::Xdp, v6)] {
+        for (arrival, (client, vip, backend)) in
+            [(Hook::Ingress, v4), (Hook::Ingress, v6), (Hook::Xdp, v4), (Hook::Xdp, v6)]
+        {
             let programs = Programs::load(&[v4.1, v6.1], &[v4.2, v6.2])?;
-            check(&mut Case { programs, client, vip, backend, arrival }).with_context(|| format!("{vip} with {arrival:?}"))?;
+            check(&mut Case { programs, client, vip, backend, arrival })
+                .with_context(|| format!("{vip} with {arrival:?}"))?;
         }
         Ok(())
     })
@@ -109,7 +112,10 @@ fn a_segment_with_no_flow_is_answered_by_a_reset(lab: &Lab) -> Result<()> {
 
         case.programs = Programs::load(&[case.vip], &[])?;
         let refusal = Segment::new(case.vip, case.client, RST | ACK, 0, 101);
-        same(case.programs.run(Hook::Egress, &case.up(SYN, 100, 0).frame(PLAIN))?, (Hook::REDIRECT, refusal.frame(PLAIN)))
+        same(
+            case.programs.run(Hook::Egress, &case.up(SYN, 100, 0).frame(PLAIN))?,
+            (Hook::REDIRECT, refusal.frame(PLAIN)),
+        )
     })
 }
 
@@ -122,14 +128,18 @@ fn a_direct_connection_and_a_translated_one_never_share_a_tuple(lab: &Lab) -> Re
             for to in [first, second] {
                 let syn = Segment::new(case.client, to, SYN, 100, 0);
                 let (_, wire) = case.programs.run(Hook::Egress, &syn.frame(PLAIN))?;
-                let source = SocketAddr::new(case.client.ip(), u16::from_be_bytes(wire[wire.len() - 20..][..2].try_into()?));
+                let source =
+                    SocketAddr::new(case.client.ip(), u16::from_be_bytes(wire[wire.len() - 20..][..2].try_into()?));
                 same(wire, syn.between(source, case.backend).frame(PLAIN))?;
                 sources.push(source);
             }
             ensure!(sources[0] == case.client && sources[1] != case.client, "on the wire they are {sources:?}");
             for (source, from) in sources.into_iter().zip([first, second]) {
                 let reply = Segment::new(case.backend, source, SYN | ACK, 500, 101);
-                same(case.programs.run(case.arrival, &reply.frame(PLAIN))?.1, reply.between(from, case.client).frame(PLAIN))?;
+                same(
+                    case.programs.run(case.arrival, &reply.frame(PLAIN))?.1,
+                    reply.between(from, case.client).frame(PLAIN),
+                )?;
             }
         }
         Ok(())
@@ -158,16 +168,22 @@ fn fragments_and_icmp_errors_follow_their_flow(lab: &Lab) -> Result<()> {
         let (sent, received) = (up.between(case.client, case.backend), down.between(case.vip, case.client));
         let fragments = |segment: &Segment| {
             let (from, to, tcp) = (segment.from.ip(), segment.to.ip(), segment.tcp());
-            [(0, &tcp[..64]), (64, &tcp[64..])].map(|(at, part)| frame(from, to, 6, Extras { fragment: Some((at, at == 0)), ..PLAIN }, part))
+            [(0, &tcp[..64]), (64, &tcp[64..])]
+                .map(|(at, part)| frame(from, to, 6, Extras { fragment: Some((at, at == 0)), ..PLAIN }, part))
         };
-        for (hook, verdict, before, after) in [(Hook::Egress, Hook::REDIRECT, &up, &sent), (case.arrival, case.arrival.pass(), &down, &received)] {
+        for (hook, verdict, before, after) in
+            [(Hook::Egress, Hook::REDIRECT, &up, &sent), (case.arrival, case.arrival.pass(), &down, &received)]
+        {
             for (fragment, expected) in fragments(before).into_iter().zip(fragments(after)) {
                 same(case.programs.run(hook, &fragment)?, (verdict, expected))?;
             }
         }
         let router = if case.vip.is_ipv4() { "192.0.2.1" } else { "2001:db8::1" }.parse()?;
         same(case.programs.run(case.arrival, &sent.too_big(router))?, (case.arrival.pass(), up.too_big(router)))?;
-        same(case.programs.run(Hook::Egress, &received.too_big(router))?, (Hook::REDIRECT, down.too_big(case.client.ip())))?;
+        same(
+            case.programs.run(Hook::Egress, &received.too_big(router))?,
+            (Hook::REDIRECT, down.too_big(case.client.ip())),
+        )?;
         case.ignores(case.arrival, &sent.between(SocketAddr::new(case.client.ip(), 9), case.backend).too_big(router))
     })
 }
@@ -179,7 +195,8 @@ fn foreign_malformed_and_truncated_frames_go_on_untouched(lab: &Lab) -> Result<(
         for (hook, ours) in [(Hook::Egress, case.up(ACK, 101, 501)), (case.arrival, case.down(ACK, 501, 101))] {
             let whole = Segment { payload: vec![1; 30], ..ours.clone() }.frame(Extras { options: true, ..PLAIN });
             // The kernel itself refuses to run tc on less than an IP header.
-            (if hook == Hook::Xdp { 14 } else { 14 + ip_len }..whole.len()).try_for_each(|len| case.ignores(hook, &whole[..len]))?;
+            (if hook == Hook::Xdp { 14 } else { 14 + ip_len }..whole.len())
+                .try_for_each(|len| case.ignores(hook, &whole[..len]))?;
             let tcp_offset = 14 + ip_len + 12;
             let edits = [(12, 0x81), (14, 0x55), (14, 0x44), (tcp_offset, 0x40), (tcp_offset, 0xf0)];
             for (at, byte) in edits {
@@ -189,7 +206,10 @@ fn foreign_malformed_and_truncated_frames_go_on_untouched(lab: &Lab) -> Result<(
             }
             case.ignores(hook, &frame(ours.from.ip(), ours.to.ip(), 17, PLAIN, &ours.tcp()))?;
             case.ignores(hook, &ours.between(ours.from, SocketAddr::new(ours.to.ip(), 22)).frame(PLAIN))?;
-            case.ignores(hook, &ours.between(SocketAddr::new(ours.to.ip(), 6443), SocketAddr::new(ours.from.ip(), 6443)).frame(PLAIN))?;
+            case.ignores(
+                hook,
+                &ours.between(SocketAddr::new(ours.to.ip(), 6443), SocketAddr::new(ours.from.ip(), 6443)).frame(PLAIN),
+            )?;
         }
         same(case.programs.flows()?, [1, 1])
     })
@@ -201,15 +221,29 @@ fn mutated_frames_never_disturb_an_established_flow(lab: &Lab) -> Result<()> {
         case.establish(PLAIN)?;
         case.client.set_port(0x1111);
         for _ in 0..10_000 {
-            let (flags, extras) = (rng.u8(..32), Extras { options: rng.bool(), fragment: (rng.u8(..4) == 0).then(|| (rng.u16(..2) * 8, true)) });
-            let (hook, segment) = if rng.bool() { (Hook::Egress, case.up(flags, 100, 501)) } else { (case.arrival, case.down(flags, 500, 101)) };
-            let mut frame = if rng.u8(..8) == 0 { segment.between(segment.to, segment.from).too_big(segment.from.ip()) } else { segment.frame(extras) };
+            let (flags, extras) = (
+                rng.u8(..32),
+                Extras { options: rng.bool(), fragment: (rng.u8(..4) == 0).then(|| (rng.u16(..2) * 8, true)) },
+            );
+            let (hook, segment) = if rng.bool() {
+                (Hook::Egress, case.up(flags, 100, 501))
+            } else {
+                (case.arrival, case.down(flags, 500, 101))
+            };
+            let mut frame = if rng.u8(..8) == 0 {
+                segment.between(segment.to, segment.from).too_big(segment.from.ip())
+            } else {
+                segment.frame(extras)
+            };
             for _ in 0..rng.usize(..3) {
                 let at = rng.usize(14..frame.len());
                 frame[at] = rng.u8(..);
             }
             let (verdict, out) = case.programs.run(hook, &frame)?;
-            ensure!(hook == Hook::Egress || (verdict == hook.pass() && out.len() == frame.len()), "an arriving frame was lost: {frame:02x?}");
+            ensure!(
+                hook == Hook::Egress || (verdict == hook.pass() && out.len() == frame.len()),
+                "an arriving frame was lost: {frame:02x?}"
+            );
             changed += usize::from(out != frame);
         }
         let [flows, replies] = case.programs.flows()?;

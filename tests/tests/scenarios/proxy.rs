@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::{Result, ensure};
 use lb_lab::{
-    Cluster, Dataplane, Informers, LOOPBACK_VIP, LOOPBACK_VIP6, Lab, Load, PACKET_VIP, PACKET_VIP6, Restriction, StandIn, eventually,
+    Cluster, Dataplane, Informers, LOOPBACK_VIP, LOOPBACK_VIP6, Lab, Load, PACKET_VIP, PACKET_VIP6, Restriction,
+    StandIn, eventually,
 };
 use nix::sys::signal::Signal;
 
@@ -25,14 +26,21 @@ crate::scenarios![
 fn it_serves_loopback_without_capabilities_and_pods_across_families(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 1, &[])?;
     let server = &cluster.servers[0].host;
-    let agent = lab.agent_on(Dataplane::Proxy, &[server.address()])?.restricted(Restriction::Capabilities(&[])).started()?;
+    let agent =
+        lab.agent_on(Dataplane::Proxy, &[server.address()])?.restricted(Restriction::Capabilities(&[])).started()?;
     kubectl_works(lab, &agent.host, LOOPBACK_VIP)?;
     ensure!(!agent.log().contains("WARN"), "{}", agent.log());
-    for (name, backend, expected) in [("v4", server.address(), ["socket", "socket", "packet", "proxy"]), ("v6", server.address6(), ["proxy", "socket", "proxy", "packet"])] {
+    for (name, backend, expected) in [
+        ("v4", server.address(), ["socket", "socket", "packet", "proxy"]),
+        ("v6", server.address6(), ["proxy", "socket", "proxy", "packet"]),
+    ] {
         let (node, vips) = (lab.node(name)?, [LOOPBACK_VIP, LOOPBACK_VIP6, PACKET_VIP, PACKET_VIP6]);
         let pod = lab.pod(&node, &[])?;
         let agent = lab.agent(&node, &vips, &[backend])?.started()?;
-        same(rows(&agent.json("status")?["vips"]).iter().map(|vip| vip["dataplane"].clone()).collect::<Vec<_>>(), expected)?;
+        same(
+            rows(&agent.json("status")?["vips"]).iter().map(|vip| vip["dataplane"].clone()).collect::<Vec<_>>(),
+            expected,
+        )?;
         vips.iter().try_for_each(|&vip| kubectl_works(lab, &node, vip))?;
         vips[2..].iter().try_for_each(|&vip| kubectl_works(lab, &pod, vip))?;
     }
@@ -62,7 +70,10 @@ fn a_refused_or_slow_connect_moves_on_unseen(lab: &Lab) -> Result<()> {
     let load = Load::requests(lab, &agent.host, agent.vip(), 50)?;
     load.wait_for(100)?;
     load.finish().ensure_flawless()?;
-    lb_lab::require!(agent.metric("dataplane_events_total{dataplane=\"proxy\",reason=\"steered\"")? >= 2.0, "no connect had to move on")
+    lb_lab::require!(
+        agent.metric("dataplane_events_total{dataplane=\"proxy\",reason=\"steered\"")? >= 2.0,
+        "no connect had to move on"
+    )
 }
 
 fn bytes_and_a_half_close_pass_through(lab: &Lab) -> Result<()> {
@@ -95,7 +106,10 @@ fn it_waits_for_its_port_and_never_forwards_to_itself(lab: &Lab) -> Result<()> {
 
 fn past_its_limit_it_refuses_and_recovers(lab: &Lab) -> Result<()> {
     let servers = stand_ins(lab, 1)?;
-    let agent = lab.agent_on(Dataplane::Proxy, &addresses(&servers))?.restricted(Restriction::After("ulimit -n 456".into())).started()?;
+    let agent = lab
+        .agent_on(Dataplane::Proxy, &addresses(&servers))?
+        .restricted(Restriction::After("ulimit -n 456".into()))
+        .started()?;
     eventually("the self-test's connection to end", || same(agent.metric("flows{")?, 0.0))?;
     let mut held = lab.connect_many(&agent.host, agent.vip(), 100)?;
     has(&error_of(agent.connect())?, "reset")?;

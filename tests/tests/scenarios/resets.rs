@@ -23,17 +23,29 @@ fn every_kind_of_client_gets_a_real_reset(lab: &Lab) -> Result<()> {
     let seeds: Vec<SocketAddr> = hosts.iter().flat_map(|host| [host.address(), host.address6()]).collect();
     let vips = [LOOPBACK_VIP, LOOPBACK_VIP6, PACKET_VIP, PACKET_VIP6];
     let (mut agents, mut held) = (Vec::new(), Vec::new());
-    for (name, flag, routed_from) in [("masquerading", "--dataplane=ebpf", &[][..]), ("routing", "--ingress-hook=xdp", &hosts), ("proxy", "--dataplane=proxy", &[])] {
+    for (name, flag, routed_from) in [
+        ("masquerading", "--dataplane=ebpf", &[][..]),
+        ("routing", "--ingress-hook=xdp", &hosts),
+        ("proxy", "--dataplane=proxy", &[]),
+    ] {
         let node = lab.node(name)?;
         let pod = lab.pod(&node, routed_from)?;
-        node.sh("nft 'table inet strict { chain input { type filter hook input priority 0; ct state invalid drop; }; }'")?;
+        node.sh(
+            "nft 'table inet strict { chain input { type filter hook input priority 0; ct state invalid drop; }; }'",
+        )?;
         let agent = lab.agent(&node, &vips, &seeds)?.flag(flag).started()?;
         agent.wait_all_ready(&seeds)?;
         for (client, vip) in vips.iter().map(|vip| (&node, vip)).chain(vips[2..].iter().map(|vip| (&pod, vip))) {
             let mut connections = lab.connect_many(client, *vip, 8)?;
             check_all(&mut connections)?;
-            ensure!(connections.iter().any(|connection| connection.backend == 11), "none of {vip} on {} is at stake", client.name);
-            held.extend(connections.into_iter().map(|connection| (format!("{} through {vip}", client.name), connection)));
+            ensure!(
+                connections.iter().any(|connection| connection.backend == 11),
+                "none of {vip} on {} is at stake",
+                client.name
+            );
+            held.extend(
+                connections.into_iter().map(|connection| (format!("{} through {vip}", client.name), connection)),
+            );
         }
         agents.push((agent, pod));
     }
@@ -42,7 +54,12 @@ fn every_kind_of_client_gets_a_real_reset(lab: &Lab) -> Result<()> {
         if connection.backend == 11 { was_reset(connection) } else { connection.check() }.context(who.clone())?;
     }
     for (agent, _) in &agents {
-        eventually("the counts to be zero", || same(agent.backends()?.iter().filter(|(_, row)| row["state"] == "dead" && row["connections"] == 0).count(), 2))?;
+        eventually("the counts to be zero", || {
+            same(
+                agent.backends()?.iter().filter(|(_, row)| row["state"] == "dead" && row["connections"] == 0).count(),
+                2,
+            )
+        })?;
     }
     Ok(())
 }

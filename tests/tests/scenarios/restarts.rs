@@ -7,7 +7,11 @@ use serde_json::json;
 
 use crate::common::*;
 
-crate::scenarios![forwarding_outlives_the_agent_and_twenty_restarts, cleanup_leaves_the_node_as_it_was, a_second_agent_waits_its_turn];
+crate::scenarios![
+    forwarding_outlives_the_agent_and_twenty_restarts,
+    cleanup_leaves_the_node_as_it_was,
+    a_second_agent_waits_its_turn
+];
 
 const SOCKET_PROGRAMS: [&str; 5] = ["lb_connect4", "lb_connect6", "lb_peername4", "lb_peername6", "lb_sockops"];
 
@@ -22,9 +26,19 @@ fn forwarding_outlives_the_agent_and_twenty_restarts(lab: &Lab) -> Result<()> {
     vips.iter().try_for_each(|&vip| kubectl_works(lab, &node, vip))?;
 
     let status = agent.json("status")?;
-    same((&status["agent"], &status["ready"], &status["vips"][1]["state"]), (&json!(null), &json!(false), &json!("unattended")))?;
-    eventually("kubectl's connections to end", || same(agent.backends()?.values().filter_map(|b| b["connections"].as_u64()).sum::<u64>(), 2))?;
-    for (view, expected) in [("status", "not running"), ("backends", "192.0.2.12:6443  ready"), ("flows", "198.51.100.1:6443"), ("maps", "lb_replies")] {
+    same(
+        (&status["agent"], &status["ready"], &status["vips"][1]["state"]),
+        (&json!(null), &json!(false), &json!("unattended")),
+    )?;
+    eventually("kubectl's connections to end", || {
+        same(agent.backends()?.values().filter_map(|b| b["connections"].as_u64()).sum::<u64>(), 2)
+    })?;
+    for (view, expected) in [
+        ("status", "not running"),
+        ("backends", "192.0.2.12:6443  ready"),
+        ("flows", "198.51.100.1:6443"),
+        ("maps", "lb_replies"),
+    ] {
         has(&String::from_utf8(agent.lbctl_command(view)?.output()?.stdout)?, expected)?;
     }
     same(rows(&agent.json("maps")?["maps"]).len(), 16)?;
@@ -50,7 +64,8 @@ fn forwarding_outlives_the_agent_and_twenty_restarts(lab: &Lab) -> Result<()> {
 fn cleanup_leaves_the_node_as_it_was(lab: &Lab) -> Result<()> {
     let (server, node) = stand_in(lab)?;
     let before = settled_snapshot(&node)?;
-    let (vips, seeds) = ([LOOPBACK_VIP, LOOPBACK_VIP6, PACKET_VIP, PACKET_VIP6], [server.host.address(), server.host.address6()]);
+    let (vips, seeds) =
+        ([LOOPBACK_VIP, LOOPBACK_VIP6, PACKET_VIP, PACKET_VIP6], [server.host.address(), server.host.address6()]);
     for flag in ["--ingress-hook=tc", "--ingress-hook=xdp-generic", "--dataplane=proxy"] {
         let mut agent = lab.agent(&node, &vips, &seeds)?.flag(flag).started()?;
         ensure!(node.snapshot()? != before, "the snapshot does not show the agent");

@@ -23,7 +23,9 @@ fn churn_evicts_nothing_and_direct_connections_go_on(lab: &Lab) -> Result<()> {
     let mut held = vec![lab.connect_from(&node, 20_000, backend)?];
     let agent = lab.agent(&node, &[PACKET_VIP], &[backend])?.flag("--dataplane=ebpf").started()?;
     // Pairs that share a source port: with a direct connection older than the agent, and in either order after it.
-    for (port, to) in [(20_000, PACKET_VIP), (20_001, PACKET_VIP), (20_001, backend), (20_002, backend), (20_002, PACKET_VIP)] {
+    for (port, to) in
+        [(20_000, PACKET_VIP), (20_001, PACKET_VIP), (20_001, backend), (20_002, backend), (20_002, PACKET_VIP)]
+    {
         held.push(lab.connect_from(&node, port, to)?);
     }
     check_all(&mut held)?;
@@ -45,7 +47,8 @@ fn churn_evicts_nothing_and_direct_connections_go_on(lab: &Lab) -> Result<()> {
     })?;
     check_all(&mut held)?;
     lab.connect(&node, backend)?.check()?;
-    lab.connect_from(&node, 20_003, PACKET_VIP).and_then(|mut first| check_all([&mut lab.connect_from(&node, 20_003, backend)?, &mut first]))?;
+    lab.connect_from(&node, 20_003, PACKET_VIP)
+        .and_then(|mut first| check_all([&mut lab.connect_from(&node, 20_003, backend)?, &mut first]))?;
     eventually("finished flows to be freed", || {
         let flows = agent.metric("flows{")?;
         require!(flows <= 8.0 && agent.metric("backend_connections")? == 3.0, "{}", agent.lbctl("flows")?)
@@ -55,7 +58,8 @@ fn churn_evicts_nothing_and_direct_connections_go_on(lab: &Lab) -> Result<()> {
 
 /// Stores a large object and reads it back.
 fn round_trip(lab: &Lab, client: &Host, vip: SocketAddr) -> Result<()> {
-    let (name, data) = (format!("big{}", fastrand::u32(..)), (0..900_000).map(|_| fastrand::alphanumeric()).collect::<String>());
+    let (name, data) =
+        (format!("big{}", fastrand::u32(..)), (0..900_000).map(|_| fastrand::alphanumeric()).collect::<String>());
     let mut connection = lab.connect(client, vip)?;
     let object = json!({"metadata": {"name": name}, "data": {"data": data}});
     let stored = connection.request("POST", "/api/v1/namespaces/default/configmaps", object.to_string().as_bytes());
@@ -77,7 +81,14 @@ fn large_transfers_are_intact_with_offloads_off_and_on(lab: &Lab) -> Result<()> 
         let _agent = agent.flag("--dataplane=ebpf").flag(&format!("--ingress-hook={hook}")).started()?;
         for state in ["on", "off"] {
             let ports = [server, &node].map(|host| format!("port{}", host.number));
-            let links = [(server, "eth0"), (&node, "eth0"), (&node, "pod0"), (&pod, "eth0"), (&lab.switch, &ports[0]), (&lab.switch, &ports[1])];
+            let links = [
+                (server, "eth0"),
+                (&node, "eth0"),
+                (&node, "pod0"),
+                (&pod, "eth0"),
+                (&lab.switch, &ports[0]),
+                (&lab.switch, &ports[1]),
+            ];
             links.iter().try_for_each(|(host, interface)| offloads(host, interface, state))?;
             for (client, vip) in [(&node, PACKET_VIP), (&node, PACKET_VIP6), (&pod, PACKET_VIP), (&pod, PACKET_VIP6)] {
                 round_trip(lab, client, vip).with_context(|| format!("{hook}, offloads {state}"))?;
@@ -86,7 +97,11 @@ fn large_transfers_are_intact_with_offloads_off_and_on(lab: &Lab) -> Result<()> 
         // TCP would hide a wrong checksum now and then by sending again.
         for host in [server, &node, &pod] {
             let errors = host.sh("nstat -asz TcpInCsumErrors IpExtInCsumErrors")?;
-            ensure!(errors.lines().skip(1).all(|line| line.split_whitespace().nth(1) == Some("0")), "{}: {errors}", host.name);
+            ensure!(
+                errors.lines().skip(1).all(|line| line.split_whitespace().nth(1) == Some("0")),
+                "{}: {errors}",
+                host.name
+            );
         }
     }
     Ok(())
@@ -94,7 +109,8 @@ fn large_transfers_are_intact_with_offloads_off_and_on(lab: &Lab) -> Result<()> 
 
 /// The node's second interface leads to a gateway, whose link to the far backend has a small MTU.
 fn backends_behind_a_gateway_a_smaller_mtu_and_another_interface(lab: &Lab) -> Result<()> {
-    let (near, far, gateway, node) = (lab.host("near", 11)?, lab.host("far", 12)?, lab.node("gateway")?, lab.node("node")?);
+    let (near, far, gateway, node) =
+        (lab.host("near", 11)?, lab.host("far", 12)?, lab.node("gateway")?, lab.node("node")?);
     let pod = lab.pod(&node, &[])?;
     gateway.sysctl("net/ipv4/ip_forward", "1")?;
     gateway.sysctl("net/ipv6/conf/all/forwarding", "1")?;
@@ -115,7 +131,10 @@ fn backends_behind_a_gateway_a_smaller_mtu_and_another_interface(lab: &Lab) -> R
     second_link(&node, 1, 2)?;
     second_link(&far, 2, 1)?;
     // The way back to the pod is narrow too, and the pod does not know.
-    node.sh(&format!("ip route replace {} dev pod0 mtu lock 1280; ip route replace {} dev pod0 mtu lock 1280", pod.v4, pod.v6))?;
+    node.sh(&format!(
+        "ip route replace {} dev pod0 mtu lock 1280; ip route replace {} dev pod0 mtu lock 1280",
+        pod.v4, pod.v6
+    ))?;
     let _servers = [StandIn::start(lab, &near)?, StandIn::start(lab, &far)?];
     let seeds = [near.address(), near.address6(), "10.2.0.2:6443".parse()?, "[2001:db8:2::2]:6443".parse()?];
     let agent = lab.agent(&node, &[PACKET_VIP, PACKET_VIP6], &seeds)?.flag("--dataplane=ebpf").started()?;

@@ -31,13 +31,23 @@ fn installed_from_git_without_llvm_both_programs_work(lab: &Lab) -> Result<()> {
     let mut install = Command::new("sh");
     install.args(["-ec", script, "sh"]).args([checkout, &dir, Path::new(env!("CARGO"))]);
     // Its own cargo home keeps the clone out of the user's, and borrows what that has downloaded.
-    for shared in ["registry", "config.toml", "config"].map(|name| Path::new(env!("CARGO_HOME")).join(name)).iter().filter(|path| path.exists()) {
+    for shared in ["registry", "config.toml", "config"]
+        .map(|name| Path::new(env!("CARGO_HOME")).join(name))
+        .iter()
+        .filter(|path| path.exists())
+    {
         std::os::unix::fs::symlink(shared, home.join(shared.file_name().unwrap_or_default()))?;
     }
-    output(install.env("CARGO_HOME", home).env("RUSTC", Path::new(env!("CARGO")).with_file_name("rustc")).env("CARGO_PROFILE_DEV_DEBUG", "false"))?;
+    output(
+        install
+            .env("CARGO_HOME", home)
+            .env("RUSTC", Path::new(env!("CARGO")).with_file_name("rustc"))
+            .env("CARGO_PROFILE_DEV_DEBUG", "false"),
+    )?;
 
     let cluster = Cluster::start(lab, 1, &[])?;
-    let mut agent = lab.agent(&lab.node("node")?, &[LOOPBACK_VIP, PACKET_VIP], &cluster.addresses())?.flag("--dataplane=ebpf");
+    let mut agent =
+        lab.agent(&lab.node("node")?, &[LOOPBACK_VIP, PACKET_VIP], &cluster.addresses())?.flag("--dataplane=ebpf");
     agent.bin_dir = dir.join("root/bin");
     agent.start()?;
     agent.vips.iter().try_for_each(|&vip| kubectl_works(lab, &agent.host, vip))?;
@@ -64,7 +74,11 @@ fn bad_usage_exits_2_and_says_what_was_expected(lab: &Lab) -> Result<()> {
         has(&agent.log(), expected)?;
     }
     let agent = lab.agent(&node, &[], &[])?;
-    for (arguments, code, expected) in [("drain a/b", 2, "expected HOST[:PORT]"), ("status -o xml", 2, "table, json"), ("status", 1, "no agent answers")] {
+    for (arguments, code, expected) in [
+        ("drain a/b", 2, "expected HOST[:PORT]"),
+        ("status -o xml", 2, "table, json"),
+        ("status", 1, "no agent answers"),
+    ] {
         let output = agent.lbctl_command(arguments)?.output()?;
         same(output.status.code(), Some(code))?;
         has(&String::from_utf8(output.stderr)?, expected)?;
@@ -97,7 +111,10 @@ fn labs_run_side_by_side_and_clean_up_however_they_end(lab: &Lab) -> Result<()> 
     let start = |signal: &Signal| {
         // A shell's background job would inherit an ignored SIGINT.
         let mut command = Command::new("env");
-        let process = lab.spawn(signal.as_str(), command.arg("--default-signal").arg(std::env::current_exe()?).env(crate::CHILD, crate::HOLD))?;
+        let process = lab.spawn(
+            signal.as_str(),
+            command.arg("--default-signal").arg(std::env::current_exe()?).env(crate::CHILD, crate::HOLD),
+        )?;
         process.wait_for_log(" up\n").map(|()| (process, *signal))
     };
     for (mut process, signal) in lb_lab::in_parallel(&[Signal::SIGINT, Signal::SIGKILL], start)? {
@@ -107,7 +124,9 @@ fn labs_run_side_by_side_and_clean_up_however_they_end(lab: &Lab) -> Result<()> 
         ensure!(paths.iter().all(|path| path.exists()) && fs::read_link(&agent).is_ok(), "the lab is not up: {log}");
         process.signal(signal)?;
         process.wait()?;
-        eventually("the lab to be gone", || require!(!paths.iter().any(|path| path.exists()) && fs::read_link(&agent).is_err(), "{log}"))?;
+        eventually("the lab to be gone", || {
+            require!(!paths.iter().any(|path| path.exists()) && fs::read_link(&agent).is_err(), "{log}")
+        })?;
     }
     Ok(())
 }

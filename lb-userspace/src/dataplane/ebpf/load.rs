@@ -78,10 +78,12 @@ pub fn prepare_pins(root: &Path) -> Result<()> {
 pub fn load(kind: Dataplane, pins: Option<&Path>, xdp: bool) -> Result<Loaded, Failure> {
     // aya reports a refusal of its own feature probes as a missing feature, which would hide the errno.
     let trial = aya::maps::Array::<MapData, u32>::create(1, 0);
-trial.map_err(|error| match error {
-aya::maps::MapError::CreateError { io_error, .. } => anyhow::Error::from(io_error),
-other => other.into(),
-}).during(Step::MapCreation)?;
+    trial
+        .map_err(|error| match error {
+            aya::maps::MapError::CreateError { io_error, .. } => anyhow::Error::from(io_error),
+            other => other.into(),
+        })
+        .during(Step::MapCreation)?;
     let namespace;
     let mut loader = EbpfLoader::new();
     let (object, mut names): (&[u8], Vec<&str>) = if kind == Dataplane::Socket {

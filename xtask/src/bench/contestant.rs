@@ -1,0 +1,57 @@
+//! A node with one way of reaching the backends.
+
+use std::{net::SocketAddr, thread::sleep, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use lb_lab::{Agent, Connection, Dataplane, Host, Incumbent, LOOPBACK_VIP, Lab, Process};
+
+pub struct Contestant<'a> {
+    pub name: String,
+    pub host: Host,
+    pub address: SocketAddr,
+    pub agent: Option<Agent<'a>>,
+    incumbent: Option<Process>,
+}
+
+impl<'a> Contestant<'a> {
+    /// A new node that connects straight to `address`.
+    pub fn plain(lab: &Lab, name: &str, address: SocketAddr) -> Result<Self> {
+        Ok(Self { name: name.into(), host: lab.node("node")?, address, agent: None, incumbent: None })
+    }
+
+    pub fn ours(name: impl ToString, agent: Agent<'a>, backends: &[SocketAddr]) -> Result<Self> {
+        let agent = agent.started()?;
+        agent.wait_all_ready(backends)?;
+        let (host, address) = (agent.host.clone(), agent.vip());
+        Ok(Self { name: name.to_string(), host, address, agent: Some(agent), incumbent: None })
+    }
+
+    pub fn on(lab: &'a Lab, dataplane: Dataplane, backends: &[SocketAddr], flags: &[&str]) -> Result<Self> {
+        Self::ours(dataplane, flags.iter().fold(lab.agent_on(dataplane, backends)?, |agent, f| agent.flag(f)), backends)
+    }
+
+    pub fn theirs(lab: &Lab, incumbent: Incumbent, backends: &[SocketAddr]) -> Result<Self> {
+        let host = lab.node(&format!("{:x}", fastrand::u16(..)))?;
+        let process = incumbent.start(lab, &host, backends)?;
+        Ok(Self { name: incumbent.to_string(), host, address: LOOPBACK_VIP, agent: None, incumbent: Some(process) })
+    }
+
+    /// Our three dataplanes, nginx and haproxy, all new, so that none remembers an earlier fault.
+    pub fn all(lab: &'a Lab, backends: &[SocketAddr]) -> Result<Vec<Self>> {
+        let ours = Dataplane::ALL.into_iter().map(|dataplane| Self::on(lab, dataplane, backends, &[]));
+        ours.chain(Incumbent::ALL.into_iter().map(|incumbent| Self::theirs(lab, incumbent, backends))).collect()
+    }
+
+    pub fn process(&self) -> Result<&Process> {
+        self.agent.as_ref().map_or(self.incumbent.as_ref().context("nothing runs there"), Agent::process)
+    }
+
+    /// Holds connections to the other two backends, so that the next three go to `victim` under any of the balancers.
+    pub fn lean_on(&self, lab: &Lab, victim: &Host) -> Result<Vec<Connection>> {
+        let mut held = lab.connect_many(&self.host, self.address, 12)?;
+        held.retain(|connection| connection.backend != victim.number);
+        ensure!((7..=9).contains(&held.len()), "{} does not balance by fewest connections", self.name);
+        sleep(Duration::from_millis(300));
+        Ok(held)
+    }
+}

@@ -1,0 +1,196 @@
+//! What clients see when an apiserver fails. Each fault hits every contestant at once.
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use lb_lab::{Cluster, Dataplane, FROM_ETCD, Informers, KubectlProxy, Lab, Load, in_parallel};
+use nix::sys::signal::Signal;
+
+use super::{contestant::Contestant, table::Table};
+
+/// What has not happened by then is reported as never.
+const WINDOW: Duration = Duration::from_secs(50);
+
+struct Run<'a> {
+    lab: &'a Lab,
+    cluster: Cluster<'a>,
+    table: Table,
+}
+
+pub fn run(lab: &Lab, rounds: usize) -> Result<()> {
+    let mut run = Run { lab, cluster: Cluster::start(lab, 3, &[])?, table: Table::default() };
+    for _ in 0..rounds {
+        run.silence()?;
+        run.stop(Signal::SIGKILL)?;
+        run.stop(Signal::SIGTERM)?;
+        run.stop_with_the_agent_dead()?;
+        run.hang(true)?;
+        run.hang(false)?;
+    }
+    run.rolling_restart()?;
+    println!("\n{}", run.table);
+    Ok(())
+}
+
+pub fn seconds(from: Instant, to: Option<Instant>) -> f64 {
+    to.map_or(f64::INFINITY, |to| to.saturating_duration_since(from).as_secs_f64())
+}
+
+/// Who is on a node when its backend goes silent. Each gets nodes of its own, or one would warn the others.
+enum Clients {
+    Sending(&'static str, KubectlProxy, Option<Informers>),
+    Watching(Informers),
+    Connecting,
+}
+
+impl<'a> Run<'a> {
+    fn contestants(&self) -> Result<Vec<Contestant<'a>>> {
+        Contestant::all(self.lab, &self.cluster.addresses())
+    }
+
+    fn record(&mut self, row: &str, all: &[Contestant], values: impl IntoIterator<Item = f64>) {
+        all.iter().zip(values).for_each(|(contestant, value)| self.table.add(row, &contestant.name, value));
+    }
+
+    fn silence(&mut self) -> Result<()> {
+        let (lab, victim, backends) = (self.lab, self.cluster.servers[0].host.clone(), self.cluster.addresses());
+        let sender = |c: &Contestant| KubectlProxy::start(lab, &c.host, c.address);
+        let informers = |c: &Contestant| Informers::start(lab, &c.host, c.address);
+        let prepare = |all: Vec<Contestant<'a>>, clients: &(dyn Fn(&Contestant) -> Result<Clients> + Sync)| {
+            let started = in_parallel(&all, |c| Ok((c.lean_on(lab, &victim)?, clients(c)?)))?;
+            anyhow::Ok(all.into_iter().zip(started).collect::<Vec<_>>())
+        };
+        let hasty = Dataplane::ALL.iter().map(|&on| Contestant::on(lab, on, &backends, &["--dead-after=300ms"]));
+        let (usual, quick) = ("Silent while sending: a request succeeds, s", "The same with `--dead-after 300ms`, s");
+        let mut nodes =
+            prepare(self.contestants()?, &|c| Ok(Clients::Sending(usual, sender(c)?, Some(informers(c)?))))?;
+        nodes.extend(prepare(hasty.collect::<Result<_>>()?, &|c| Ok(Clients::Sending(quick, sender(c)?, None)))?);
+        nodes.extend(prepare(self.contestants()?, &|c| informers(c).map(Clients::Watching))?);
+        nodes.extend(prepare(self.contestants()?, &|_| Ok(Clients::Connecting))?);
+        sleep(Duration::from_secs(3));
+
+        let (_fault, at) = (lab.silence(&victim)?, Instant::now());
+        let results = in_parallel(&nodes, |(c, (_, clients))| {
+            let relists = |informers: &Informers| ("Informers that list again", informers.relists() as f64);
+            Ok(match clients {
+                Clients::Sending(row, sender, informers) => {
+                    let mut rows = vec![(*row, seconds(at, Some(sender.until_success()?)))];
+                    if let Some(informers) = informers {
+                        informers.until_rewatched()?;
+                        rows.push(relists(informers));
+                    }
+                    rows
+                }
+                Clients::Watching(informers) => {
+                    let moved = seconds(at, Some(informers.until_rewatched()?));
+                    vec![("Silent under idle watches: all resume, s", moved), relists(informers)]
+                }
+                Clients::Connecting => {
+                    let failed = lab.connect_within(&c.host, c.address, WINDOW).is_err();
+                    let ended = ("A connect pending to it ends, s", at.elapsed().as_secs_f64());
+                    vec![ended, ("Such connects that fail, of 1", failed.into())]
+                }
+            })
+        })?;
+        for ((contestant, _), rows) in nodes.iter().zip(results) {
+            rows.into_iter().for_each(|(row, value)| self.table.add(row, &contestant.name, value));
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self, signal: Signal) -> Result<()> {
+        self.cluster.wait_ready(0)?;
+        let (lab, all) = (self.lab, self.contestants()?);
+        let loads = in_parallel(&all, |c| Load::connects(&c.host, c.address, 200))?;
+        loads[0].wait_for(200)?;
+        self.cluster.servers[0].stop(signal)?;
+        loads[0].wait_for(1000)?;
+        let refused = loads.into_iter().map(|load| load.finish().refused as f64);
+        self.record(&format!("{signal} at 200 connects a second: refused"), &all, refused);
+
+        let loads = in_parallel(&all, |c| Load::asking("/readyz", lab, &c.host, c.address, 10))?;
+        self.cluster.restart(0)?;
+        let (ready, number) = (Instant::now(), self.cluster.servers[0].host.number);
+        let used = in_parallel(&loads, |load| {
+            let is_used = || lb_lab::require!(load.tally().answered.contains_key(&number), "it is not");
+            Ok(seconds(ready, lb_lab::within(WINDOW, "it to be used", is_used).ok().map(|()| Instant::now())))
+        })?;
+        self.record("It returns: used after passing `/readyz`, s", &all, used);
+        let early = loads.into_iter().map(|load| load.finish().broken.len() as f64);
+        self.record("Requests that it got before passing", &all, early);
+        Ok(())
+    }
+
+    fn stop_with_the_agent_dead(&mut self) -> Result<()> {
+        let mut all = self.contestants()?;
+        all.truncate(Dataplane::EBPF.len());
+        all.iter_mut().flat_map(|c| &mut c.agent).try_for_each(|agent| agent.stop(Signal::SIGKILL))?;
+        self.cluster.servers[0].stop(Signal::SIGKILL)?;
+        let failed = in_parallel(&all, |c| {
+            let load = Load::connects(&c.host, c.address, 200)?;
+            load.wait_for(2400)?;
+            let tally = load.finish();
+            Ok(100.0 - 100.0 * tally.connected as f64 / tally.attempts() as f64)
+        })?;
+        self.record("SIGKILL with our agent dead: connects that fail, %", &all, failed);
+        self.cluster.restart(0)
+    }
+
+    fn hang(&mut self, frozen: bool) -> Result<()> {
+        let (lab, all, server) = (self.lab, self.contestants()?, &self.cluster.servers[0]);
+        let clients =
+            in_parallel(&all, |c| Ok((c.lean_on(lab, &server.host)?, KubectlProxy::start(lab, &c.host, c.address)?)))?;
+        let clients: Vec<_> = all.iter().zip(clients).collect();
+        let cut = if frozen {
+            server.signal(Signal::SIGSTOP).map(|()| None)?
+        } else {
+            Some(lab.cut_from_etcd(&server.host)?)
+        };
+        let at = Instant::now();
+        let results = in_parallel(&clients, |(c, (_, client))| {
+            std::thread::scope(|scope| {
+                let moved = scope.spawn(|| client.succeeds_within(WINDOW));
+                let mut last_failure = at;
+                while at.elapsed() < WINDOW {
+                    let started = Instant::now();
+                    let connection = lab.connect_within(&c.host, c.address, Duration::from_millis(700));
+                    if connection.and_then(|mut connection| connection.get(FROM_ETCD)).is_err() {
+                        last_failure = started;
+                    }
+                    sleep(Duration::from_millis(200));
+                }
+                let spared = (last_failure.elapsed() > Duration::from_secs(11)).then_some(last_failure);
+                let moved = moved.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                Ok((seconds(at, spared), seconds(at, moved)))
+            })
+        })?;
+        drop(cut);
+        server.signal(Signal::SIGCONT)?;
+        let fault = if frozen { "SIGSTOP" } else { "Cut off from etcd" };
+        self.record(&format!("{fault}: its last new connection, s"), &all, results.iter().map(|result| result.0));
+        self.record(&format!("{fault}: its client has moved, s"), &all, results.iter().map(|result| result.1));
+        self.cluster.wait_ready(0)
+    }
+
+    fn rolling_restart(&mut self) -> Result<()> {
+        for index in 0..3 {
+            self.cluster.servers[index].stop(Signal::SIGKILL)?;
+            self.cluster.servers[index].flags.push("--shutdown-delay-duration=8s".into());
+            self.cluster.restart(index)?;
+        }
+        let (lab, all) = (self.lab, self.contestants()?);
+        let loads = in_parallel(&all, |c| Load::asking(FROM_ETCD, lab, &c.host, c.address, 20))?;
+        for index in 0..3 {
+            self.cluster.servers[index].stop(Signal::SIGTERM)?;
+            self.cluster.restart(index)?;
+            sleep(Duration::from_secs(5));
+        }
+        let tallies = loads.into_iter().map(Load::finish);
+        let failed = tallies.map(|tally| (tally.attempts() - tally.answered.values().sum::<u64>()) as f64);
+        self.record("Rolling restart with an 8 s shutdown delay: failed requests", &all, failed);
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! `cargo xtask bench`. Each benchmark prints the tables that the docs hold.
+
+mod agent;
+mod chart;
+mod contestant;
+mod failover;
+mod speed;
+mod table;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use crate::{
+    setup::Need,
+    shell::{cargo, in_lab, run},
+};
+
+#[derive(Subcommand)]
+pub enum Bench {
+    /// Latency, throughput and CPU beside a direct connection, nginx, haproxy and nftables. This is the default
+    Speed,
+    /// What clients see when an apiserver fails, beside nginx and haproxy
+    Failover {
+        #[arg(long, default_value = "3")]
+        rounds: usize,
+    },
+    /// The agent's memory and CPU, and how soon it starts, falls back and repairs
+    Agent,
+    /// Simulate 5,000 nodes through a crash and a rolling restart
+    Fleet,
+    /// A seeded mix of faults under load, checking every byte and that nothing leaks
+    Soak {
+        #[arg(long, default_value = "20")]
+        minutes: u64,
+        #[arg(long, default_value = "1")]
+        seed: u64,
+    },
+}
+
+pub fn bench(which: Bench) -> Result<()> {
+    const NEEDS: &[Need] = &[Need::Lab, Need::Scenarios];
+    match which {
+        Bench::Speed => in_lab(NEEDS, speed::run),
+        Bench::Failover { rounds } => in_lab(NEEDS, |lab| failover::run(lab, rounds)),
+        Bench::Agent => in_lab(NEEDS, agent::run),
+        Bench::Fleet => run(cargo().args(["test", "--locked", "--workspace", "--lib", "a_fleet", "--", "--nocapture"])),
+        Bench::Soak { minutes, seed } => {
+            in_lab(NEEDS, |lab| lb_lab::soak::run(lab, Duration::from_secs(minutes * 60), seed))
+        }
+    }
+}
