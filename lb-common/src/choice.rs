@@ -23,6 +23,12 @@ pub enum Tier {
     LastResort,
 }
 
+/// The tier for a client on the LAN, to which this node's own apiserver is no nearer than the others.
+#[inline(always)]
+pub fn tier_from_lan(tier: u8) -> u8 {
+    tier.max(Tier::Ready as u8)
+}
+
 /// Orders the candidates for a new connection: the smallest key wins. The low byte is left free for an index.
 ///
 /// The order is by tier, then by connections relative to weight, then at random with a bias to the greater weight.

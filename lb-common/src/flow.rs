@@ -37,6 +37,8 @@ pub enum FlowKind {
     /// A connection straight to a backend, tracked only so that no translated flow takes its ports.
     Direct,
     Translated,
+    /// From a client on the LAN to the floating VIP. Its source is translated too.
+    Floating,
 }
 
 /// A connection through the packet dataplane, keyed by the tuple that the client sent.
@@ -58,7 +60,9 @@ pub struct PacketFlow {
     pub kind: u8,
     /// Not zero once the backend accepted the connection.
     pub answered: u8,
-    pub client_fin: u8,
+    /// Every TCP flag that the client has sent.
+    pub client_flags: u8,
+    /// TCP's FIN flag, once the backend has sent it.
     pub backend_fin: u8,
     /// When the client last sent (`CLOCK_MONOTONIC`, ns).
     pub seen_at: u64,
@@ -67,6 +71,22 @@ pub struct PacketFlow {
 impl PacketFlow {
     #[inline(always)]
     pub fn is_translated(&self) -> bool {
-        self.kind == FlowKind::Translated as u8
+        self.kind != FlowKind::Direct as u8
+    }
+
+    #[inline(always)]
+    pub fn is_floating(&self) -> bool {
+        self.kind == FlowKind::Floating as u8
+    }
+
+    /// The client has finished the handshake, which one with a forged address cannot.
+    pub fn is_established(&self) -> bool {
+        const ACK: u8 = 0x10;
+        self.answered != 0 && self.client_flags & ACK != 0
+    }
+
+    pub fn is_closing(&self) -> bool {
+        const FIN: u8 = 0x01;
+        (self.client_flags | self.backend_fin) & FIN != 0
     }
 }

@@ -1,7 +1,9 @@
 //! The types that the kernel programs and the agent exchange through maps, each defined once.
 //!
-//! Every type is `repr(C)` with explicit padding. Changing one changes what is pinned on users' nodes: raise the
-//! map's version in the agent's map table and give it a migration.
+//! Every type is `repr(C)` with explicit padding. Changing one changes what is pinned on users' nodes, so raise the
+//! map's version in the agent's table of maps. Entries are carried over as they are if the key stays the same and the
+//! value only gains fields at its end, for which zero is right; any other change needs a conversion of its own.
+
 #![no_std]
 
 mod address;
@@ -11,7 +13,7 @@ mod plan;
 mod report;
 
 pub use address::{Be16, Endpoint, Ip, Tuple};
-pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key};
+pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key, tier_from_lan};
 pub use flow::{FlowKind, PACKET_FLOWS, PacketFlow, SOCKET_FLOWS, SocketFlow, SocketStage};
 pub use plan::{
     BACKEND_SLOTS, Control, Home, MAX_BACKENDS, MAX_VIPS, Note, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
@@ -33,7 +35,7 @@ map_types! {
     Endpoint = 20,
     Tuple = 40,
     Plan = 8 + 24 * MAX_VIPS + 24 * MAX_BACKENDS,
-    Control = 4 + 2 * 28 + 8192,
+    Control = 40 + 2 * 28 + 8192,
     Note = 40,
     Stats = 40,
     Counter = 16,

@@ -46,6 +46,12 @@ pub struct PlannedBackend {
 pub struct Control {
     /// Which slot of the ring holds the current plan.
     pub slot: u32,
+    /// The interface on which clients reach the floating VIP; zero when there is none.
+    pub lan: u32,
+    /// Until then (`CLOCK_MONOTONIC`, ns) flows are being carried over from a map of another layout.
+    pub migrating_until: u64,
+    pub floating: Endpoint,
+    _pad: u32,
     /// For IPv4, then IPv6.
     pub homes: [Home; 2],
     /// One bit for each port of a VIP or backend, so that other traffic leaves after one load.
@@ -53,7 +59,15 @@ pub struct Control {
 }
 
 impl Control {
-    pub const EMPTY: Self = Self { slot: 0, homes: [Home::NONE; 2], ports: [0; 8192] };
+    pub const EMPTY: Self = Self {
+        slot: 0,
+        lan: 0,
+        migrating_until: 0,
+        floating: Endpoint::new(Ip([0; 4]), Be16(0)),
+        _pad: 0,
+        homes: [Home::NONE; 2],
+        ports: [0; 8192],
+    };
 
     pub fn add_port(&mut self, port: Be16) {
         self.ports[usize::from(port.0 >> 3)] |= 1 << (port.0 & 7);

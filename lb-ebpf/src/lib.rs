@@ -16,7 +16,7 @@ use aya_ebpf::{
 };
 use lb_common::{
     BACKEND_SLOTS, Control, Counter, Endpoint, Event, MAX_BACKENDS, MAX_VIPS, Note, PLAN_SLOTS, Plan, Rare, Sign,
-    Stats, choice_key,
+    Stats, choice_key, tier_from_lan,
 };
 
 #[map(name = "lb_control")]
@@ -114,16 +114,16 @@ pub enum Families {
 
 /// The backend for a new connection, if the plan has one of a usable family.
 #[inline(always)]
-pub fn choose(control: &Control, families: Families) -> Option<&'static Endpoint> {
+pub fn choose(control: &Control, families: Families, from_lan: bool) -> Option<&'static Endpoint> {
     let slot = control.slot;
     let plan = PLANS.get(slot)?;
-    let best = lb_best_key(slot, families as u32);
+    let best = lb_best_key(slot, families as u32, from_lan.into());
     if best == u64::MAX { None } else { Some(&plan.backends[best as usize % MAX_BACKENDS].address) }
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_best_key(slot: u32, families: u32) -> u64 {
+extern "C" fn lb_best_key(slot: u32, families: u32, from_lan: u32) -> u64 {
     let Some(plan) = PLANS.get(slot) else { return u64::MAX };
     let now = now();
     let mut best = u64::MAX;
@@ -131,14 +131,14 @@ extern "C" fn lb_best_key(slot: u32, families: u32) -> u64 {
         if index >= plan.backend_count {
             break;
         }
-        best = best.min(lb_key(slot, index, families, now));
+        best = best.min(lb_key(slot, index, families, from_lan, now));
     }
     best
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_key(slot: u32, index: u32, families: u32, now: u64) -> u64 {
+extern "C" fn lb_key(slot: u32, index: u32, families: u32, from_lan: u32, now: u64) -> u64 {
     let Some(plan) = PLANS.get(slot) else { return u64::MAX };
     let index = index as usize % MAX_BACKENDS;
     let backend = &plan.backends[index];
@@ -148,8 +148,8 @@ extern "C" fn lb_key(slot: u32, index: u32, families: u32, now: u64) -> u64 {
     }
     let Some(stats) = stats(&backend.address) else { return u64::MAX };
     let Some(note) = note(&backend.address) else { return u64::MAX };
-    choice_key(backend.tier, stats.passed_over(note, now), stats.connections(note), backend.weight, random())
-        | index as u64
+    let tier = if from_lan == 0 { backend.tier } else { tier_from_lan(backend.tier) };
+    choice_key(tier, stats.passed_over(note, now), stats.connections(note), backend.weight, random()) | index as u64
 }
 
 /// Passes over a backend for a while, and tells the agent if there is one.

@@ -12,6 +12,8 @@ pub enum Dataplane {
     Socket,
     Packet,
     Proxy,
+    /// None: the floating VIP's connections go straight to the holder's own apiserver.
+    Local,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -54,7 +56,36 @@ pub struct Status {
     pub ready: bool,
     pub vips: Vec<Vip>,
     pub backends: Vec<Backend>,
+    pub floating: Option<Floating>,
     pub warnings: Vec<String>,
+}
+
+/// Who has the floating VIP. How it is forwarded is among the VIPs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Floating {
+    pub address: SocketAddr,
+    /// This node has it.
+    pub held: bool,
+    /// The MAC address that answers for it.
+    pub holder: Option<String>,
+    pub interface: Option<String>,
+    /// Why this node cannot take part.
+    pub problem: Option<String>,
+}
+
+impl Floating {
+    pub fn role(&self) -> &'static str {
+        if self.held { "held" } else { "standby" }
+    }
+
+    pub fn detail(&self) -> String {
+        match (&self.problem, &self.interface, &self.holder) {
+            (Some(problem), ..) => problem.clone(),
+            (_, Some(interface), _) if self.held => format!("on {interface}"),
+            (_, _, Some(holder)) => format!("{holder} has it"),
+            _ => "nobody answers for it".into(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -154,7 +185,7 @@ pub struct TableUse {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
     pub time: String,
-    /// `backend` or `vip`.
+    /// `backend`, `vip` or `floating`.
     pub kind: String,
     pub address: SocketAddr,
     /// The new state, or `removed`, or `reset` when a backend's connections were reset.

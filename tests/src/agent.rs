@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, SeccompRule};
 use serde_json::Value;
 
 use crate::{Host, LOOPBACK_VIP, Lab, PACKET_VIP, Process, User, eventually, http_get};
@@ -48,6 +48,25 @@ pub enum Restriction {
     After(String),
 }
 
+/// Makes `bpf(2)` fail in a command and all that it starts: every call, or those that match one of `rules`.
+#[expect(unsafe_code, reason = "a seccomp filter must be installed between fork and exec")]
+pub(crate) fn deny_bpf(command: &mut Command, errno: i32, rules: Vec<SeccompRule>) -> Result<()> {
+    let (rules, arch) = ([(libc::SYS_bpf, rules)].into(), std::env::consts::ARCH.try_into()?);
+    let filter: BpfProgram =
+        SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(errno as u32), arch)?.try_into()?;
+    // SAFETY: applying a compiled filter makes two system calls, and allocates nothing.
+    unsafe {
+        command.pre_exec(move || seccompiler::apply_filter(&filter).map_err(|_| std::io::Error::last_os_error()))
+    };
+    Ok(())
+}
+
+/// Where `cargo xtask` has put the product and its packages.
+pub fn built(name: &str) -> Result<PathBuf> {
+    let dir = std::env::var_os("LB_BIN_DIR").context("LB_BIN_DIR is not set; run this through `cargo xtask`")?;
+    Ok(PathBuf::from(dir).join(name))
+}
+
 pub struct Agent<'a> {
     pub lab: &'a Lab,
     pub host: Host,
@@ -65,8 +84,6 @@ pub struct Agent<'a> {
 impl Lab {
     /// An agent that is not yet started. With no VIPs it serves the default ones.
     pub fn agent(&self, host: &Host, vips: &[SocketAddr], seeds: &[SocketAddr]) -> Result<Agent<'_>> {
-        let bin_dir =
-            std::env::var_os("LB_BIN_DIR").context("LB_BIN_DIR is not set; run this through `cargo xtask`")?;
         Ok(Agent {
             lab: self,
             host: host.clone(),
@@ -76,7 +93,7 @@ impl Lab {
             cgroup: self.cgroup.clone(),
             pin_dir: self.dir.join("bpf").join(&host.name),
             state_dir: self.dir.join(format!("{}-state", host.name)),
-            bin_dir: bin_dir.into(),
+            bin_dir: built("")?,
             process: None,
         })
     }
@@ -110,7 +127,6 @@ impl Agent<'_> {
         self.vips.first().copied().unwrap_or(LOOPBACK_VIP)
     }
 
-    #[expect(unsafe_code, reason = "a seccomp filter must be installed between fork and exec")]
     fn command(&self, program: &str, restriction: Option<&Restriction>) -> Result<Command> {
         let program = self.bin_dir.join(program);
         let mut command = match restriction {
@@ -128,15 +144,7 @@ impl Agent<'_> {
             _ => self.host.command(program),
         };
         if let Some(&Restriction::DenyBpf(errno)) = restriction {
-            let (rules, arch) = ([(libc::SYS_bpf, vec![])].into(), std::env::consts::ARCH.try_into()?);
-            let filter: BpfProgram =
-                SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(errno as u32), arch)?
-                    .try_into()?;
-            // SAFETY: applying a compiled filter makes two system calls, and allocates nothing.
-            unsafe {
-                command
-                    .pre_exec(move || seccompiler::apply_filter(&filter).map_err(|_| std::io::Error::last_os_error()))
-            };
+            deny_bpf(&mut command, errno, Vec::new())?;
         }
         command.current_dir(&self.lab.dir);
         Ok(command)

@@ -181,6 +181,28 @@ impl<'a> Cluster<'a> {
         (0..self.servers.len()).map(|index| self.address(index)).collect()
     }
 
+    /// Starts a controller-manager and a scheduler, which run for as long as the result is kept.
+    pub fn controllers(&self) -> Result<Vec<Process>> {
+        let (kubeconfig, dir) = (self.lab.kubeconfig(User::Admin, self.address(0))?, self.lab.dir.display());
+        let manager = format!(
+            "kube-controller-manager --root-ca-file={dir}/ca.crt --controllers=daemonset,garbagecollector,serviceaccount,root-ca-cert-publisher"
+        );
+        let start = |line: &str| {
+            let mut words = line.split(' ');
+            let program = words.next().unwrap_or_default();
+            let mut command = self.lab.switch.command(program);
+            self.lab.spawn(
+                program,
+                command.args(words).args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]).arg(&kubeconfig),
+            )
+        };
+        [manager.as_str(), "kube-scheduler"].into_iter().map(start).collect()
+    }
+
+    pub fn hosts(&self) -> Vec<Host> {
+        self.servers.iter().map(|server| server.host.clone()).collect()
+    }
+
     /// An administrator's kubectl, aimed straight at the first apiserver that is running.
     pub fn kubectl_command(&self) -> Result<Command> {
         let server = self.servers.iter().find(|server| server.process.is_some()).context("no apiserver is running")?;

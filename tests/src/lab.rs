@@ -27,6 +27,8 @@ for _ in $(seq 200); do
     echo 1 > "$1/cgroup.kill"
     find "$1" -depth -type d -exec rmdir {} + 2>/dev/null || sleep 0.05
 done
+# Beside cgroup v1, a kubelet has made the same cgroup in each hierarchy.
+find /sys/fs/cgroup/*/"${1##*/}" -depth -type d -exec rmdir {} + 2>/dev/null
 rm -rf "$2"
 "#;
 
@@ -41,13 +43,15 @@ pub struct Lab {
     next_node: AtomicU8,
 }
 
-fn current_cgroup() -> Result<PathBuf> {
+/// The root of the cgroup2 hierarchy, and this process's cgroup.
+fn cgroups() -> Result<(PathBuf, PathBuf)> {
     let mounts = fs::read_to_string("/proc/self/mounts")?;
     let root =
         mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()).find(|fields| fields.get(2) == Some(&"cgroup2"));
     let own = fs::read_to_string("/proc/self/cgroup")?;
     let own = own.lines().find_map(|line| line.strip_prefix("0::/")).context("this process is in no cgroup2")?;
-    Ok(Path::new(root.context("the lab needs a cgroup2 mount")?[1]).join(own))
+    let root = Path::new(root.context("the lab needs a cgroup2 mount")?[1]);
+    Ok((root.into(), root.join(own)))
 }
 
 impl Lab {
@@ -57,13 +61,15 @@ impl Lab {
         let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
         let name = format!("lb-lab-{}-{:04x}", std::process::id(), fastrand::u16(..));
-        let (dir, former_cgroup) = (std::env::temp_dir().join(&name), current_cgroup()?);
-        let cgroup = former_cgroup.join(&name);
+        let (dir, (root, former_cgroup)) = (std::env::temp_dir().join(&name), cgroups()?);
+        // A kubelet needs controllers, which only a child of the root with no process of its own is sure to get.
+        let cgroup = root.join(&name);
         let mut janitor = Command::new("sh");
         janitor.args(["-c", JANITOR, "janitor"]).args([&cgroup, &dir]).process_group(0);
         let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        fs::create_dir(&cgroup).with_context(|| format!("cannot create the cgroup {}", cgroup.display()))?;
-        fs::write(cgroup.join("cgroup.procs"), "0")?;
+        fs::create_dir_all(cgroup.join("lab"))
+            .with_context(|| format!("cannot create the cgroup {}", cgroup.display()))?;
+        fs::write(cgroup.join("lab/cgroup.procs"), "0")?;
         fs::create_dir(&dir)?;
         fs::set_permissions(&dir, fs::Permissions::from_mode(0o711))?;
         fs::create_dir(dir.join("bpf"))?;

@@ -17,10 +17,13 @@ mod client;
 mod client_go;
 mod cluster;
 mod fault;
+mod floating;
 mod host;
 mod incumbent;
 mod lab;
 mod load;
+mod machine;
+pub mod oci;
 pub mod packet;
 mod pki;
 mod process;
@@ -32,16 +35,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use agent::{Agent, Dataplane, Restriction};
+pub use agent::{Agent, Dataplane, Restriction, built};
 use anyhow::{Result, bail};
 pub use client::{Connection, http_get};
 pub use client_go::{Informers, KubectlProxy};
 pub use cluster::{ApiServer, Cluster, SERVICE_IP, User};
 pub use fault::Fault;
+pub use floating::Floaters;
 pub use host::Host;
 pub use incumbent::Incumbent;
 pub use lab::Lab;
 pub use load::{Load, Tally};
+pub use machine::Machine;
 pub use process::{Process, Usage, output};
 pub use stand_in::{StandIn, fill};
 
@@ -53,6 +58,11 @@ pub const LOOPBACK_VIP6: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(Ipv6A
 pub const PACKET_VIP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), PORT);
 pub const PACKET_VIP6: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0x100, 0, 0, 0, 0, 1)), PORT);
+
+/// On the bridge's own subnets.
+pub const FLOATING_VIP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(192, 0, 2, 250)), PORT);
+pub const FLOATING_VIP6: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x250)), PORT);
 
 /// Like `ensure!`, but an expression: the verdict of a closure given to [`eventually`].
 #[macro_export]

@@ -60,7 +60,14 @@ impl Authority {
             host.v6.to_string(),
         ];
         if names_vips {
-            let vips = [crate::LOOPBACK_VIP, crate::LOOPBACK_VIP6, crate::PACKET_VIP, crate::PACKET_VIP6];
+            let vips = [
+                crate::LOOPBACK_VIP,
+                crate::LOOPBACK_VIP6,
+                crate::PACKET_VIP,
+                crate::PACKET_VIP6,
+                crate::FLOATING_VIP,
+                crate::FLOATING_VIP6,
+            ];
             hosts.extend(vips.iter().map(|vip| vip.ip().to_string()).chain(["localhost".into()]));
         }
         self.issue(&format!("backend<{}>", host.number), "lab", &hosts, false)

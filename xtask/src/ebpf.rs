@@ -1,6 +1,10 @@
 //! Builds the committed eBPF objects, and records which sources they came from.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
@@ -13,7 +17,8 @@ use crate::{
 const OBJECTS: [&str; 2] = ["lb-userspace/ebpf/socket.o", "lb-userspace/ebpf/packet.o"];
 const STAMP: &str = "lb-userspace/ebpf/sources.sha256";
 
-pub fn cargo(subcommand: &str) -> Result<Command> {
+/// Cargo for the kernel programs of a workspace.
+pub fn cargo(workspace: &Path, subcommand: &str) -> Result<Command> {
     let home = env::var("CARGO_HOME").or_else(|_| env::var("HOME").map(|home| home + "/.cargo"))?;
     // With the linker's default way of copying, zeroing a struct becomes a call to a loop over its bytes.
     let mut flags: Vec<String> = [
@@ -31,8 +36,9 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
     }
     let mut command = shell::cargo();
     command.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-    command.args([subcommand, "--locked", "--package=lb-ebpf", "--features=kernel", "--profile=ebpf"]);
-    command.args(["--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir=target/bpf"]);
+    command.args([subcommand, "--locked", "--package=lb-ebpf", "--profile=ebpf"]);
+    command.args(["--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"]).arg(root().join("target/bpf"));
+    command.current_dir(workspace);
     Ok(command)
 }
 
@@ -40,22 +46,29 @@ pub fn build(check: bool) -> Result<()> {
     if check {
         ensure_fresh()?;
     }
+    compile(root())?;
+    Ok(fs::write(root().join(STAMP), stamp()?)?)
+}
+
+pub fn compile(workspace: &Path) -> Result<()> {
     setup::ensure(&[Need::Ebpf])?;
-    run(&mut cargo("build")?)?;
+    // Copies of the workspace share the target directory, where cargo would take one's output for the other's.
+    run(cargo(workspace, "clean")?.args(["--quiet", "--package=lb-common"]))?;
+    run(cargo(workspace, "build")?.arg("--features=kernel"))?;
     for object in OBJECTS {
         let built = root()
             .join("target/bpf/bpfel-unknown-none/ebpf")
             .join(PathBuf::from(object).file_stem().unwrap_or_default());
         let stripped = built.with_extension("o");
         run(command("llvm-objcopy").args(["--strip-debug", "--remove-section=.rel.BTF*"]).arg(built).arg(&stripped))?;
-        let (bytes, committed) = (fs::read(stripped)?, root().join(object));
+        let (bytes, committed) = (fs::read(stripped)?, workspace.join(object));
         let same = fs::read(&committed).is_ok_and(|before| before == bytes);
         println!("{object}: {} KiB, {}", bytes.len() >> 10, if same { "unchanged" } else { "replaced" });
         if !same {
             fs::write(committed, bytes)?;
         }
     }
-    Ok(fs::write(root().join(STAMP), stamp()?)?)
+    Ok(())
 }
 
 /// One hash over the objects, their sources and the locked versions of the libraries in them.

@@ -3,15 +3,20 @@
 mod bench;
 mod demo;
 mod ebpf;
+mod next;
+mod package;
 mod setup;
 mod shell;
+mod vm;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::{
     setup::Need,
-    shell::{cargo, run},
+    shell::{cargo, command, root, run},
 };
 
 #[derive(Parser)]
@@ -47,6 +52,15 @@ enum Task {
         #[command(subcommand)]
         which: Option<bench::Bench>,
     },
+    /// Run the dataplane and reset scenarios on Debian's kernels, in a virtual machine
+    Vm {
+        #[arg(value_parser = vm::KERNELS, default_values = vm::KERNELS)]
+        kernels: Vec<String>,
+    },
+    /// Make the OCI image and the release tarball, in target/dist
+    Image,
+    /// Write deploy/apiserver-lb.yaml from the chart
+    Manifest,
     /// Run the formatters and linters, with warnings denied
     Lint,
 }
@@ -58,26 +72,48 @@ fn main() -> Result<()> {
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
         Task::Test { filter } => test(filter),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
+        Task::Vm { kernels } => {
+            setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
+            let bin_dir = under_test()?;
+            kernels.iter().try_for_each(|kernel| vm::test(kernel, &bin_dir))
+        }
+        Task::Image => package::dist(&shell::build_product()?),
+        Task::Manifest => setup::ensure(&[Need::Lab]).and_then(|()| package::manifest(false)),
         Task::Lint => lint(),
     }
 }
 
+/// Builds everything that the scenarios use, and gives its directory.
+fn under_test() -> Result<PathBuf> {
+    let bin_dir = shell::build_product()?;
+    package::build(&bin_dir)?;
+    next::install(&bin_dir).map(|()| bin_dir)
+}
+
 fn test(filter: Option<String>) -> Result<()> {
-    setup::ensure(&[Need::Lab, Need::Scenarios])?;
+    setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
     if filter.is_none() {
         run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
+        run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
     }
-    let runner = format!("target.'cfg(all())'.runner={:?}", shell::as_root(&shell::build_product()?));
+    let bin_dir = under_test()?;
+    let runner = format!("target.'cfg(all())'.runner={:?}", shell::as_root(&bin_dir));
     // Scenarios mostly wait, so a few more than there are cores can run at once.
-    let threads = std::thread::available_parallelism()?.get() + 2;
+    let threads = std::thread::available_parallelism()?.get() + 3;
     let mut command = cargo();
     command.args(["test", "--locked", "--workspace", "--test", "scenarios", "--config", &runner, "--"]);
-    run(command.arg(format!("--test-threads={}", threads.min(8))).args(filter))
+    run(command.arg(format!("--test-threads={}", threads.min(8))).args(&filter))?;
+    if filter.is_none() { vm::test(vm::KERNELS[0], &bin_dir) } else { Ok(()) }
 }
 
 fn lint() -> Result<()> {
-    setup::ensure(&[Need::Ebpf])?;
+    setup::ensure(&[Need::Lab, Need::Ebpf, Need::Lint])?;
     run(cargo().args(["fmt", "--all", "--check"]))?;
     run(cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]))?;
-    run(ebpf::cargo("clippy")?.args(["--", "-Dwarnings"]))
+    run(ebpf::cargo(root(), "clippy")?.args(["--features=kernel", "--", "-Dwarnings"]))?;
+    run(command("shellcheck").arg(".ci/run"))?;
+    run(command("ansible-lint").current_dir(root().join("deploy/ansible")).args(["--offline", "--strict", "-q"]))?;
+    run(command("helm").args(["lint", "--quiet", "--strict", "deploy/chart", "--set", "backends={192.0.2.11}"]))?;
+    run(&mut command("actionlint"))?;
+    package::manifest(true)
 }

@@ -19,6 +19,8 @@ const KUBERNETES: &str = "1.34.3";
 const KUBERNETES_PROGRAMS: [&str; 5] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl"];
 const HELM: &str = "3.19.0";
+const ACTIONLINT: &str = "1.7.7";
+const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Need {
@@ -28,10 +30,14 @@ pub enum Need {
     Scenarios,
     /// The toolchain for the kernel programs
     Ebpf,
+    /// An emulator for other kernels
+    Vm,
+    /// Linters for what is not Rust
+    Lint,
 }
 
 impl Need {
-    pub const ALL: [Self; 3] = [Self::Lab, Self::Scenarios, Self::Ebpf];
+    pub const ALL: [Self; 5] = [Self::Lab, Self::Scenarios, Self::Ebpf, Self::Vm, Self::Lint];
 
     /// A program or a file, and the Debian package that has it.
     fn packages(self) -> &'static [(&'static str, &'static str)] {
@@ -54,7 +60,10 @@ impl Need {
                 ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
                 ("ansible-playbook", "ansible-core"),
                 ("promtool", "prometheus"),
+                ("systemd-analyze", "systemd"),
             ],
+            Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86")],
+            Self::Lint => &[("shellcheck", "shellcheck"), ("ansible-lint", "ansible-lint")],
             Self::Ebpf => &[
                 ("/usr/lib/llvm-22/include/llvm-c/Core.h", "llvm-22-dev"),
                 ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
@@ -69,6 +78,9 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     apt(&wanted.filter(|(program, _)| !has(program)).map(|&(_, package)| package).collect::<Vec<_>>())?;
     if needs.contains(&Need::Lab) && !(KUBERNETES_PROGRAMS.into_iter().all(has) && has("helm")) {
         kubernetes()?;
+    }
+    if needs.contains(&Need::Lint) && !has("actionlint") {
+        actionlint()?;
     }
     if needs.contains(&Need::Ebpf) {
         rust_source()?;
@@ -117,21 +129,32 @@ fn kubernetes() -> Result<()> {
         let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
         return conda("conda", &[&parts[..], &["kubernetes-helm".into()]].concat()).map(drop);
     }
-    let (bin, arch) = (tools().join("bin"), if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" });
+    let bin = tools().join("bin");
     println!("Downloading Kubernetes {KUBERNETES} and Helm {HELM} from their makers into {}", bin.display());
     fs::create_dir_all(&bin)?;
     for program in KUBERNETES_PROGRAMS {
-        let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}/{program}");
+        let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{ARCH}/{program}");
         download(&url, &format!("{url}.sha256"), &bin.join(program))?;
     }
-    let (url, archive) = (format!("https://get.helm.sh/helm-v{HELM}-linux-{arch}.tar.gz"), tools().join("helm.tar.gz"));
-    download(&url, &format!("{url}.sha256sum"), &archive)?;
-    run(command("tar")
-        .arg("-xf")
-        .arg(archive)
-        .arg("-C")
-        .arg(bin)
-        .args(["--strip-components=1", &format!("linux-{arch}/helm")]))
+    let url = format!("https://get.helm.sh/helm-v{HELM}-linux-{ARCH}.tar.gz");
+    unpack(&url, &format!("{url}.sha256sum"), &format!("linux-{ARCH}/helm"))
+}
+
+fn actionlint() -> Result<()> {
+    if has("micromamba") {
+        return conda("actionlint", &["actionlint".into()]).map(drop);
+    }
+    println!("Downloading actionlint {ACTIONLINT} from its maker into {}", tools().display());
+    let stem = format!("https://github.com/rhysd/actionlint/releases/download/v{ACTIONLINT}/actionlint_{ACTIONLINT}");
+    unpack(&format!("{stem}_linux_{ARCH}.tar.gz"), &format!("{stem}_checksums.txt"), "actionlint")
+}
+
+/// Takes one program out of an archive.
+fn unpack(url: &str, checksum_url: &str, member: &str) -> Result<()> {
+    let (bin, archive) = (tools().join("bin"), tools().join("download.tar.gz"));
+    fs::create_dir_all(&bin)?;
+    download(url, checksum_url, &archive)?;
+    run(command("tar").arg("-xf").arg(archive).arg("-C").arg(bin).args(["--transform=s,.*/,,", member]))
 }
 
 /// The file appears under its name only once it has matched its published checksum.
@@ -140,7 +163,7 @@ fn download(url: &str, checksum_url: &str, to: &Path) -> Result<()> {
     run(command("curl").args(["-fsSL", "--retry", "3", url, "-o"]).arg(&partial))?;
     let published = output(command("curl").args(["-fsSL", "--retry", "3", checksum_url]))?;
     let actual = format!("{:x}", Sha256::digest(fs::read(&partial)?));
-    ensure!(published.split_whitespace().next() == Some(&actual), "{url} does not match its published checksum");
+    ensure!(published.split_whitespace().any(|word| word == actual), "{url} does not match its published checksum");
     fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
     Ok(fs::rename(partial, to)?)
 }

@@ -25,7 +25,7 @@ pub fn tools() -> PathBuf {
 /// Our own tools come first, so that kubectl matches the apiserver.
 pub fn search_path() -> String {
     let (tools, inherited) = (tools().display().to_string(), env::var("PATH").unwrap_or_default());
-    format!("{tools}/bin:{tools}/conda/bin:{}/bin:{inherited}:/usr/sbin:/sbin", setup::LLVM)
+    format!("{tools}/bin:{tools}/conda/bin:{tools}/actionlint/bin:{}/bin:{inherited}:/usr/sbin:/sbin", setup::LLVM)
 }
 
 pub fn has(program: &str) -> bool {

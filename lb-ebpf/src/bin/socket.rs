@@ -127,7 +127,7 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
         count(Rare::Shadowed);
         return None;
     }
-    let Some(&backend) = choose(control, if V6 { Families::Both } else { Families::V4 }) else {
+    let Some(&backend) = choose(control, if V6 { Families::Both } else { Families::V4 }, false) else {
         count(Rare::NoBackend);
         return None;
     };

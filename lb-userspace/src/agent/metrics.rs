@@ -92,6 +92,8 @@ impl Metrics {
             })
         });
         gauge("vip_state", "1 for the dataplane and state of a VIP.", &["vip", "dataplane", "state"], vips.collect())?;
+        let held = status.floating.iter().map(|floating| (vec![floating.address.to_string()], floating.held.into()));
+        gauge("floating_vip_held", "1 while this node holds the floating VIP.", &["vip"], held.collect())?;
         let table =
             |value: fn(&TableUse) -> u64| tables.iter().map(|t| (vec![t.dataplane.to_string()], value(t))).collect();
         gauge("flows", "Entries in a dataplane's flow table.", &["dataplane"], table(|table| table.used))?;

@@ -27,14 +27,16 @@ use crate::{
         credentials::Current,
         endpoints::{self, Method},
     },
+    floating::{News, Stance},
     pool::{Action, Entry, Event, Outcome, Pool, Time},
     probe::{self, sentinel::Sentinel},
-    report::{Dataplane, Request},
-    sys::diag,
+    report::{self, Dataplane, Request},
+    sys::{diag, raw},
 };
 
 /// How often the node is compared with what it should be.
-const TICK: Duration = Duration::from_secs(2);
+const TICK: Duration = Duration::from_secs(4);
+const TICK_UNTIL_READY: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
 /// How long the first plan may wait for the first probes.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -45,6 +47,7 @@ enum Message {
     Discovered(endpoints::Report),
     Dataplane(Signal),
     Calico(String),
+    Floating(News),
     Request(Request, oneshot::Sender<Result<serde_json::Value>>),
     Page(Page, oneshot::Sender<Result<String, String>>),
 }
@@ -76,6 +79,8 @@ struct Agent {
     stale: bool,
     offer: watch::Sender<Option<Offer>>,
     calico: Option<String>,
+    stance: watch::Sender<Stance>,
+    floating: Option<report::Floating>,
     /// Whether there are credentials to discover with, now or later.
     discovers: bool,
     journal: Journal,
@@ -101,9 +106,12 @@ impl Agent {
             }
             let now = Instant::now();
             if now >= tick_at {
-                tick_at = now + TICK;
+                tick_at = now + if self.is_ready() { TICK } else { TICK_UNTIL_READY };
                 self.update_members();
                 self.dataplanes.retry();
+                if self.dataplanes.is_crowded() {
+                    sweep_at = now;
+                }
                 self.look_around();
                 self.stale = true;
             }
@@ -111,6 +119,7 @@ impl Agent {
                 sweep_at = now + SWEEP_EVERY;
                 let result = self.dataplanes.sweep();
                 self.journal.trouble("cannot sweep the flow table", result);
+                raw::release_memory();
             }
         }
     }
@@ -175,6 +184,14 @@ impl Agent {
                 self.update_members();
             }
             Message::Calico(summary) => self.calico = Some(summary),
+            Message::Floating(News::Standing(standing)) => {
+                self.journal.floating(&standing);
+                self.floating = Some(standing);
+            }
+            Message::Floating(News::Alarm) => {
+                let others = self.roster.current.iter().filter(|member| !member.own);
+                others.for_each(|member| self.pool.observe(member.address, Event::Trouble, now));
+            }
             Message::Request(request, reply) => self.answer(request, reply)?,
             Message::Page(page, reply) => drop(reply.send(self.page(page))),
         }
@@ -212,6 +229,10 @@ impl Agent {
                 let proxied = vips.iter().any(|vip| vip.dataplane == Dataplane::Proxy);
                 let offer = Some(Offer { vips: vips.iter().map(|vip| vip.address).collect(), proxied });
                 self.offer.send_if_modified(|current| std::mem::replace(current, offer.clone()) != offer);
+            }
+            if let Some(vip) = vips.iter().find(|vip| Some(vip.address) == self.config.floating_vip) {
+                let own = self.roster.current.iter().find(|member| member.own).map(|member| member.address);
+                self.stance.send_replace(Stance::of(vip, &plan, own));
             }
             self.journal.vips(vips, self.dataplanes.warnings());
         }

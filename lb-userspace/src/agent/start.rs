@@ -1,8 +1,8 @@
 //! `apiserver-lb`: the command line, and starting and stopping the agent.
 
 use std::{
-    collections::HashMap, fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf, process::ExitCode, sync::Arc,
-    time::Duration,
+    collections::HashMap, fs::DirBuilder, io::Write, os::unix::fs::DirBuilderExt, path::PathBuf, process::ExitCode,
+    sync::Arc, time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -10,6 +10,7 @@ use clap::{Parser, Subcommand};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
+    task::JoinSet,
     time::{Instant, sleep},
 };
 use tracing::{Level, error, info, warn};
@@ -18,10 +19,12 @@ use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::Subscriber
 use super::{Agent, Inbox, Message, control, health, metrics::Metrics, roster::Roster, status::Journal};
 use crate::{
     calico::Keeper,
-    config::{CalicoMode, Config, DataplaneChoice, DirFlags, Discovery, Flags, LogFormat},
+    config::{CalicoMode, Config, DataplaneChoice, Discovery, LogFormat, Settings},
     dataplane::{Dataplanes, Surroundings, ebpf::load::prepare_pins},
     discovery::{api::Access, cache, credentials::Source, endpoints},
+    floating::{Candidate, Stance},
     lock::Lock,
+    manifest,
     pool::Pool,
 };
 
@@ -44,20 +47,30 @@ struct Cli {
 enum Command {
     /// Run the agent
     #[command(after_help = EXAMPLES)]
-    Run {
+    Run(Settings),
+    /// Print a static pod or a systemd unit that runs the agent with these settings
+    #[command(after_help = manifest::EXAMPLES)]
+    Manifest {
         #[command(flatten)]
-        flags: Flags,
+        form: manifest::Form,
         #[command(flatten)]
-        dirs: DirFlags,
+        settings: Settings,
     },
 }
 
 pub fn main() -> ExitCode {
-    let Command::Run { flags, dirs } = Cli::parse().command;
+    let (Settings { flags, dirs }, form) = match Cli::parse().command {
+        Command::Run(settings) => (settings, None),
+        Command::Manifest { form, settings } => (settings, Some(form)),
+    };
     let config = match Config::load(flags, dirs).and_then(has_a_start) {
         Ok(config) => config,
         Err(error) => return crate::usage_error(&error),
     };
+    if let Some(form) = form {
+        let printed = form.render(&config).and_then(|text| Ok(std::io::stdout().write_all(text.as_bytes())?));
+        return printed.map_or_else(|error| crate::usage_error(&error), |()| ExitCode::SUCCESS);
+    }
     start_log(config.log_format);
     match crate::block_on(run(config)) {
         Ok(()) => ExitCode::SUCCESS,
@@ -105,11 +118,12 @@ async fn run(config: Config) -> Result<()> {
     };
     info!("apiserver-lb {} is starting", env!("CARGO_PKG_VERSION"));
     let (sender, messages) = mpsc::unbounded_channel();
-    let mut agent = assemble(config, pins, Inbox(sender)).await?;
+    let (mut agent, mut election) = assemble(config, pins, Inbox(sender)).await?;
     let result = tokio::select! {
         result = agent.run(messages) => result,
         () = stop => Ok(()),
     };
+    election.shutdown().await;
     agent.roster.flush();
     agent.dataplanes.stop();
     // Either may be absent, and the pin directory stays while it holds anything.
@@ -136,7 +150,8 @@ async fn wait_for_turn(config: &Config) -> (Lock, Option<PathBuf>) {
     }
 }
 
-async fn assemble(config: Config, pins: Option<PathBuf>, inbox: Inbox) -> Result<Agent> {
+/// Gives the agent, and the task that stands for the floating VIP.
+async fn assemble(config: Config, pins: Option<PathBuf>, inbox: Inbox) -> Result<(Agent, JoinSet<()>)> {
     let journal = Journal::new();
     match control::bind(&config.dirs.state) {
         Ok(listener) => drop(tokio::spawn(control::serve(listener, inbox.clone(), journal.changes.clone()))),
@@ -150,11 +165,17 @@ async fn assemble(config: Config, pins: Option<PathBuf>, inbox: Inbox) -> Result
     let (plan, offer) = (watch::Sender::new(Vec::new()), watch::Sender::new(None));
     let source = Source::find(config.kubeconfig.as_deref());
     let discovers = source.is_some() && config.discovery == Discovery::Auto;
+    let (stance, mut election) = (watch::Sender::new(Stance::default()), JoinSet::new());
+    let access = Access { credentials: credentials.clone(), plan: plan.subscribe() };
+    if let Some(vip) = config.floating_vip {
+        let (inbox, api) = (inbox.clone(), source.is_some().then(|| access.clone()));
+        let tell = move |news| inbox.send(Message::Floating(news));
+        election.spawn_local(Candidate::new(vip, config.interface.clone(), stance.subscribe(), api, tell).run());
+    }
     if let Some(mut source) = source {
         // Before the first probe, so that no backend is trusted for want of the CA.
         source.refresh(&current).await;
         tokio::spawn(source.follow(current));
-        let access = Access { credentials: credentials.clone(), plan: plan.subscribe() };
         if discovers {
             let inbox = inbox.clone();
             tokio::task::spawn_local(endpoints::follow(access.clone(), move |report| {
@@ -170,7 +191,7 @@ async fn assemble(config: Config, pins: Option<PathBuf>, inbox: Inbox) -> Result
         }
     }
     let signals = inbox.clone();
-    Ok(Agent {
+    let agent = Agent {
         started: Instant::now(),
         roster: Roster::new(&config, inbox.clone())?,
         pool: Pool::new(config.dead_after, fastrand::u64(..)),
@@ -188,5 +209,8 @@ async fn assemble(config: Config, pins: Option<PathBuf>, inbox: Inbox) -> Result
         offer,
         discovers,
         journal,
-    })
+        stance,
+        floating: None,
+    };
+    Ok((agent, election))
 }

@@ -41,9 +41,12 @@ impl Agent {
             kubeconfig: self.config.kubeconfig.clone(),
             cgroup: self.config.cgroup.clone(),
         };
-        let (ready, vips, warnings) =
-            (self.dataplanes.is_ready(&plan), self.dataplanes.vips(), self.dataplanes.warnings());
-        Status { agent: Some(agent), ready, vips, backends, warnings }
+        let (ready, vips, warnings) = (self.is_ready(), self.dataplanes.vips(), self.dataplanes.warnings());
+        Status { agent: Some(agent), ready, vips, backends, floating: self.floating.clone(), warnings }
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        self.dataplanes.is_ready(&self.plan.borrow()) && self.floating.iter().all(|floating| floating.problem.is_none())
     }
 
     pub(super) fn answer(&mut self, request: Request, reply: oneshot::Sender<Result<Value>>) -> Result<()> {
@@ -75,14 +78,16 @@ impl Agent {
     pub(super) fn page(&self, page: Page) -> Result<String, String> {
         match page {
             Page::Health => Ok("ok\n".into()),
-            Page::Readiness if self.dataplanes.is_ready(&self.plan.borrow()) => Ok("ok\n".into()),
+            Page::Readiness if self.is_ready() => Ok("ok\n".into()),
             Page::Readiness => {
                 let status = self.status();
                 let line = |address, state: String, reason: Option<String>| {
                     format!("{address} {state} {}\n", reason.unwrap_or_default())
                 };
                 let vips = status.vips.into_iter().map(|vip| line(vip.address, vip.state.to_string(), vip.reason));
+                let floating = status.floating.iter().map(|f| line(f.address, f.role().into(), Some(f.detail())));
                 Err(vips
+                    .chain(floating)
                     .chain(status.backends.into_iter().map(|b| line(b.address, b.state.to_string(), b.reason)))
                     .collect())
             }
@@ -160,6 +165,11 @@ impl Journal {
         }
         warnings.iter().filter(|warning| !self.warnings.contains(warning)).for_each(|warning| warn!("{warning}"));
         self.warnings = warnings;
+    }
+
+    pub fn floating(&self, standing: &report::Floating) {
+        let change = Change::now("floating", standing.address, &standing.role(), Some(standing.detail()));
+        self.record(standing.problem.is_some(), change);
     }
 
     pub fn reset(&self, backend: SocketAddr, state: State, count: u64) {

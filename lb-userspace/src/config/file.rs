@@ -6,16 +6,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, CommandFactory, Parser};
 use serde_json::Value;
 
-use super::{DirFlags, Flags};
+use super::{DirFlags, Flags, Settings};
 use crate::sys::read_small;
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
-struct Settings {
+struct Keys {
     #[command(flatten)]
-    flags: Flags,
-    #[command(flatten)]
-    dirs: DirFlags,
+    settings: Settings,
 }
 
 pub fn read(path: &Path) -> Result<(Flags, DirFlags)> {
@@ -31,7 +29,7 @@ fn parse(bytes: &[u8]) -> Result<(Flags, DirFlags)> {
         Value::Null => serde_json::Map::new(),
         _ => bail!("expected lines of `key: value`"),
     };
-    let mut command = Settings::command();
+    let mut command = Keys::command();
     command.build();
     let known: Vec<&Arg> = command.get_arguments().filter(|arg| arg.get_long() != Some("config")).collect();
     let letters = |key: &str| key.replace(['-', '_', ' '], "").to_ascii_lowercase();
@@ -45,7 +43,7 @@ fn parse(bytes: &[u8]) -> Result<(Flags, DirFlags)> {
         seen.push(arg);
         args.extend(as_flags(arg, value).with_context(|| format!("key '{key}'"))?);
     }
-    let settings = Settings::try_parse_from(args)?;
+    let settings = Keys::try_parse_from(args)?.settings;
     Ok((settings.flags, settings.dirs))
 }
 
@@ -66,7 +64,7 @@ fn as_flags(arg: &Arg, value: &Value) -> Result<Vec<String>> {
             _ => bail!("expected {}, not {item}", if is_list { "a value or a list of values" } else { "one value" }),
         };
         let flag = format!("--{}={text}", arg.get_long().unwrap_or_default());
-        if let Err(error) = Settings::try_parse_from([&flag]) {
+        if let Err(error) = Keys::try_parse_from([&flag]) {
             let choices: Vec<_> = arg.get_possible_values().iter().map(|choice| choice.get_name().to_owned()).collect();
             let expected = match error.source() {
                 Some(cause) => cause.to_string(),
@@ -103,7 +101,7 @@ mod tests {
     fn load(bytes: &[u8], flags: &[&str]) -> Result<Config> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(file.path(), bytes)?;
-        let settings = Settings::try_parse_from([&["--config", file.path().to_str().unwrap()], flags].concat())?;
+        let settings = Keys::try_parse_from([&["--config", file.path().to_str().unwrap()], flags].concat())?.settings;
         Config::load(settings.flags, settings.dirs)
     }
 

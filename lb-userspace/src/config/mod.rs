@@ -4,7 +4,7 @@ mod file;
 pub mod values;
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     time::Duration,
 };
@@ -15,6 +15,9 @@ use lb_common::{MAX_BACKENDS, MAX_VIPS};
 pub use values::Seed;
 
 use crate::sys::network;
+
+pub const DEAD_AFTER: Duration = Duration::from_secs(1);
+pub const HEALTH_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6480);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Discovery {
@@ -54,6 +57,15 @@ pub enum LogFormat {
     Json,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Forward {
+    /// Spread clients over all ready apiservers
+    #[default]
+    Masquerade,
+    /// Leave them to the holder's own apiserver, which sees their addresses
+    Local,
+}
+
 /// Where an agent keeps its things, and so where `lbctl` looks.
 #[derive(Args, Clone, Debug, Default)]
 pub struct DirFlags {
@@ -88,7 +100,7 @@ pub struct Flags {
     /// Where the packet dataplane takes arriving packets [default: tc]
     #[arg(long, env = "APISERVER_LB_INGRESS_HOOK", ignore_case = true)]
     ingress_hook: Option<IngressHook>,
-    /// The only interface that the packet dataplane uses [default: from the routes to the backends]
+    /// The only interface that the packet dataplane and a floating VIP use [default: from the routes]
     #[arg(long, env = "APISERVER_LB_INTERFACE", value_name = "NAME", value_parser = values::interface)]
     interface: Option<String>,
     /// Confirmed silence after which a backend's connections are reset [default: 1s]
@@ -97,6 +109,12 @@ pub struct Flags {
     /// When to write Calico's kubernetes-services-endpoint ConfigMap [default: auto]
     #[arg(long, env = "APISERVER_LB_CALICO_CONFIGMAP", ignore_case = true)]
     calico_configmap: Option<CalicoMode>,
+    /// A LAN address for clients off the node, which one control-plane node holds at a time
+    #[arg(long, env = "APISERVER_LB_FLOATING_VIP", value_name = "ADDR:PORT", value_parser = values::floating_vip)]
+    floating_vip: Option<SocketAddr>,
+    /// What the holder does with connections to the floating VIP [default: masquerade]
+    #[arg(long, env = "APISERVER_LB_FORWARD", ignore_case = true)]
+    forward: Option<Forward>,
     /// Where /healthz, /readyz and /metrics are served [default: 127.0.0.1:6480]
     #[arg(long, env = "APISERVER_LB_HEALTH_ADDR", value_name = "ADDR:PORT", value_parser = values::listen_address)]
     health_addr: Option<SocketAddr>,
@@ -106,6 +124,15 @@ pub struct Flags {
     /// The form of the log on standard error [default: text]
     #[arg(long, env = "APISERVER_LB_LOG_FORMAT", ignore_case = true)]
     log_format: Option<LogFormat>,
+}
+
+/// Everything that the agent takes.
+#[derive(Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub flags: Flags,
+    #[command(flatten)]
+    pub dirs: DirFlags,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,7 +152,7 @@ impl From<DirFlags> for Dirs {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
-    /// Empty when none was given: see [`Config::vips`].
+    /// Empty when none was given: see [`Config::local_vips`].
     pub given_vips: Vec<SocketAddr>,
     pub seeds: Vec<Seed>,
     pub kubeconfig: Option<PathBuf>,
@@ -135,6 +162,8 @@ pub struct Config {
     pub interface: Option<String>,
     pub dead_after: Duration,
     pub calico: CalicoMode,
+    pub floating_vip: Option<SocketAddr>,
+    pub forward: Forward,
     pub health_addr: SocketAddr,
     pub cgroup: Option<PathBuf>,
     pub log_format: LogFormat,
@@ -152,9 +181,11 @@ impl Config {
             dataplane: flags.dataplane.or(file.dataplane).unwrap_or_default(),
             ingress_hook: flags.ingress_hook.or(file.ingress_hook).unwrap_or_default(),
             interface: flags.interface.or(file.interface),
-            dead_after: flags.dead_after.or(file.dead_after).unwrap_or(Duration::from_secs(1)),
+            dead_after: flags.dead_after.or(file.dead_after).unwrap_or(DEAD_AFTER),
             calico: flags.calico_configmap.or(file.calico_configmap).unwrap_or_default(),
-            health_addr: flags.health_addr.or(file.health_addr).unwrap_or((Ipv4Addr::LOCALHOST, 6480).into()),
+            floating_vip: flags.floating_vip.or(file.floating_vip),
+            forward: flags.forward.or(file.forward).unwrap_or_default(),
+            health_addr: flags.health_addr.or(file.health_addr).unwrap_or(HEALTH_ADDR),
             cgroup: flags.cgroup.or(file.cgroup),
             log_format: flags.log_format.or(file.log_format).unwrap_or_default(),
             dirs: Dirs::from(DirFlags {
@@ -166,7 +197,12 @@ impl Config {
         Ok(config)
     }
 
+    /// The node-local VIPs, then the floating one.
     pub fn vips(&self) -> Vec<SocketAddr> {
+        self.local_vips().into_iter().chain(self.floating_vip).collect()
+    }
+
+    pub fn local_vips(&self) -> Vec<SocketAddr> {
         if !self.given_vips.is_empty() {
             return self.given_vips.clone();
         }
@@ -176,11 +212,28 @@ impl Config {
 
     fn check(&self) -> Result<()> {
         let (vips, seeds) = (self.vips(), self.seeds.len());
-        ensure!(vips.len() <= MAX_VIPS / 2, "--vip was given {} times: expected at most {}", vips.len(), MAX_VIPS / 2);
+        ensure!(
+            vips.len() <= MAX_VIPS / 2,
+            "--vip and --floating-vip name {} addresses: expected at most {}",
+            vips.len(),
+            MAX_VIPS / 2
+        );
         ensure!(seeds <= MAX_BACKENDS, "--backend names {seeds} backends: expected at most {MAX_BACKENDS}");
         for seed in &self.seeds {
             let is_vip = seed.address().is_some_and(|address| vips.contains(&address));
             ensure!(!is_vip, "invalid value '{seed}' for '--backend': expected an apiserver, but this is a VIP");
+        }
+        if let Some(floating) = self.floating_vip {
+            let others = self.given_vips.iter().copied().chain(self.seeds.iter().filter_map(Seed::address));
+            ensure!(
+                others.map(|other| other.ip()).all(|ip| ip != floating.ip()),
+                "invalid value '{floating}' for '--floating-vip': expected an address that no --vip or --backend has"
+            );
+            ensure!(
+                self.ingress_hook == IngressHook::Tc || self.forward == Forward::Local,
+                "invalid value '{}' for '--ingress-hook': expected tc, which --forward masquerade needs",
+                name_of(&self.ingress_hook)
+            );
         }
         let health = self.health_addr;
         ensure!(
@@ -189,6 +242,11 @@ impl Config {
         );
         Ok(())
     }
+}
+
+/// A choice as it is written in a flag.
+pub fn name_of(choice: &impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
 /// The first list that is not empty, without its repeats.

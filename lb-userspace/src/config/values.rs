@@ -86,6 +86,10 @@ pub fn vip(text: &str) -> Result<SocketAddr, String> {
     }
 }
 
+pub fn floating_vip(text: &str) -> Result<SocketAddr, String> {
+    Some(vip(text)?).filter(|vip| !vip.ip().is_loopback()).ok_or_else(|| "expected an address on the LAN".into())
+}
+
 pub fn dead_after(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(&text.trim().to_ascii_lowercase())
         .ok()

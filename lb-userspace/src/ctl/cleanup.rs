@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     agent::control, config::Dirs, dataplane::ebpf, discovery::cache, lock::Lock, report::Dataplane,
-    sys::network::VipAddress,
+    sys::address::VipAddress,
 };
 
 /// Says what was removed.
@@ -26,8 +26,8 @@ pub fn run(dirs: &Dirs) -> Result<Vec<String>> {
             removed.push(format!("the {kind} dataplane"));
         }
     }
-    if VipAddress::remove_all(&[]).context("cannot take a VIP off the node")? > 0 {
-        removed.push("the proxy's addresses".into());
+    if VipAddress::remove_all(|_| false).context("cannot take a VIP off the node")? > 0 {
+        removed.push("the VIPs' addresses".into());
     }
     let mut remove = |path: &Path, result: io::Result<()>| match result {
         Ok(()) => {

@@ -167,6 +167,7 @@ fn watch(dirs: &Dirs, output: Output) -> Result<()> {
     let status: Status = conversation.next()?;
     status.vips.into_iter().try_for_each(|vip| print(Change::now("vip", vip.address, &vip.state, vip.reason)))?;
     status.backends.into_iter().try_for_each(|b| print(Change::now("backend", b.address, &b.state, b.reason)))?;
+    status.floating.iter().try_for_each(|f| print(Change::now("floating", f.address, &f.role(), Some(f.detail()))))?;
     conversation.wait_for_ever()?;
     loop {
         print(conversation.next()?)?;

@@ -23,7 +23,7 @@ pub fn coloured(text: &str) -> String {
         return text.into();
     }
     let colour = |word: &str| match word {
-        "ready" | "serving" | "yielded" | "ok" => Some(32),
+        "ready" | "serving" | "yielded" | "held" | "ok" => Some(32),
         "suspect" | "draining" | "unproven" | "shadowed" | "unattended" | "warn" | "warning:" => Some(33),
         "dead" | "refusing" | "unready" | "unserved" | "reset" | "FAIL" | "not" => Some(31),
         _ => None,
@@ -50,7 +50,13 @@ pub fn status(status: &Status) -> String {
                 (None, None) => "off".into(),
             };
             let calico = agent.calico.iter().map(|summary| format!("Calico     {summary}\n")).collect::<String>();
-            format!("Agent      {ready} (version {}, up {uptime})\nDiscovery  {discovery}\n{calico}", agent.version)
+            let floating =
+                status.floating.iter().map(|f| format!("Floating   {} {}: {}\n", f.address, f.role(), f.detail()));
+            let floating: String = floating.collect();
+            format!(
+                "Agent      {ready} (version {}, up {uptime})\nDiscovery  {discovery}\n{calico}{floating}",
+                agent.version
+            )
         }
     };
     let vips = status
@@ -114,7 +120,7 @@ pub fn kernel(kernel: &Kernel) -> String {
 
 pub fn change(change: &Change) -> String {
     let Change { time, kind, address, state, reason } = change;
-    format!("{time}  {kind:7}  {address:21}  {state:9}  {}", reason.as_deref().unwrap_or_default())
+    format!("{time}  {kind:8}  {address:21}  {state:9}  {}", reason.as_deref().unwrap_or_default())
         .trim_end()
         .to_owned()
         + "\n"

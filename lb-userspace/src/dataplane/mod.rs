@@ -3,17 +3,18 @@
 pub mod ebpf;
 pub mod failure;
 mod inspect;
+mod proof;
 pub mod proxy;
 mod selftest;
 mod vip;
 
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::Arc,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use lb_common::PlannedVip;
 use nix::errno::Errno;
 use tokio::task::JoinSet;
@@ -21,17 +22,17 @@ use tracing::{info, warn};
 
 use self::{
     ebpf::Ebpf,
-    failure::{Failure, Step},
+    failure::Failure,
+    proof::SelfTest,
     proxy::Proxy,
-    selftest::Verdict,
     vip::{Proof, Vip},
 };
 pub use self::{inspect::kernel_report, vip::OwnApiserver};
 use crate::{
     config::{Config, DataplaneChoice},
-    pool::{Entry, State},
+    pool::Entry,
     report::Dataplane,
-    sys::{diag, network::VipAddress},
+    sys::{address::VipAddress, diag, network},
 };
 
 /// What a dataplane tells the agent.
@@ -45,13 +46,6 @@ pub enum Signal {
 }
 
 pub type Signals = Arc<dyn Fn(Signal) + Send + Sync>;
-
-pub struct SelfTest {
-    vip: usize,
-    dataplane: Dataplane,
-    target: SocketAddr,
-    verdict: Verdict,
-}
 
 /// What the rest of the node looks like.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -90,7 +84,11 @@ impl Dataplanes {
             let adopted = ebpf::maps::pin_dir(&config.dirs.pins, kind).exists();
             Slot { kind, ebpf: None, adopted, proven: false, absent: false }
         });
-        let vips = config.vips().into_iter().map(Vip::new).collect();
+        let vips = config
+            .vips()
+            .into_iter()
+            .map(|vip| Vip::new(vip, (config.floating_vip == Some(vip)).then_some(config.forward)))
+            .collect();
         Self { config: config.clone(), pins, signals, vips, slots, proxy: None, proxied: None, tests: JoinSet::new() }
     }
 
@@ -104,6 +102,7 @@ impl Dataplanes {
                 vip.assign(self.config.dataplane, plan, around.own, neighbour);
             }
             self.apply_proxy(plan);
+            self.check_floating(around);
             for index in 0..self.slots.len() {
                 self.apply_ebpf(index, plan, around)?;
             }
@@ -115,6 +114,18 @@ impl Dataplanes {
         }
         self.remove_unused();
         Ok(())
+    }
+
+    fn check_floating(&mut self, around: &Surroundings) {
+        for vip in self.vips.iter_mut().filter(|vip| vip.floating.is_some()) {
+            let is_listened_to = around.listeners.iter().any(|&bound| diag::covers(bound, vip.address));
+            if vip.dataplane == Dataplane::Local && !is_listened_to {
+                vip.obstacle =
+                    Some(format!("no apiserver here listens on port {} of every address", vip.address.port()));
+            } else if vip.dataplane == Dataplane::Packet && network::is_local(vip.address.ip()) {
+                vip.obstacle = Some("another program has put the address on this node".into());
+            }
+        }
     }
 
     /// Some versions of Cilium do not start, when their socket balancer is off, while anyone else is on its hooks.
@@ -142,7 +153,9 @@ impl Dataplanes {
     fn apply_proxy(&mut self, plan: &[Entry]) {
         let mut trouble = None;
         if self.proxy.is_none() && self.is_used(Dataplane::Proxy) {
-            self.proxy = Proxy::start(self.signals.clone()).map_err(|error| trouble = Some(error)).ok();
+            self.proxy = Proxy::start(self.signals.clone(), self.config.floating_vip)
+                .map_err(|error| trouble = Some(error))
+                .ok();
         }
         let addresses: Vec<_> = self.addresses(Dataplane::Proxy).into_iter().map(|(address, _)| address).collect();
         let mut vips: Vec<_> = self.vips.iter_mut().filter(|vip| vip.dataplane == Dataplane::Proxy).collect();
@@ -151,8 +164,9 @@ impl Dataplanes {
             if let Some(error) = &trouble {
                 vip.obstacle = Some(format!("cannot start the proxy: {error}"));
             } else if !ip.is_loopback()
-                && !crate::sys::network::is_local(ip)
-                && let Err(error) = VipAddress(ip).put()
+                && vip.floating.is_none()
+                && !network::is_local(ip)
+                && let Err(error) = VipAddress::on_loopback(ip).put(None)
             {
                 vip.obstacle =
                     Some(format!("cannot put {ip} on the node, which needs the capability NET_ADMIN: {error}"));
@@ -249,98 +263,15 @@ impl Dataplanes {
         let proxied: Vec<_> =
             self.vips.iter().filter(|vip| vip.dataplane == Dataplane::Proxy).map(|vip| vip.address.ip()).collect();
         if self.proxied.as_ref() != Some(&proxied) {
-            if let Err(error) = VipAddress::remove_all(&proxied) {
+            // Whether the floating VIP is on the node is for its election to say.
+            let floating = self.config.floating_vip.map(|vip| vip.ip());
+            if let Err(error) =
+                VipAddress::remove_all(|address| proxied.contains(&address.ip) || Some(address.ip) == floating)
+            {
                 warn!("cannot take a former VIP off the node: {error}");
             }
             self.proxied = Some(proxied);
         }
-    }
-
-    /// Lets self-tests that failed run again.
-    pub fn retry(&mut self) {
-        self.vips
-            .iter_mut()
-            .filter(|vip| matches!(vip.proof, Proof::Failed(_)))
-            .for_each(|vip| vip.proof = Proof::Wanted);
-        while self.tests.try_join_next().is_some() {}
-    }
-
-    fn ready_for(vip: &Vip, plan: &[Entry]) -> Vec<SocketAddr> {
-        let usable = plan.iter().filter(|entry| entry.works() && vip.can_use(vip.dataplane, entry.address));
-        let best = usable.clone().map(|entry| entry.tier).min();
-        usable
-            .filter(|entry| Some(entry.tier) == best && entry.state != State::Suspect)
-            .map(|entry| entry.address)
-            .collect()
-    }
-
-    fn plan_tests(&mut self, plan: &[Entry]) -> Vec<usize> {
-        let mut started = Vec::new();
-        for (index, vip) in self.vips.iter_mut().enumerate() {
-            if vip.proof == Proof::Wanted && vip.obstacle.is_none() && !Self::ready_for(vip, plan).is_empty() {
-                let spare = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
-                let port = if vip.yielded || vip.shadowed {
-                    spare().map(|spare| spare.port())
-                } else {
-                    Ok(vip.address.port())
-                };
-                vip.proof =
-                    port.map_or(Proof::Failed(None), |port| Proof::Running(SocketAddr::new(vip.address.ip(), port)));
-                started.push(index);
-            }
-        }
-        started
-    }
-
-    /// The task first runs after [`Dataplanes::apply`] has returned, and so after any spare port is in place.
-    fn start_test(&mut self, index: usize, plan: &[Entry]) {
-        let vip = &self.vips[index];
-        let Proof::Running(target) = vip.proof else { return };
-        let (dataplane, backends, signals) = (vip.dataplane, Self::ready_for(vip, plan), self.signals.clone());
-        self.tests.spawn(async move {
-            let verdict = selftest::run(target, backends).await;
-            signals(Signal::Tested(SelfTest { vip: index, dataplane, target, verdict }));
-        });
-    }
-
-    /// Takes a self-test's result. [`Dataplanes::apply`] must follow.
-    pub fn conclude(&mut self, test: SelfTest, around: &Surroundings) -> Result<(), Failure> {
-        let vip = &self.vips[test.vip];
-        if vip.dataplane != test.dataplane || vip.proof != Proof::Running(test.target) {
-            return Ok(());
-        }
-        let is_taken = test.dataplane == Dataplane::Socket
-            && around.listeners.iter().any(|&bound| diag::covers(bound, test.target));
-        let error = match test.verdict {
-            Verdict::Connected { client, chain, .. } if self.carries(client, test.target) => {
-                let vip = &mut self.vips[test.vip];
-                vip.proof = Proof::Passed;
-                vip.unnamed = chain.name_for(vip.address.ip()).is_empty();
-                self.slots.iter_mut().filter(|slot| slot.kind == test.dataplane).for_each(|slot| slot.proven = true);
-                return Ok(());
-            }
-            Verdict::Connected { .. } if !is_taken => anyhow!("something else answered on {}", test.target),
-            Verdict::Broken(error) if !is_taken => anyhow!(error).context(format!("cannot connect to {}", test.target)),
-            _ => {
-                self.vips[test.vip].proof = Proof::Failed(None);
-                return Ok(());
-            }
-        };
-        self.vips[test.vip].proof = Proof::Failed(Some(format!("{error:#}")));
-        if self.slots.iter().any(|slot| slot.kind == test.dataplane && !slot.proven) {
-            let remedy = match test.dataplane {
-                Dataplane::Socket => "--cgroup must name the host's root cgroup, which holds this process too",
-                _ => "look for a firewall rule, a routing rule or another program that takes the VIP's packets",
-            };
-            self.fail(&[test.vip], Failure::new(Step::SelfTest, &error).with_remedy(remedy))?;
-        }
-        Ok(())
-    }
-
-    fn carries(&self, client: SocketAddr, vip: SocketAddr) -> bool {
-        // A loopback IPv6 client of an IPv4 backend has a v4-mapped address.
-        let client = SocketAddr::new(client.ip().to_canonical(), client.port());
-        self.flows().is_ok_and(|flows| flows.iter().any(|flow| flow.client == client && flow.vip == Some(vip)))
     }
 
     fn ebpf_mut(&mut self) -> impl Iterator<Item = &mut Ebpf> {
@@ -361,6 +292,11 @@ impl Dataplanes {
 
     pub fn sweep(&mut self) -> Result<()> {
         self.ebpf_mut().try_for_each(Ebpf::sweep)
+    }
+
+    /// Whether a flow table has overflowed since its last sweep.
+    pub fn is_crowded(&self) -> bool {
+        self.slots.iter().flat_map(|slot| &slot.ebpf).any(Ebpf::is_crowded)
     }
 
     /// What is pinned goes on forwarding. What is not must not leave a route or a filter behind.

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::{
-    config::DataplaneChoice,
+    config::{DataplaneChoice, Forward},
     discovery::cache::Binding,
     pool::Entry,
     report::{self, Dataplane, VipState},
@@ -29,6 +29,8 @@ pub enum Proof {
 #[derive(Clone, Debug)]
 pub struct Vip {
     pub address: SocketAddr,
+    /// Set for the floating VIP.
+    pub floating: Option<Forward>,
     pub dataplane: Dataplane,
     /// Why it is on the proxy.
     pub fallback: Option<String>,
@@ -44,11 +46,12 @@ pub struct Vip {
 }
 
 impl Vip {
-    pub fn new(address: SocketAddr) -> Self {
+    pub fn new(address: SocketAddr, floating: Option<Forward>) -> Self {
         let dataplane = Self::native(address);
         let (fallback, failure, obstacle) = (None, None, None);
         Self {
             address,
+            floating,
             dataplane,
             fallback,
             failure,
@@ -67,7 +70,7 @@ impl Vip {
     /// Whether its dataplane can send it to a backend. Only the proxy, and an IPv6 socket, can change the family.
     pub fn can_use(&self, dataplane: Dataplane, backend: SocketAddr) -> bool {
         match dataplane {
-            Dataplane::Proxy => true,
+            Dataplane::Proxy | Dataplane::Local => true,
             Dataplane::Socket if self.address.is_ipv6() => true,
             _ => backend.is_ipv4() == self.address.is_ipv4(),
         }
@@ -100,18 +103,29 @@ impl Vip {
                 None => (native, None, None),
             },
         };
+        // An apiserver that is yet to start here will want its port on every address.
+        let port_is_taken = plan.iter().any(|entry| entry.address.port() == self.address.port())
+            && own.is_none_or(|own| own.binding != Binding::Specific);
+        if self.floating == Some(Forward::Local) {
+            (self.dataplane, self.fallback, self.obstacle) = (Dataplane::Local, None, None);
+        } else if self.floating.is_some() && self.dataplane == Dataplane::Proxy && port_is_taken {
+            let why = "the proxy cannot share the apiserver's port, so it forwards as with --forward local";
+            self.dataplane = Dataplane::Local;
+            self.fallback = Some(self.fallback.take().map_or(why.into(), |cause| format!("{why}; {cause}")));
+        }
         if plan.is_empty() {
             self.obstacle = Some("no backend is known".into());
         }
         if self.dataplane != before {
-            self.proof = Proof::Wanted;
+            self.proof = if self.dataplane == Dataplane::Local { Proof::Passed } else { Proof::Wanted };
+            self.shadowed = false;
         }
         // A listener in the way would stop the apiserver from starting, so the proxy yields even when in doubt.
         self.yielded =
             own.filter(|own| own.port == self.address.port()).is_some_and(|own| match (self.dataplane, own.binding) {
                 (Dataplane::Proxy, binding) => binding != Binding::Specific,
                 (Dataplane::Socket, binding) => binding == Binding::Loopback,
-                (Dataplane::Packet, _) => false,
+                (Dataplane::Packet | Dataplane::Local, _) => false,
             });
     }
 
@@ -148,7 +162,7 @@ mod tests {
     use super::*;
 
     fn assigned(vip: &str, backend: &str, choice: DataplaneChoice, own: Option<Binding>) -> Vip {
-        let mut vip = Vip::new(vip.parse().unwrap());
+        let mut vip = Vip::new(vip.parse().unwrap(), None);
         let own = own.map(|binding| OwnApiserver { port: 6443, binding });
         vip.assign(choice, &[Entry::ready(backend.parse().unwrap())], own, None);
         vip

@@ -24,7 +24,9 @@ use crate::{
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const LOOK_EVERY: Duration = Duration::from_secs(3);
+/// Credentials are replaced long before they expire, so only the first are awaited eagerly.
+const LOOK_EVERY: Duration = Duration::from_secs(15);
+const LOOK_FOR_THE_FIRST: Duration = Duration::from_secs(2);
 
 pub type Current = watch::Receiver<Option<Arc<Credentials>>>;
 
@@ -157,7 +159,8 @@ impl Source {
 
     pub async fn follow(mut self, current: watch::Sender<Option<Arc<Credentials>>>) {
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
+            let pause = if current.borrow().is_some() { LOOK_EVERY } else { LOOK_FOR_THE_FIRST };
+            tokio::time::sleep(pause).await;
             if self.files.iter().any(|(path, before)| read_small(path).ok() != *before) {
                 self.refresh(&current).await;
             }

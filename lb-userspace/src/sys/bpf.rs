@@ -1,18 +1,24 @@
-//! The parts of `bpf(2)` that aya lacks: replacing the program under any pinned link, and reading a map in batches.
+//! The parts of `bpf(2)` that aya lacks: replacing the program under any pinned link, and reading any map in batches.
 #![expect(unsafe_code, reason = "bpf(2) takes a union by pointer")]
 
 use std::{
+    collections::BTreeMap,
     ffi::CString,
-    io,
+    io, iter,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
 };
 
-use aya::Pod;
+use aya::{
+    Pod,
+    maps::{HashMap, IterableMap, MapData, MapError, MapType},
+};
 
+const MAP_UPDATE_ELEM: i32 = 2;
+const MAP_DELETE_ELEM: i32 = 3;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
@@ -133,14 +139,65 @@ pub fn attached(target: u32, hook: Hook) -> io::Result<Attached> {
 }
 
 /// Every entry of a hash map. Unlike a walk by key, this does not start again when an entry is deleted under it.
-pub fn entries<K: Pod + Default, V: Pod + Default>(
-    map: &aya::maps::HashMap<aya::maps::MapData, K, V>,
-) -> io::Result<Vec<(K, V)>> {
-    use std::os::fd::AsFd;
-    const BATCH: usize = 256;
-    let fd = aya::maps::IterableMap::map(map).fd().as_fd();
-    let (mut keys, mut values) = (vec![K::default(); BATCH], vec![V::default(); BATCH]);
+pub fn entries<K: Pod + Default, V: Pod + Default>(map: &HashMap<MapData, K, V>) -> io::Result<Vec<(K, V)>> {
     let mut all = Vec::new();
+    // SAFETY: aya has checked that `K` and `V` have the map's sizes.
+    unsafe { batches(IterableMap::map(map), [1, 1], |key: &[K], value: &[V]| all.push((key[0], value[0])))? };
+    Ok(all)
+}
+
+/// A map as bytes, whatever its layout.
+pub struct RawMap {
+    data: MapData,
+    pub key_size: usize,
+    value_size: usize,
+}
+
+impl RawMap {
+    /// None for a kind of map that has no entries of a plain size, such as a ring.
+    pub fn open(path: &Path) -> Result<Option<Self>, MapError> {
+        let data = MapData::from_pin(path)?;
+        let info = data.info()?;
+        let plain = matches!(info.map_type()?, MapType::Hash | MapType::LruHash | MapType::Array);
+        Ok(plain.then(|| Self { data, key_size: info.key_size() as usize, value_size: info.value_size() as usize }))
+    }
+
+    pub fn entries(&self) -> io::Result<BTreeMap<Vec<u8>, Vec<u8>>> {
+        let mut all = BTreeMap::new();
+        let each = |key: &[u8], value: &[u8]| drop(all.insert(key.to_vec(), value.to_vec()));
+        // SAFETY: the sizes are the kernel's own.
+        unsafe { batches(&self.data, [self.key_size, self.value_size], each)? };
+        Ok(all)
+    }
+
+    /// Writes an entry, or deletes it for None. A value of another size is cut short or filled up with zeroes.
+    pub fn set(&self, key: &[u8], value: Option<&[u8]>, replace: bool) -> io::Result<()> {
+        const NOEXIST: u32 = 1;
+        let fitted = |bytes: &[u8], size| bytes.iter().copied().chain(iter::repeat(0)).take(size).collect::<Vec<_>>();
+        let (key, value) = (fitted(key, self.key_size), value.map(|value| fitted(value, self.value_size)));
+        let attr = Attr::default().fd(0, &self.data.fd().as_fd()).pointer(8, key.as_ptr());
+        let (mut attr, command) = match &value {
+            Some(value) => {
+                (attr.pointer(16, value.as_ptr()).int(24, if replace { 0 } else { NOEXIST }), MAP_UPDATE_ELEM)
+            }
+            None => (attr, MAP_DELETE_ELEM),
+        };
+        // SAFETY: both buffers have the map's sizes.
+        unsafe { attr.call(command).map(drop) }
+    }
+}
+
+/// # Safety
+///
+/// The map's key must be `lengths[0]` times a `K`, and its value `lengths[1]` times a `V`.
+unsafe fn batches<K: Pod + Default, V: Pod + Default>(
+    map: &MapData,
+    lengths: [usize; 2],
+    mut each: impl FnMut(&[K], &[V]),
+) -> io::Result<()> {
+    const BATCH: usize = 256;
+    let fd = map.fd().as_fd();
+    let (mut keys, mut values) = (vec![K::default(); BATCH * lengths[0]], vec![V::default(); BATCH * lengths[1]]);
     let mut bucket = 0_u64;
     loop {
         let mut attr = Attr::default()
@@ -150,15 +207,15 @@ pub fn entries<K: Pod + Default, V: Pod + Default>(
             .pointer(24, values.as_mut_ptr())
             .int(32, BATCH as u32)
             .fd(36, &fd);
-        // SAFETY: aya has checked that `K` and `V` have the map's sizes, and both buffers hold `BATCH` of them.
+        // SAFETY: by the caller's word, both buffers hold `BATCH` entries.
         let last = match unsafe { attr.call(MAP_LOOKUP_BATCH) } {
             Ok(_) => false,
             Err(error) if error.raw_os_error() == Some(libc::ENOENT) => true,
             Err(error) => return Err(error),
         };
-        all.extend(keys.iter().copied().zip(values.iter().copied()).take(attr.0[8] as usize));
+        keys.chunks(lengths[0]).zip(values.chunks(lengths[1])).take(attr.0[8] as usize).for_each(|(k, v)| each(k, v));
         if last {
-            return Ok(all);
+            return Ok(());
         }
     }
 }

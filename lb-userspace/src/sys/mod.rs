@@ -1,5 +1,6 @@
 //! The doors to the kernel. All of the agent's `unsafe` is in `bpf` and `raw`.
 
+pub mod address;
 pub mod bpf;
 pub mod diag;
 pub mod filter;

@@ -1,11 +1,10 @@
-//! Interfaces, routes, neighbours and addresses. What we add carries a mark, and only marked things are ever removed.
+//! Interfaces, routes and neighbours. What we add carries a mark, and only marked things are ever removed.
 
 use std::{io, net::IpAddr};
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
-    address::{AddressAttribute, AddressFlags, AddressMessage, AddressScope, CacheInfo},
     link::{LinkAttribute, LinkLayerType, LinkMessage},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
     route::{
@@ -22,11 +21,11 @@ use super::{
 /// The protocol number on our routes and neighbour entries. No routing daemon has registered it.
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(164);
 /// The metric on our routes and addresses.
-const METRIC: u32 = 6443;
-const LOOPBACK: u32 = 1;
-const GONE: &[i32] = &[libc::ESRCH, libc::ENOENT, libc::ENODEV, libc::EADDRNOTAVAIL];
+pub(super) const METRIC: u32 = 6443;
 
-fn family(ip: IpAddr) -> (AddressFamily, u8) {
+pub(super) const GONE: &[i32] = &[libc::ESRCH, libc::ENOENT, libc::ENODEV, libc::EADDRNOTAVAIL];
+
+pub(super) fn family(ip: IpAddr) -> (AddressFamily, u8) {
     if ip.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) }
 }
 
@@ -253,63 +252,4 @@ impl VipNeighbour {
         let replies = ask(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
         Ok(replies.into_iter().filter_map(Self::parse).collect())
     }
-}
-
-/// A VIP on the loopback interface, where the proxy can listen on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VipAddress(pub IpAddr);
-
-impl VipAddress {
-    fn message(self) -> AddressMessage {
-        let mut message = AddressMessage::default();
-        (message.header.family, message.header.prefix_len) = family(self.0);
-        message.header.index = LOOPBACK;
-        message.attributes = vec![AddressAttribute::Local(self.0), AddressAttribute::Address(self.0)];
-        message
-    }
-
-    /// Host scope and a preferred lifetime of zero keep the address from becoming the node's source address.
-    pub fn put(self) -> io::Result<()> {
-        let mut message = self.message();
-        message.header.scope = AddressScope::Host;
-        message.attributes.push(AddressAttribute::RoutePriority(METRIC));
-        if self.0.is_ipv6() {
-            let mut lifetime = CacheInfo::default();
-            lifetime.ifa_valid = u32::MAX;
-            message.attributes.push(AddressAttribute::CacheInfo(lifetime));
-            message.attributes.push(AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute));
-        }
-        tolerate(tell(Message::NewAddress(message), NLM_F_CREATE | NLM_F_EXCL), &[libc::EEXIST])
-    }
-
-    /// Removes our addresses, except those to keep, and says how many went.
-    pub fn remove_all(keep: &[IpAddr]) -> io::Result<usize> {
-        let stale: Vec<_> = Self::all()?.into_iter().filter(|address| !keep.contains(&address.0)).collect();
-        stale.iter().try_for_each(|address| tolerate(tell(Message::DelAddress(address.message()), 0), GONE))?;
-        Ok(stale.len())
-    }
-
-    pub fn all() -> io::Result<Vec<Self>> {
-        let ours = |message: &AddressMessage| {
-            message.header.index == LOOPBACK && message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
-        };
-        Ok(addresses()?.into_iter().filter(|(_, message)| ours(message)).map(|(ip, _)| Self(ip)).collect())
-    }
-}
-
-/// The interface that holds one of this node's addresses.
-pub fn holder(ip: IpAddr) -> Option<u32> {
-    addresses().ok()?.into_iter().find(|(held, _)| *held == ip).map(|(_, message)| message.header.index)
-}
-
-fn addresses() -> io::Result<Vec<(IpAddr, AddressMessage)>> {
-    let parse = |reply| {
-        let Message::NewAddress(message) = reply else { return None };
-        let ip = message.attributes.iter().rev().find_map(|attribute| match attribute {
-            AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
-            _ => None,
-        })?;
-        Some((ip, message))
-    };
-    Ok(ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
 }

@@ -45,6 +45,34 @@ pub fn release_memory() {
     }
 }
 
+/// Keeps name lookups in a static build from loading the host's NSS modules, which belong to another glibc.
+pub fn use_builtin_resolver() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
+        }
+        // SAFETY: both strings end in a zero, and glibc copies them.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
+/// Makes a packet socket receive one protocol's frames on one interface, and send there.
+pub fn bind_to_link(socket: &socket2::Socket, ifindex: u32, ethertype: u16) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: ethertype.to_be(),
+        sll_ifindex: ifindex as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    // SAFETY: the kernel reads exactly the bytes of `address`.
+    let result = unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as u32) };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}
+
 /// A type that keeps one descriptor open for as long as it lives.
 pub trait OwnsDescriptor: AsRawFd {}
 impl OwnsDescriptor for socket2::Socket {}

@@ -113,3 +113,12 @@ pub fn tc_programs(host: &Host) -> Result<[usize; 2]> {
     };
     Ok([count(TcAttachType::Ingress, "ingress")?, count(TcAttachType::Egress, "egress")?])
 }
+
+/// A path in the repository.
+pub fn source(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// What `cargo xtask image` makes, under the names that it has beside the programs.
+pub const IMAGE: &str = "image.tar";
+pub const TARBALL: &str = "release.tar.gz";

@@ -8,14 +8,19 @@ mod discovery;
 mod doctor;
 mod failover;
 mod fallback;
+mod floating;
 mod forwarding;
 mod harmless;
+mod kubelet;
+mod kubespray;
 mod neighbours;
+mod operating;
 mod packets;
 mod proxy;
 mod resets;
 mod restarts;
 mod translation;
+mod upgrades;
 mod usage;
 
 use std::process::{Command, ExitCode};
@@ -40,11 +45,16 @@ const HOLD: &str = "hold";
 fn main() -> ExitCode {
     // The longest come first, so that the run does not end with one of them alone.
     let all = [
-        usage::ALL,
+        kubespray::ALL,
+        kubelet::ALL,
+        operating::ALL,
         harmless::ALL,
+        floating::ALL,
         discovery::ALL,
         failover::ALL,
         calico::ALL,
+        upgrades::ALL,
+        usage::ALL,
         resets::ALL,
         proxy::ALL,
         fallback::ALL,

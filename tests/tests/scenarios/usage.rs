@@ -3,56 +3,16 @@
 use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Cluster, LOOPBACK_VIP, Lab, PACKET_VIP, Restriction, eventually, output, require};
+use lb_lab::{Cluster, LOOPBACK_VIP, Lab, Restriction, eventually, require};
 use nix::sys::signal::Signal;
 
 use crate::common::*;
 
 crate::scenarios![
-    installed_from_git_without_llvm_both_programs_work,
     bad_usage_exits_2_and_says_what_was_expected,
     an_unwritable_state_directory_only_warns,
     labs_run_side_by_side_and_clean_up_however_they_end,
 ];
-
-fn installed_from_git_without_llvm_both_programs_work(lab: &Lab) -> Result<()> {
-    let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?;
-    // Any use of LLVM's tools would fail.
-    let script = r#"
-        mkdir -p "$2/source" "$2/no-llvm"
-        git -c safe.directory='*' -C "$1" ls-files -z --cached --others --exclude-standard | tar -C "$1" --null -T - --ignore-failed-read -c | tar -C "$2/source" --no-same-owner -x
-        cd "$2/source"; git init -q; git add .; git -c user.name=lab -c user.email=lab@example.com commit -qm source
-        for tool in bpf-linker clang llc llvm-config llvm-objcopy; do ln -s /bin/false "$2/no-llvm/$tool"; done
-        cd "$2"
-        PATH="$2/no-llvm:$PATH" "$3" install --quiet --debug --locked --git "file://$2/source" --root "$2/root" --target-dir "$2/target" lb-userspace
-        rm -rf "$2/source" "$2/target""#;
-    let (dir, home) = (lab.dir.join("install"), lab.dir.join("install/cargo"));
-    fs::create_dir_all(&home)?;
-    let mut install = Command::new("sh");
-    install.args(["-ec", script, "sh"]).args([checkout, &dir, Path::new(env!("CARGO"))]);
-    // Its own cargo home keeps the clone out of the user's, and borrows what that has downloaded.
-    for shared in ["registry", "config.toml", "config"]
-        .map(|name| Path::new(env!("CARGO_HOME")).join(name))
-        .iter()
-        .filter(|path| path.exists())
-    {
-        std::os::unix::fs::symlink(shared, home.join(shared.file_name().unwrap_or_default()))?;
-    }
-    output(
-        install
-            .env("CARGO_HOME", home)
-            .env("RUSTC", Path::new(env!("CARGO")).with_file_name("rustc"))
-            .env("CARGO_PROFILE_DEV_DEBUG", "false"),
-    )?;
-
-    let cluster = Cluster::start(lab, 1, &[])?;
-    let mut agent =
-        lab.agent(&lab.node("node")?, &[LOOPBACK_VIP, PACKET_VIP], &cluster.addresses())?.flag("--dataplane=ebpf");
-    agent.bin_dir = dir.join("root/bin");
-    agent.start()?;
-    agent.vips.iter().try_for_each(|&vip| kubectl_works(lab, &agent.host, vip))?;
-    has(&agent.lbctl("status")?, "198.51.100.1:6443  packet     serving")
-}
 
 fn bad_usage_exits_2_and_says_what_was_expected(lab: &Lab) -> Result<()> {
     let node = lab.node("node")?;

@@ -71,7 +71,7 @@ fn idle(cluster: &Cluster, table: &mut Table) -> Result<()> {
             table.add(
                 "Kernel maps, MiB",
                 name,
-                maps.iter().filter_map(|map| map["bytes"].as_f64()).sum::<f64>() / 1048576.0,
+                maps.iter().filter_map(|map| map["bytes"].as_f64()).fold(0.0, |sum, bytes| sum + bytes) / 1048576.0,
             );
         }
     }
@@ -100,7 +100,7 @@ fn starts(cluster: &Cluster, dataplane: Dataplane, table: &mut Table) -> Result<
     table.add("From start to the first forwarded connection, ms", dataplane, launch(&mut agent)?);
     agent.wait_ready()?;
     if dataplane == Dataplane::Packet {
-        sleep(Duration::from_millis(fastrand::u64(..2000)));
+        sleep(Duration::from_millis(fastrand::u64(1000..5000)));
         agent.host.sh(&format!("ip route del {}", agent.vip().ip()))?;
         table.add("A deleted route is back, ms", dataplane, until_connect(&agent, Instant::now())?);
     }

@@ -51,6 +51,8 @@ impl<'a> Contestant<'a> {
         let mut held = lab.connect_many(&self.host, self.address, 12)?;
         held.retain(|connection| connection.backend != victim.number);
         ensure!((7..=9).contains(&held.len()), "{} does not balance by fewest connections", self.name);
+        // An apiserver closes a connection that has never sent a request after half a minute.
+        held.iter_mut().try_for_each(Connection::check)?;
         sleep(Duration::from_millis(300));
         Ok(held)
     }

@@ -111,6 +111,8 @@ impl<'a> Run<'a> {
         let refused = loads.into_iter().map(|load| load.finish().refused as f64);
         self.record(&format!("{signal} at 200 connects a second: refused"), &all, refused);
 
+        // As on a real node, the other backends have connections.
+        let _held = in_parallel(&all, |c| lab.connect_many(&c.host, c.address, 2))?;
         let loads = in_parallel(&all, |c| Load::asking("/readyz", lab, &c.host, c.address, 10))?;
         self.cluster.restart(0)?;
         let (ready, number) = (Instant::now(), self.cluster.servers[0].host.number);

@@ -4,6 +4,7 @@ mod agent;
 mod chart;
 mod contestant;
 mod failover;
+mod floating;
 mod speed;
 mod table;
 
@@ -26,6 +27,8 @@ pub enum Bench {
         #[arg(long, default_value = "3")]
         rounds: usize,
     },
+    /// How soon the floating VIP moves, and its throughput beside nftables
+    Floating,
     /// The agent's memory and CPU, and how soon it starts, falls back and repairs
     Agent,
     /// Simulate 5,000 nodes through a crash and a rolling restart
@@ -44,6 +47,7 @@ pub fn bench(which: Bench) -> Result<()> {
     match which {
         Bench::Speed => in_lab(NEEDS, speed::run),
         Bench::Failover { rounds } => in_lab(NEEDS, |lab| failover::run(lab, rounds)),
+        Bench::Floating => in_lab(NEEDS, floating::run),
         Bench::Agent => in_lab(NEEDS, agent::run),
         Bench::Fleet => run(cargo().args(["test", "--locked", "--workspace", "--lib", "a_fleet", "--", "--nocapture"])),
         Bench::Soak { minutes, seed } => {

@@ -71,7 +71,7 @@ impl<'a> Field<'a> {
         let mut agent = lab.agent_on(Dataplane::Socket, &backends)?;
         agent.cgroup = hooked.clone();
         let socket = Contestant::ours("socket", agent, &backends)?;
-        join(&lab.cgroup)?;
+        join(&lab.cgroup.join("lab"))?;
 
         let packet =
             |name, flag| Contestant::ours(name, lab.agent_on(Dataplane::Packet, &backends)?.flag(flag), &backends);
@@ -82,7 +82,7 @@ impl<'a> Field<'a> {
             backend.v4,
             vip = PACKET_VIP.ip()
         ))?;
-        let outside = |contestant| (contestant, lab.cgroup.clone());
+        let outside = |contestant| (contestant, lab.cgroup.join("lab"));
         Ok(Self(vec![
             outside(Contestant::plain(lab, "direct", backends[0])?),
             outside(Contestant::plain(lab, "direct again", backends[0])?),
@@ -162,7 +162,7 @@ pub fn bulk(contestant: &Contestant) -> Result<[f64; 2]> {
     stream.write_all(&[StandIn::FLOOD])?;
     (0..100).try_for_each(|_| stream.read_exact(&mut buffer))?;
     let (started, (idle_before, cores), mut bytes) = (Instant::now(), idle()?, 0);
-    while started.elapsed() < Duration::from_millis(250) {
+    while started.elapsed() < Duration::from_millis(200) {
         bytes += stream.read(&mut buffer)?;
     }
     let (seconds, gigabytes) = (started.elapsed().as_secs_f64(), bytes as f64 / 1e9);
@@ -179,7 +179,7 @@ fn plain_tcp(lab: &Lab) -> Result<()> {
     })?;
     let [new] = field
         .measure(["Connect + round trip, µs"], 101, |c| micros(100, || round_trip(&TcpStream::connect(c.address)?)))?;
-    let [throughput, cpu] = field.measure(BULK, 25, bulk)?;
+    let [throughput, cpu] = field.measure(BULK, 61, bulk)?;
     let measures = [open, new, throughput, cpu];
     field.print(&measures);
     let path = crate::shell::root().join("docs/speed.svg");

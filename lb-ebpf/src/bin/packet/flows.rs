@@ -114,7 +114,7 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
         backend_ack: header.seq,
         kind: kind as u8,
         answered: u8::from(!header.opens()),
-        client_fin: 0,
+        client_flags: 0,
         backend_fin: 0,
         seen_at: 0,
     };
@@ -122,7 +122,7 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
         let _ = REPLIES.remove(reply);
         return false;
     }
-    if kind == FlowKind::Translated
+    if kind != FlowKind::Direct
         && let Some(stats) = stats(&reply.src)
     {
         increment(&mut stats.opened);
@@ -145,7 +145,7 @@ pub fn close(key: &Tuple, flow: &PacketFlow) {
 /// Both sides have sent a FIN and had it acknowledged. One FIN alone is a half-close, which may last for ever.
 #[inline(always)]
 fn finished(flow: &PacketFlow) -> bool {
-    flow.client_fin & flow.backend_fin != 0
+    flow.client_flags & flow.backend_fin != 0
         && !after(flow.client_end, flow.backend_ack)
         && !after(flow.backend_end, flow.client_ack)
 }
@@ -172,7 +172,7 @@ pub fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     if header.has(ACK) {
         advance(&mut flow.client_ack, header.ack);
     }
-    flow.client_fin |= header.flags & FIN;
+    flow.client_flags |= header.flags;
     finished(flow)
 }
 

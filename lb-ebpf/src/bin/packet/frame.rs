@@ -64,6 +64,14 @@ impl Skb {
         unsafe { (*self.0).ifindex }
     }
 
+    /// Whether the frame was addressed to this machine. A switch floods others' frames too.
+    #[inline(always)]
+    pub fn is_for_us(self) -> bool {
+        const PACKET_HOST: u32 = 0;
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).pkt_type == PACKET_HOST }
+    }
+
     #[inline(always)]
     pub fn truncate(self, len: u32) -> bool {
         // SAFETY: the pointer is the program's context.

@@ -19,7 +19,7 @@ use frame::{Frame, Skb, XdpFrame};
 use lb_common::Control;
 use lb_ebpf::control;
 use nat::Verdict;
-use parse::{Header, is_foreign, parse};
+use parse::{Header, Kind, is_foreign, parse};
 
 /// `bpf_redirect_neigh` runs tc egress a second time. This `tc_index` tells a packet that we have just translated from
 /// a direct connection with the same tuple. Unlike `mark` it plays no part in routing, and it survives a wait for ARP.
@@ -37,30 +37,57 @@ fn lb_egress(ctx: TcContext) -> i32 {
     if !parse(skb, &mut header) {
         return TC_ACT_UNSPEC;
     }
-    match Verdict(nat::lb_leaving(skb.0, &header)) {
+    carry_out(Verdict(nat::lb_leaving(skb.0, &header)), skb, &header, control)
+}
+
+/// Takes the place of [`lb_ingress`] on a node with a floating VIP. Other nodes are spared its loading time.
+#[classifier]
+fn lb_floating(ctx: TcContext) -> i32 {
+    ingress::<true>(Skb(ctx.skb.skb))
+}
+
+#[classifier]
+fn lb_ingress(ctx: TcContext) -> i32 {
+    ingress::<false>(Skb(ctx.skb.skb))
+}
+
+#[inline(always)]
+fn ingress<const FLOATING: bool>(skb: Skb) -> i32 {
+    let Some(control) = concerns_us(skb) else { return TC_ACT_UNSPEC };
+    let mut header = Header::default();
+    if !parse(skb, &mut header) {
+        return TC_ACT_UNSPEC;
+    }
+    let to = &header.tuple.dst;
+    let verdict = if FLOATING
+        && to.ip == control.floating.ip
+        && (to.port == control.floating.port || header.kind != Kind::Segment)
+        && skb.ifindex() == control.lan
+        && skb.is_for_us()
+    {
+        header.from_lan = true;
+        Verdict(nat::lb_leaving(skb.0, &header))
+    } else {
+        nat::arriving(skb, &header)
+    };
+    if verdict == Verdict::TO_NODE && skb.ifindex() == control.home(header.v4).ifindex {
+        return TC_ACT_UNSPEC;
+    }
+    carry_out(verdict, skb, &header, control)
+}
+
+#[inline(always)]
+fn carry_out(verdict: Verdict, skb: Skb, header: &Header, control: &Control) -> i32 {
+    match verdict {
         Verdict::PASS => TC_ACT_UNSPEC,
         Verdict::DROP => TC_ACT_SHOT as i32,
-        Verdict::TO_NODE => deliver(skb, &header, control),
+        Verdict::TO_NODE => deliver(skb, header, control),
         Verdict(ifindex) => {
             skb.set_tc_index(TRANSLATED);
             // SAFETY: a null next hop asks the kernel to look it up.
             unsafe { bpf_redirect_neigh(ifindex, core::ptr::null_mut(), 0, 0) as i32 }
         }
     }
-}
-
-#[classifier]
-fn lb_ingress(ctx: TcContext) -> i32 {
-    let skb = Skb(ctx.skb.skb);
-    let Some(control) = concerns_us(skb) else { return TC_ACT_UNSPEC };
-    let mut header = Header::default();
-    if !parse(skb, &mut header) {
-        return TC_ACT_UNSPEC;
-    }
-    if nat::arriving(skb, &header) == Verdict::TO_NODE && skb.ifindex() != control.home(header.v4).ifindex {
-        return deliver(skb, &header, control);
-    }
-    TC_ACT_UNSPEC
 }
 
 /// Runs only on the interface of the VIP's route, where a reply needs no redirect.

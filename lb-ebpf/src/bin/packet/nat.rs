@@ -63,12 +63,11 @@ fn leaving(skb: Skb, header: &Header, control: &Control) -> Verdict {
         Kind::TooBig => too_big_for_backend(skb, header),
         Kind::Segment => {
             // This node's own apiserver replies to the VIP, so its replies leave instead of arriving.
-            if control.has_port(header.tuple.src.port) && from_backend(skb, header) == Verdict::TO_NODE {
-                Verdict::TO_NODE
-            } else if control.has_port(header.tuple.dst.port) {
+            let reply = if control.has_port(header.tuple.src.port) { from_backend(skb, header) } else { Verdict::PASS };
+            if reply == Verdict::PASS && control.has_port(header.tuple.dst.port) {
                 from_client(skb, header)
             } else {
-                Verdict::PASS
+                reply
             }
         }
     }
@@ -134,33 +133,47 @@ extern "C" fn lb_admit(skb: *mut __sk_buff, header: *const Header) -> u32 {
 #[inline(always)]
 fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
     let tuple = &header.tuple;
-    if !is_vip(control, &tuple.dst) {
+    let direct = !is_vip(control, &tuple.dst);
+    if direct && note(&tuple.dst).is_none() {
+        return Verdict::PASS;
+    }
+    // Its flow may be about to arrive, and TCP sends a dropped segment again.
+    if control.migrating_until != 0 && !header.opens() && now() < control.migrating_until {
+        return Verdict::DROP;
+    }
+    if direct {
         // A FIN or a RST would leave a flow that nothing ends.
-        if note(&tuple.dst).is_some() && !header.has(FIN | RST) {
+        if !header.has(FIN | RST) {
             flows::open(skb, header, &tuple.src.ip, &tuple.dst, FlowKind::Direct);
         }
         return Verdict::PASS;
     }
     if !header.opens() {
         count(Rare::UnknownFlow);
-    } else if let Some(backend) = choose(control, if header.v4 { Families::V4 } else { Families::V6 })
+    } else if let Some(backend) = choose(control, if header.v4 { Families::V4 } else { Families::V6 }, header.from_lan)
         && let Some(note) = note(backend)
     {
         let source = if note.local != 0 {
             // A packet from the node to itself would never come back to tc. One from the VIP does.
             &tuple.dst.ip
-        } else if note.ifindex != 0 && tuple.src.ip == control.home(header.v4).source {
+        } else if note.ifindex != 0 && (header.from_lan || tuple.src.ip == control.home(header.v4).source) {
             &note.source
         } else {
             &tuple.src.ip
         };
-        if flows::open(skb, header, source, backend, FlowKind::Translated) {
+        let kind = if header.from_lan { FlowKind::Floating } else { FlowKind::Translated };
+        if flows::open(skb, header, source, backend, kind) {
             return Verdict::DROP;
         }
     } else {
         count(Rare::NoBackend);
     }
-    if rewrite::into_reset(skb, header) { Verdict::TO_NODE } else { Verdict::DROP }
+    if rewrite::into_reset(skb, header) { toward_client(header.from_lan) } else { Verdict::DROP }
+}
+
+#[inline(always)]
+fn toward_client(on_lan: bool) -> Verdict {
+    if on_lan { control().map_or(Verdict::DROP, |control| Verdict(control.lan)) } else { Verdict::TO_NODE }
 }
 
 #[inline(always)]
@@ -184,7 +197,7 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
         return Verdict::PASS;
     }
     let ends = flows::backend_sent(flow, header);
-    let verdict = if flow.is_translated() { Verdict::TO_NODE } else { Verdict::PASS };
+    let verdict = if flow.is_translated() { toward_client(flow.is_floating()) } else { Verdict::PASS };
     if flow.wire != key {
         rewrite::segment(frame, header, &key.dst, &key.src);
         if header.fragmented {
@@ -228,11 +241,14 @@ fn too_big_for_client<F: Frame>(frame: F, header: &Header) -> Verdict {
         && let Some(key) = flows::key_of_reply(&inner.tuple.reversed())
     {
         rewrite::too_big(frame, header, &inner, &header.tuple.src.ip, &key.src, &key.dst);
+        if flows::get(key).is_some_and(|flow| flow.is_floating()) {
+            return toward_client(true);
+        }
     }
     Verdict::PASS
 }
 
-/// A reply was too big for the way to a pod. The error is addressed to the VIP, and the backend must get it.
+/// A reply was too big for the way to a pod or to a client on the LAN. The error is addressed to the VIP, and the backend must get it.
 #[inline(never)]
 fn too_big_for_backend(skb: Skb, header: &Header) -> Verdict {
     let mut inner = Header::default();

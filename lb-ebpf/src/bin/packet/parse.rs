@@ -53,7 +53,9 @@ pub struct Header {
     pub kind: Kind,
     pub v4: bool,
     pub fragmented: bool,
-    _pad: [u8; 3],
+    /// It arrived from another machine, for the floating VIP.
+    pub from_lan: bool,
+    _pad: [u8; 2],
 }
 
 impl Header {

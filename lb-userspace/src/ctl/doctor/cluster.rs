@@ -22,6 +22,7 @@ use crate::{
         credentials::{Credentials, Source},
         seeds,
     },
+    floating::lease,
     pool::{Entry, Identity, Outcome},
     probe::{sentinel::Sentinel, tls},
     report::Status,
@@ -148,6 +149,18 @@ async fn api_checks(config: &Config, client: &Client, report: &mut Report) -> Re
             "API rights",
             "no discovery: grant list and watch on EndpointSlices in the namespace default",
         );
+    }
+    if config.floating_vip.is_some() {
+        let name = lease::NAME;
+        let (verdict, detail) = match may(client, "update", "leases.coordination.k8s.io", lease::NAMESPACE, Some(name))
+            .await?
+        {
+            true => (Verdict::Ok, format!("may keep the Lease {name}")),
+            false => {
+                (Verdict::Warn, format!("MAC addresses break ties: grant get, create and update on the Lease {name}"))
+            }
+        };
+        report.add(verdict, "Lease", detail);
     }
     let calico = cluster::detect(client).await?;
     let map = match cluster::read(client, calico).await {

@@ -9,7 +9,7 @@ use crate::{
         ebpf::{
             cgroup::{self, Cgroup},
             links::Links,
-            load,
+            load::{self, Arrivals},
         },
         failure::{During, Failure, Machine, Step},
     },
@@ -61,7 +61,7 @@ pub fn check(config: &Config, report: &mut Report) {
         Err(failure) => report.add(severity(needed), name, failure),
     };
     // With no VIP in their plan the programs change nothing, and they are gone when their links are dropped.
-    let socket = load::load(Dataplane::Socket, None, false).and_then(|loaded| match &cgroup {
+    let socket = load::load(Dataplane::Socket, None, Arrivals::default()).and_then(|loaded| match &cgroup {
         Ok(cgroup) => cgroup
             .attach(&loaded.programs, &mut Links::new(None))
             .during(Step::Attach)
@@ -69,12 +69,16 @@ pub fn check(config: &Config, report: &mut Report) {
         Err(_) => Ok("maps and programs load"),
     });
     feature("eBPF socket", loopback, socket);
-    let packet = load::load(Dataplane::Packet, None, false);
+    let packet = load::load(Dataplane::Packet, None, Arrivals { xdp: false, floating: config.floating_vip.is_some() });
     let loads = packet.is_ok();
     feature("eBPF packet", other, packet.map(|_| "maps and tc programs load"));
     if loads {
         let wanted = other && config.ingress_hook != IngressHook::Tc;
-        feature("eBPF XDP", wanted, load::load(Dataplane::Packet, None, true).map(|_| "the program loads"));
+        feature(
+            "eBPF XDP",
+            wanted,
+            load::load(Dataplane::Packet, None, Arrivals { xdp: true, floating: false }).map(|_| "the program loads"),
+        );
     }
     match diag::listeners() {
         Ok(_) => report.add(Verdict::Ok, "sock_diag", "sockets can be listed"),
@@ -91,7 +95,8 @@ fn foreign(ids: &[u32]) -> Vec<String> {
     let name =
         |id: &u32| loaded.iter().find(|info| info.id() == *id).and_then(|info| info.name_as_str().map(String::from));
     let ours = |name: &String| {
-        cgroup::HOOKS.iter().any(|(ours, _)| ours == name) || ["lb_ingress", "lb_egress"].contains(&name.as_str())
+        cgroup::HOOKS.iter().any(|(ours, _)| ours == name)
+            || ["lb_ingress", "lb_floating", "lb_egress"].contains(&name.as_str())
     };
     ids.iter().map(|id| name(id).unwrap_or(format!("program {id}"))).filter(|name| !ours(name)).collect()
 }

@@ -2,6 +2,7 @@
 //! from versions, and works before installation and with the API down.
 
 mod cluster;
+mod floating;
 mod kernel;
 mod path;
 
@@ -62,18 +63,25 @@ pub async fn run(mut config: Config) -> Result<Report> {
     // What is installed speaks for whatever the flags leave open.
     let installed = node::status(&config.dirs).ok();
     if let Some(status) = &installed {
+        if let Some(floating) = &status.floating {
+            config.floating_vip.get_or_insert(floating.address);
+            config.interface = config.interface.or(floating.interface.clone());
+        }
         if config.given_vips.is_empty() {
-            config.given_vips = status.vips.iter().map(|vip| vip.address).collect();
+            let vips = status.vips.iter().map(|vip| vip.address);
+            config.given_vips = vips.filter(|&vip| Some(vip) != config.floating_vip).collect();
         }
         if let Some(agent) = status.agent.clone() {
             config.kubeconfig = config.kubeconfig.or(agent.kubeconfig);
-            config.cgroup = config.cgroup.or(agent.cgroup);
+            // An agent in a container knows the cgroup by another path.
+            config.cgroup = config.cgroup.or(agent.cgroup.filter(|path| path.exists()));
         }
     }
     let mut report = Report::default();
     kernel::check(&config, &mut report);
     let plan = cluster::check(&config, installed.as_ref(), &mut report).await;
     path::check(&config, installed.as_ref(), &plan, &mut report).await;
+    floating::check(&config, installed.as_ref(), &mut report).await;
     report.ok = report.checks.iter().all(|finding| finding.result != Verdict::Fail);
     Ok(report)
 }

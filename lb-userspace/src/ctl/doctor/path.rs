@@ -18,8 +18,9 @@ use crate::{
     probe::tls,
     report::{self, Status, VipState},
     sys::{
+        address::VipAddress,
         diag,
-        network::{self, VipAddress, VipRoute},
+        network::{self, VipRoute},
     },
 };
 
@@ -102,7 +103,7 @@ async fn through_agent(status: &Status, address: SocketAddr) -> (Verdict, String
 
 /// Runs the real dataplanes for a moment, on spare ports and with nothing pinned, and then removes them.
 async fn trial(config: &Config, plan: &[Entry]) -> Result<Vec<report::Vip>> {
-    let vips = config.vips();
+    let vips = config.local_vips();
     let spares = vips.iter().map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).collect::<Result<Vec<_>, _>>()?;
     let mut config = config.clone();
     config.given_vips = vips
@@ -110,6 +111,8 @@ async fn trial(config: &Config, plan: &[Entry]) -> Result<Vec<report::Vip>> {
         .zip(spares)
         .map(|(vip, spare)| Ok(SocketAddr::new(vip.ip(), spare.local_addr()?.port())))
         .collect::<Result<_>>()?;
+    // A trial would cut this node off from the floating VIP's real holder.
+    config.floating_vip = None;
     // Whatever is in the real pin directory is not the trial's to remove.
     config.dirs.pins = "/proc/self/no-pins".into();
     let (sender, mut signals) = mpsc::unbounded_channel();
@@ -130,7 +133,7 @@ async fn trial(config: &Config, plan: &[Entry]) -> Result<Vec<report::Vip>> {
         _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
     };
     dataplanes.stop();
-    VipAddress::remove_all(&[])?;
+    VipAddress::remove_all(|_| false)?;
     result
 }
 

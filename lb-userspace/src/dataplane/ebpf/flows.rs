@@ -3,11 +3,11 @@
 use std::{
     collections::{BTreeSet, HashMap},
     net::SocketAddr,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use lb_common::{Endpoint, PacketFlow, SocketStage, Tuple};
+use lb_common::{Endpoint, PacketFlow, Rare, SocketStage, Tuple};
 
 use super::{
     inject::{Injector, Segment},
@@ -19,14 +19,18 @@ use crate::sys::{bpf::entries, diag, monotonic_ns};
 const UNANSWERED: Duration = Duration::from_secs(10);
 /// Quiet flows are never timed out. Their clients are asked whether they still exist.
 const ASK_AFTER: Duration = Duration::from_secs(300);
-const UNANSWERED_ASKS: u32 = 20;
+/// A client that has ignored every question for this long is gone.
+const GIVE_UP: Duration = Duration::from_secs(600);
 const NO_RAW_SOCKET: &str = "cannot send a RST; it needs the capability NET_RAW";
 
 /// What earlier sweeps have seen.
 #[derive(Default)]
 pub struct Sweeper {
+    /// How often the table had overflowed.
+    pub overflows: u64,
     orphans: BTreeSet<u64>,
-    asked: HashMap<(SocketAddr, SocketAddr), u32>,
+    /// When each quiet client was first asked.
+    asked: HashMap<(SocketAddr, SocketAddr), Instant>,
     half_entries: BTreeSet<(SocketAddr, SocketAddr)>,
 }
 
@@ -103,6 +107,7 @@ impl Maps {
     }
 
     pub fn sweep(&mut self, sweeper: &mut Sweeper) -> Result<()> {
+        sweeper.overflows = self.count(Rare::TableFull);
         match self.flows {
             Flows::Socket(_) => self.sweep_sockets(sweeper),
             Flows::Packet { .. } => self.sweep_packets(sweeper),
@@ -141,12 +146,12 @@ impl Maps {
         let (now, mut injector) = (monotonic_ns(), Injector::default());
         for (key, flow) in entries(flows)?.into_iter().filter(|(_, flow)| flow.seen_at != 0) {
             let quiet = Duration::from_nanos(now.saturating_sub(flow.seen_at));
-            let asks = asked.get(&ends(&key)).copied().unwrap_or(0);
-            if quiet < if flow.answered == 0 { UNANSWERED } else { ASK_AFTER } {
+            let first_asked = asked.get(&ends(&key)).copied().unwrap_or_else(Instant::now);
+            if quiet < if flow.is_established() { ASK_AFTER } else { UNANSWERED } {
                 continue;
             }
             // A direct flow on its own port is tracked again with its next segment.
-            if flow.answered == 0 || flow.wire == key || asks >= UNANSWERED_ASKS {
+            if !flow.is_established() || flow.wire == key || first_asked.elapsed() > GIVE_UP {
                 self.reap_packet_flow(&key, &flow)?;
                 continue;
             }
@@ -154,7 +159,7 @@ impl Maps {
             let sent = injector.send(key.dst.into(), key.src.into(), keepalive);
             // A client that we were not allowed to ask has not failed to answer.
             let denied = sent.is_err_and(|error| error.raw_os_error() == Some(libc::EPERM));
-            sweeper.asked.insert(ends(&key), asks + u32::from(!denied));
+            sweeper.asked.extend((!denied).then(|| (ends(&key), first_asked)));
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::{
         unix::fs::DirBuilderExt,
     },
     path::Path,
+    thread,
 };
 
 use anyhow::{Context, Result, bail};
@@ -38,15 +39,40 @@ impl Programs {
         Ok(self.0.program(name).with_context(|| format!("the object has no program {name}"))?.fd()?.as_fd())
     }
 
-    fn load(&mut self, name: &str) -> Result<()> {
-        match self.0.program_mut(name) {
-            Some(Program::CgroupSockAddr(program)) => program.load(),
-            Some(Program::SockOps(program)) => program.load(),
-            Some(Program::SchedClassifier(program)) => program.load(),
-            Some(Program::Xdp(program)) => program.load(),
-            _ => bail!("the object has no program {name}"),
-        }
-        .with_context(|| format!("cannot load {name}"))
+    /// Each on a thread of its own: the verifier takes most of the time that the agent needs to start.
+    fn load(&mut self, names: &[&str]) -> Result<()> {
+        let load = |name: &str, program: &mut Program| {
+            match program {
+                Program::CgroupSockAddr(program) => program.load(),
+                Program::SockOps(program) => program.load(),
+                Program::SchedClassifier(program) => program.load(),
+                Program::Xdp(program) => program.load(),
+                _ => bail!("{name} is of an unexpected type"),
+            }
+            .with_context(|| format!("cannot load {name}"))
+        };
+        thread::scope(|scope| {
+            let wanted = self.0.programs_mut().filter(|(name, _)| names.contains(name));
+            let threads =
+                wanted.map(|(name, program)| thread::Builder::new().spawn_scoped(scope, move || load(name, program)));
+            let threads = threads.collect::<Result<Vec<_>, _>>()?;
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+    }
+}
+
+/// Which of the packet dataplane's programs for arriving packets are wanted.
+#[derive(Clone, Copy, Default)]
+pub struct Arrivals {
+    pub xdp: bool,
+    pub floating: bool,
+}
+
+impl Arrivals {
+    pub fn tc_program(self) -> &'static str {
+        if self.floating { "lb_floating" } else { "lb_ingress" }
     }
 }
 
@@ -75,7 +101,7 @@ pub fn prepare_pins(root: &Path) -> Result<()> {
         .with_context(|| format!("cannot create {}", root.display()))
 }
 
-pub fn load(kind: Dataplane, pins: Option<&Path>, xdp: bool) -> Result<Loaded, Failure> {
+pub fn load(kind: Dataplane, pins: Option<&Path>, arrivals: Arrivals) -> Result<Loaded, Failure> {
     // aya reports a refusal of its own feature probes as a missing feature, which would hide the errno.
     let trial = aya::maps::Array::<MapData, u32>::create(1, 0);
     trial
@@ -91,9 +117,9 @@ pub fn load(kind: Dataplane, pins: Option<&Path>, xdp: bool) -> Result<Loaded, F
         loader.override_global("NODE_NAMESPACE", &namespace, true);
         (aya::include_bytes_aligned!("../../../ebpf/socket.o"), cgroup::HOOKS.map(|(name, _)| name).into())
     } else {
-        (aya::include_bytes_aligned!("../../../ebpf/packet.o"), vec!["lb_ingress", "lb_egress"])
+        (aya::include_bytes_aligned!("../../../ebpf/packet.o"), vec![arrivals.tc_program(), "lb_egress"])
     };
-    names.extend(xdp.then_some("lb_xdp"));
+    names.extend((kind == Dataplane::Packet && arrivals.xdp).then_some("lb_xdp"));
     if let Some(dir) = pins {
         fs::create_dir_all(dir)
             .with_context(|| format!("cannot create {}", dir.display()))
@@ -104,7 +130,7 @@ pub fn load(kind: Dataplane, pins: Option<&Path>, xdp: bool) -> Result<Loaded, F
     }
     let mut programs = Programs(loader.btf(None).load(object).during(Step::MapCreation)?);
     let logger = EbpfLogger::init(&mut programs.0).during(Step::MapCreation)?;
-    names.into_iter().try_for_each(|name| programs.load(name)).during(Step::Load)?;
+    programs.load(&names).during(Step::Load)?;
 
     let taken = pinned_maps(kind).iter().filter_map(|&(name, _)| Some((name, programs.0.take_map(name)?)));
     let mut opener = Opener(taken.collect::<BTreeMap<_, _>>());

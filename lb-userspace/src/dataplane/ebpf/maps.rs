@@ -149,11 +149,12 @@ impl Maps {
         Ok(entries(&self.stats)?.into_iter().map(count).collect())
     }
 
+    pub fn count(&self, what: Rare) -> u64 {
+        self.counters.get(&(what as u32), 0).map_or(0, |counter| counter.count)
+    }
+
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        Rare::ALL
-            .iter()
-            .map(|&(rare, name)| (name, self.counters.get(&(rare as u32), 0).map_or(0, |c| c.count)))
-            .collect()
+        Rare::ALL.iter().map(|&(rare, name)| (name, self.count(rare))).collect()
     }
 
     pub fn flows(&self) -> Result<Vec<Flow>> {
@@ -178,9 +179,9 @@ impl Maps {
                     vip: flow.is_translated().then(|| key.dst.into()),
                     backend: flow.wire.dst.into(),
                     source: flow.wire.src.into(),
-                    state: match (flow.answered, flow.client_fin | flow.backend_fin) {
+                    state: match (flow.answered, flow.is_closing()) {
                         (0, _) => "connecting",
-                        (_, 0) => "established",
+                        (_, false) => "established",
                         _ => "closing",
                     }
                     .into(),

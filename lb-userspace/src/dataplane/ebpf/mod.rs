@@ -6,6 +6,7 @@ mod inject;
 pub mod links;
 pub mod load;
 pub mod maps;
+mod migrate;
 pub mod wiring;
 
 use std::{
@@ -17,7 +18,8 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
 use lb_common::{
-    BACKEND_SLOTS, Control, Endpoint, Home, MAX_BACKENDS, Note, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip, Stats,
+    BACKEND_SLOTS, Control, Endpoint, Home, MAX_BACKENDS, Note, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip, Rare,
+    Stats,
 };
 use tokio::{io::Interest, task::JoinSet};
 
@@ -25,8 +27,9 @@ use self::{
     cgroup::Cgroup,
     flows::Sweeper,
     links::Links,
-    load::{Logger, Programs},
+    load::{Arrivals, Logger, Programs},
     maps::Maps,
+    migrate::Migration,
     wiring::{Survey, Wiring},
 };
 use super::{
@@ -34,15 +37,18 @@ use super::{
     failure::{During, Failure, Step},
 };
 use crate::{
-    config::{Config, IngressHook},
+    config::{Config, Forward, IngressHook},
     pool::Entry,
     report::Dataplane,
     sys::{monotonic_ns, raw, tolerate},
 };
 
+/// If the agent dies during a migration, the programs stop waiting for it after this long.
+const MIGRATION_LIMIT_NS: u64 = 5_000_000_000;
+
 enum Site {
     Cgroup(Cgroup),
-    Interfaces { wiring: Wiring, only: Option<String> },
+    Interfaces { wiring: Wiring, only: Option<String>, floating: Option<SocketAddr> },
 }
 
 pub struct Ebpf {
@@ -51,26 +57,41 @@ pub struct Ebpf {
     links: Links,
     site: Site,
     sweeper: Sweeper,
+    /// Under way until the programs are first attached.
+    migration: Option<Migration>,
     _readers: JoinSet<io::Result<()>>,
 }
 
 impl Ebpf {
     /// Loads the programs. Nothing is in the path until [`Ebpf::apply`].
     pub fn load(kind: Dataplane, config: &Config, pins: Option<&Path>, signals: Signals) -> Result<Self, Failure> {
+        let floating = config.floating_vip.filter(|_| config.forward == Forward::Masquerade);
+        let arrivals = Arrivals { xdp: config.ingress_hook != IngressHook::Tc, floating: floating.is_some() };
         let site = match kind {
             Dataplane::Socket => Site::Cgroup(Cgroup::open(config.cgroup.as_deref())?),
-            _ => Site::Interfaces { wiring: Wiring::new(config.ingress_hook), only: config.interface.clone() },
+            _ => {
+                let wiring = Wiring::new(config.ingress_hook, arrivals.tc_program());
+                Site::Interfaces { wiring, only: config.interface.clone(), floating }
+            }
         };
         let dir = pins.map(|root| maps::pin_dir(root, kind));
-        let loaded =
-            load::load(kind, dir.as_deref(), kind == Dataplane::Packet && config.ingress_hook != IngressHook::Tc);
+        let loaded = load::load(kind, dir.as_deref(), arrivals);
         raw::release_memory();
         let loaded = loaded?;
+        let migration = dir.as_deref().map_or(Ok(None), |dir| Migration::begin(kind, dir)).during(Step::MapCreation)?;
         let mut readers = JoinSet::new();
         readers.spawn(read_events(loaded.events, signals));
         readers.spawn(read_log(loaded.logger));
         let (maps, programs) = (loaded.maps, loaded.programs);
-        Ok(Self { maps, programs, links: Links::new(dir), site, sweeper: Sweeper::default(), _readers: readers })
+        Ok(Self {
+            maps,
+            programs,
+            links: Links::new(dir),
+            site,
+            sweeper: Sweeper::default(),
+            migration,
+            _readers: readers,
+        })
     }
 
     /// Makes the kernel serve `vips` by `plan`, and says whether anything had to be attached or added for that.
@@ -81,14 +102,24 @@ impl Ebpf {
         ips.dedup();
         let survey = match &self.site {
             Site::Cgroup(_) => Survey::default(),
-            Site::Interfaces { only, .. } => Survey::take(&ips, &backends, only.as_deref()).during(Step::Attach)?,
+            Site::Interfaces { only, floating, .. } => {
+                let floating = floating.filter(|vip| ips.contains(&vip.ip()));
+                Survey::take(&ips, &backends, only.as_deref(), floating).during(Step::Attach)?
+            }
         };
         self.write(vips, plan, &backends, &survey).context("cannot write the plan").during(Step::MapCreation)?;
-        match &mut self.site {
+        let attached = match &mut self.site {
             Site::Cgroup(cgroup) => cgroup.attach(&self.programs, &mut self.links),
-            Site::Interfaces { wiring, .. } => wiring.apply(&ips, survey, &self.programs, &mut self.links),
+            Site::Interfaces { wiring, .. } => wiring.apply(&ips, survey.clone(), &self.programs, &mut self.links),
         }
-        .during(Step::Attach)
+        .during(Step::Attach)?;
+        // With no route to any backend the hooks are left alone, so the former programs may still be on them.
+        if ips.iter().any(|&ip| self.leads(ip))
+            && let Some(migration) = self.migration.take()
+        {
+            migration.finish().and_then(|()| self.write(vips, plan, &backends, &survey)).during(Step::MapCreation)?;
+        }
+        Ok(attached)
     }
 
     /// The plan's backends, best first, then those that left it but still have connections. The rest are forgotten.
@@ -126,6 +157,12 @@ impl Ebpf {
     ) -> Result<()> {
         let before = self.maps.control.get(&0, 0)?;
         let mut control = Control::EMPTY;
+        if self.migration.is_some() {
+            control.migrating_until = monotonic_ns() + MIGRATION_LIMIT_NS;
+        }
+        if let Some((vip, lan)) = survey.floating {
+            (control.floating, control.lan) = (vip.into(), lan);
+        }
         // While the link is down the last homes stay, as the hooks do.
         control.homes = std::array::from_fn(|family| {
             Some(survey.homes()[family]).filter(|home| *home != Home::NONE).unwrap_or(before.homes[family])
@@ -186,6 +223,10 @@ impl Ebpf {
     /// When the programs last saw a segment from a backend, on the kernel's clock.
     pub fn heard_at(&self, backend: SocketAddr) -> u64 {
         self.maps.stats.get(&backend.into(), 0).map_or(0, |stats| stats.heard_at)
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.maps.count(Rare::TableFull) != self.sweeper.overflows
     }
 
     pub fn sweep(&mut self) -> Result<()> {

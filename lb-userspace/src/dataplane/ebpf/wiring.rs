@@ -18,6 +18,7 @@ use super::{
 use crate::{
     config::IngressHook,
     sys::{
+        address,
         bpf::Hook,
         filter::Filter,
         network::{self, Interface, Path, VipNeighbour, VipRoute},
@@ -30,11 +31,18 @@ pub struct Survey {
     pub paths: BTreeMap<SocketAddr, Path>,
     interfaces: BTreeMap<u32, Interface>,
     routes: Vec<VipRoute>,
+    /// The floating VIP, and the interface on which its clients arrive.
+    pub floating: Option<(SocketAddr, u32)>,
 }
 
 impl Survey {
     /// `backends` come best first: a new route follows the first of them.
-    pub fn take(vips: &[IpAddr], backends: &[SocketAddr], only: Option<&str>) -> Result<Self> {
+    pub fn take(
+        vips: &[IpAddr],
+        backends: &[SocketAddr],
+        only: Option<&str>,
+        floating: Option<SocketAddr>,
+    ) -> Result<Self> {
         let through = match only {
             Some(name) => match nix::net::if_::if_nametoindex(name) {
                 Ok(index) => Some(index),
@@ -50,7 +58,7 @@ impl Survey {
             let local = direct.as_ref().is_some_and(|path| path.local);
             let path = if local || through.is_none() { direct } else { network::path(backend.ip(), through) };
             let Some(path) = path else { continue };
-            let first = if local { through.or_else(|| network::holder(backend.ip())) } else { Some(path.ifindex) };
+            let first = if local { through.or_else(|| address::holder(backend.ip())) } else { Some(path.ifindex) };
             let others = if local || through.is_some() { Vec::new() } else { network::multipath(backend.ip()) };
             for index in first.into_iter().chain(others) {
                 if !survey.interfaces.contains_key(&index)
@@ -72,6 +80,12 @@ impl Survey {
             && (candidates.is_empty() || interface.name != "lo")
         {
             bail!("the route to the backends leads through {}, which is not an Ethernet interface", interface.name);
+        }
+        if let Some(vip) = floating
+            && let Ok(lan) = address::lan(vip.ip(), only)
+        {
+            survey.interfaces.insert(lan.ifindex, network::interface(lan.ifindex)?);
+            survey.floating = Some((vip, lan.ifindex));
         }
         let mtu = survey.interfaces.values().map(|interface| interface.mtu).min().unwrap_or_default();
         for v4 in [true, false] {
@@ -112,6 +126,7 @@ impl Survey {
 
 pub struct Wiring {
     hook: IngressHook,
+    ingress_program: &'static str,
     /// The classic filters that run this agent's programs.
     filters: BTreeSet<Filter>,
     /// What was last applied, and so has had its leftovers removed.
@@ -119,8 +134,8 @@ pub struct Wiring {
 }
 
 impl Wiring {
-    pub fn new(hook: IngressHook) -> Self {
-        Self { hook, filters: BTreeSet::new(), applied: None }
+    pub fn new(hook: IngressHook, ingress_program: &'static str) -> Self {
+        Self { hook, ingress_program, filters: BTreeSet::new(), applied: None }
     }
 
     pub fn leads(&self, vip: IpAddr) -> bool {
@@ -131,20 +146,20 @@ impl Wiring {
     pub fn apply(&mut self, vips: &[IpAddr], survey: Survey, programs: &Programs, links: &mut Links) -> Result<bool> {
         let mut changed = false;
         let (mut names, mut filters) = (Vec::new(), Vec::new());
-        for interface in survey.interfaces.values() {
+        // Egress goes first. During a migration it is what drops the RST that answers a reply with no flow yet.
+        for (ingress, interface) in
+            [false, true].into_iter().flat_map(|i| survey.interfaces.values().map(move |v| (i, v)))
+        {
             // XDP cannot hand a reply to another interface, which only the home of every VIP never has to.
             let is_home = survey.routes.iter().all(|route| route.ifindex == interface.index);
-            let on_xdp = is_home && self.hook != IngressHook::Tc;
-            if on_xdp {
+            if ingress && is_home && self.hook != IngressHook::Tc {
                 let (name, attached) = self.xdp(interface, programs, links)?;
                 names.push(name);
                 changed |= attached;
-            }
-            for ingress in [true, false].into_iter().skip(on_xdp.into()) {
+            } else {
                 let filter = Filter { ifindex: interface.index, ingress };
-                changed |= self
-                    .tc(filter, programs, links)
-                    .with_context(|| format!("cannot attach to tc on {}", interface.name))?;
+                let attached = self.tc(filter, programs, links);
+                changed |= attached.with_context(|| format!("cannot attach to tc on {}", interface.name))?;
                 names.push(link_name(filter));
                 filters.push(filter);
             }
@@ -181,7 +196,7 @@ impl Wiring {
         // First in line: a CNI's program may end the chain, and should see replies as its clients know them.
         const BEFORE_ALL: u32 = 1 << 3;
         let (program, hook) =
-            if filter.ingress { ("lb_ingress", Hook::TcxIngress) } else { ("lb_egress", Hook::TcxEgress) };
+            if filter.ingress { (self.ingress_program, Hook::TcxIngress) } else { ("lb_egress", Hook::TcxEgress) };
         let program = programs.fd(program)?;
         if !self.filters.contains(&filter) {
             let target = Target { handle: filter.ifindex, id: filter.ifindex.into(), hook, flags: BEFORE_ALL };

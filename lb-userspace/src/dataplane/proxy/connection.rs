@@ -1,6 +1,6 @@
 //! One client's connection: finding it a backend, relaying, and noticing when that backend falls silent.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
@@ -19,19 +19,23 @@ const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 const GIVE_UP: Duration = Duration::from_secs(30);
 
 /// Every socket ends with a RST unless both directions finish cleanly, so that neither side takes a failure, a reset
-/// or a stop of the agent for the end of the stream. Keepalives find a vanished peer; they end no idle connection.
+/// or a stop of the agent for the end of the stream.
 pub fn configure(socket: &Socket) -> io::Result<()> {
-    let keepalive =
-        TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(30)).with_retries(30);
     socket.set_tcp_nodelay(true)?;
-    socket.set_linger(Some(Duration::ZERO))?;
-    socket.set_tcp_keepalive(&keepalive)
+    socket.set_linger(Some(Duration::ZERO))
+}
+
+/// Keepalives find a vanished peer; they end no idle connection.
+pub fn keep_alive(socket: &Socket) -> io::Result<()> {
+    let (after, every) = (Duration::from_secs(60), Duration::from_secs(30));
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(after).with_interval(every).with_retries(30))
 }
 
 /// Takes the connection out of the table however its task ends.
 pub struct Registration {
     pub shared: Arc<Shared>,
     pub id: u64,
+    pub from_lan: bool,
 }
 
 impl Drop for Registration {
@@ -41,14 +45,15 @@ impl Drop for Registration {
 }
 
 pub async fn serve(client: Socket, registration: Registration) -> io::Result<()> {
+    // First, so that one wait brings both its first bytes and the backend's answer.
+    let client = register(client, BOTH_WAYS)?;
     // Boxed, so that the task of an established connection does not keep the room that connecting needs.
     let (backend, upstream) = Box::pin(connect(&registration)).await?;
-    let client = register(client, BOTH_WAYS)?;
     let sent = Notify::new();
     tokio::select! {
         biased;
         result = async { tokio::try_join!(biased; relay(&upstream, &client, || ()), relay(&client, &upstream, || sent.notify_one())) } => result?,
-        error = watch(&registration.shared, backend, upstream.get_ref(), &sent) => return Err(error),
+        Err(error) = watch(&registration.shared, backend, upstream.get_ref(), &sent) => return Err(error),
     };
     client.get_ref().set_linger(None)?;
     upstream.get_ref().set_linger(None)
@@ -60,18 +65,20 @@ async fn dial(backend: SocketAddr) -> io::Result<AsyncFd<Socket>> {
     crate::sys::tolerate(started, &[libc::EINPROGRESS])?;
     configure(&socket)?;
     let socket = register(socket, BOTH_WAYS)?;
-    socket.writable().await?.retain_ready();
-    socket.get_ref().take_error()?.map_or(Ok(socket), Err)
+    if socket.writable().await?.ready().is_write_closed() {
+        return Err(socket.get_ref().take_error()?.unwrap_or(io::ErrorKind::ConnectionReset.into()));
+    }
+    Ok(socket)
 }
 
 async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd<Socket>)> {
-    let Registration { shared, id } = registration;
+    let Registration { shared, id, from_lan } = registration;
     let give_up = Instant::now() + GIVE_UP;
     let (mut tried, mut attempts) = (Vec::new(), FuturesUnordered::new());
     while Instant::now() < give_up {
         let next = {
             let mut table = shared.table();
-            let next = table.choose(&tried, !attempts.is_empty());
+            let next = table.choose(&tried, !attempts.is_empty(), *from_lan);
             if next.is_some() {
                 table.assign(*id, next);
                 table.steered += u64::from(!tried.is_empty());
@@ -105,17 +112,18 @@ async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd
 
 /// Does for the proxy what `sockops` does for the socket dataplane: reports a retransmission to a quiet backend. It
 /// looks only while bytes are unacknowledged, so an idle connection costs nothing.
-async fn watch(shared: &Shared, backend: SocketAddr, socket: &Socket, sent: &Notify) -> io::Error {
-    let mut reported = 0;
+async fn watch(shared: &Shared, backend: SocketAddr, socket: &Socket, sent: &Notify) -> io::Result<Infallible> {
+    let (mut reported, mut kept_alive) = (0, false);
     loop {
         sent.notified().await;
         let mut pause = Duration::from_millis(150);
         loop {
             sleep(pause).await;
-            let info = match tcp_info(socket) {
-                Ok(info) => info,
-                Err(error) => return error,
-            };
+            // It takes four system calls, which are kept out of the way of the first request.
+            if !std::mem::replace(&mut kept_alive, true) {
+                keep_alive(socket)?;
+            }
+            let info = tcp_info(socket)?;
             let resent = std::mem::replace(&mut reported, info.tcpi_total_retrans) != info.tcpi_total_retrans;
             if info.tcpi_unacked == 0 {
                 break;

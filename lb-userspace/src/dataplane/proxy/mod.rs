@@ -8,7 +8,7 @@ pub mod table;
 use std::{
     collections::BTreeMap,
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
@@ -40,6 +40,7 @@ const BIND_EVERY: Duration = Duration::from_millis(25);
 
 pub struct Shared {
     table: Mutex<Table>,
+    floating: Option<SocketAddr>,
     signals: Signals,
     next_id: AtomicU64,
     pub limit: u64,
@@ -65,7 +66,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn start(signals: Signals) -> io::Result<Self> {
+    pub fn start(signals: Signals, floating: Option<SocketAddr>) -> io::Result<Self> {
         let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
         let limit = CONNECTION_LIMIT.min(descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2);
@@ -73,7 +74,7 @@ impl Proxy {
         let handle = runtime.handle().clone();
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("proxy".into()).spawn(move || drop(runtime.block_on(stopped)))?;
-        let shared = Arc::new(Shared { table: Mutex::default(), signals, next_id: AtomicU64::new(0), limit });
+        let shared = Arc::new(Shared { table: Mutex::default(), floating, signals, next_id: AtomicU64::new(0), limit });
         Ok(Self { shared, runtime: handle, listeners: BTreeMap::new(), thread: Some((stop, thread)) })
     }
 
@@ -114,8 +115,15 @@ impl Drop for Proxy {
 fn bind(vip: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(vip), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
+    // A floating VIP comes and goes under its listener.
+    match vip.ip() {
+        ip if ip.is_loopback() => {}
+        IpAddr::V4(_) => socket.set_freebind_v4(true)?,
+        IpAddr::V6(_) => socket.set_freebind_v6(true)?,
+    }
     // Accepted sockets inherit these options.
     connection::configure(&socket)?;
+    connection::keep_alive(&socket)?;
     socket.bind(&vip.into())?;
     socket.listen(4096)?;
     Ok(socket)
@@ -152,7 +160,10 @@ async fn listen(vip: SocketAddr, mut bound: Option<Socket>, shared: Arc<Shared>)
             continue;
         }
         let id = shared.next_id.fetch_add(1, Ordering::Relaxed);
-        let task = tokio::spawn(connection::serve(socket, Registration { shared: shared.clone(), id }));
+        let task = tokio::spawn(connection::serve(
+            socket,
+            Registration { shared: shared.clone(), id, from_lan: shared.floating == Some(vip) },
+        ));
         table.open(id, client.as_socket().unwrap_or(vip), vip, task.abort_handle());
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lb_common::{PASS_OVER_NS, Tier, choice_key};
+use lb_common::{PASS_OVER_NS, Tier, choice_key, tier_from_lan};
 use tokio::task::AbortHandle;
 
 use crate::{
@@ -59,7 +59,7 @@ impl Table {
 
     /// The best backend that has not been tried. While a tried one may still answer, it is only raced by those that
     /// work: a slow start is better than an unready backend.
-    pub fn choose(&self, tried: &[SocketAddr], racing: bool) -> Option<SocketAddr> {
+    pub fn choose(&self, tried: &[SocketAddr], racing: bool, from_lan: bool) -> Option<SocketAddr> {
         let worst = self
             .plan
             .iter()
@@ -72,7 +72,8 @@ impl Table {
             let marked =
                 self.marks.get(&entry.address).is_some_and(|at| at.elapsed() < Duration::from_nanos(PASS_OVER_NS));
             let connections = self.counts.get(&entry.address).copied().unwrap_or(0);
-            choice_key(entry.tier as u8, marked, connections, entry.weight, fastrand::u32(..))
+            let tier = if from_lan { tier_from_lan(entry.tier as u8) } else { entry.tier as u8 };
+            choice_key(tier, marked, connections, entry.weight, fastrand::u32(..))
         };
         candidates.min_by_key(key).map(|entry| entry.address)
     }

@@ -1,0 +1,33 @@
+---
+# An agent keeps the port free for as long as it expects an apiserver on its node, and draining that one ends the wait.
+- name: Tell the agent whether this node is to run an apiserver
+  vars:
+    apiserver_lb_own: "{{ main_ip | default(ip) | default(ansible_default_ipv4.address) | default(ansible_host) }}"
+    apiserver_lb_seen: "{{ apiserver_lb_status.stdout | from_json }}"
+    apiserver_lb_address: "{{ ('[%s]' if ':' in apiserver_lb_own else '%s') % apiserver_lb_own }}:{{ apiserver_lb_backend_port }}"
+  when: apiserver_lb_written is changed and apiserver_lb_address in apiserver_lb_seen.backends | map(attribute='address')
+  ansible.builtin.command:
+    argv: ["{{ apiserver_lb_lbctl }}", "{{ 'undrain' if apiserver_lb_is_control_plane | bool else 'drain' }}", "{{ apiserver_lb_address }}"]
+  changed_when: true
+
+- name: Wait for the agent to serve each VIP, or to leave it to this node's apiserver
+  ansible.builtin.command: "{{ apiserver_lb_lbctl }} status -o json"
+  register: apiserver_lb_status
+  changed_when: false
+  retries: "{{ apiserver_lb_retries }}"
+  delay: 2
+  until: >-
+    apiserver_lb_status.rc == 0 and (apiserver_lb_status.stdout | from_json).vips | map(attribute='state')
+    | difference(['serving', 'yielded'] if apiserver_lb_is_control_plane | bool else ['serving']) | length == 0
+
+- name: Call the API as kubelet does
+  when: not apiserver_lb_is_control_plane | bool
+  ansible.builtin.uri:
+    url: https://localhost:{{ apiserver_lb_port }}/readyz
+    ca_path: "{{ apiserver_lb_ca }}"
+    use_proxy: false
+    status_code: [200, 401, 403]
+  register: apiserver_lb_answer
+  retries: 2
+  delay: 1
+  until: apiserver_lb_answer is succeeded

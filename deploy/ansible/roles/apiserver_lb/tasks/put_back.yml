@@ -1,0 +1,50 @@
+---
+# eBPF goes on forwarding without the agent, so the former proxy takes over without a gap.
+- name: Remove the static pod
+  ansible.builtin.file:
+    path: "{{ apiserver_lb_manifest }}"
+    state: absent
+
+- name: Wait for the agent to stop
+  ansible.builtin.command:
+    argv: ["{{ apiserver_lb_lbctl }}", status, -o, json]
+    removes: "{{ apiserver_lb_lbctl }}"
+  register: apiserver_lb_status
+  changed_when: false
+  failed_when: "'uptime_seconds' in apiserver_lb_status.stdout"
+  retries: "{{ apiserver_lb_retries }}"
+  delay: 2
+  until: apiserver_lb_status is not failed
+
+- name: Look at the node
+  ansible.builtin.import_tasks: look.yml
+
+- name: Put back what was set aside
+  ansible.builtin.command:
+    argv: [mv, "{{ item }}", "{{ apiserver_lb_manifests }}/"]
+  # A node that has since been promoted needs its port for the apiserver.
+  when: >-
+    item is search('kube-vip.yml$') or not apiserver_lb_is_control_plane | bool
+    or kube_apiserver_bind_address | default('0.0.0.0') not in ['0.0.0.0', '::']
+  loop: "{{ apiserver_lb_paths | select('match', apiserver_lb_aside ~ '/') }}"
+  register: apiserver_lb_returned
+  changed_when: true
+
+# A connect would succeed through eBPF as well, so this looks for the listener.
+- name: Wait for the former proxy to listen
+  when: >-
+    apiserver_lb_live and apiserver_lb_returned.results | select('changed') | map(attribute='item')
+    | reject('search', 'kube-vip.yml$') | length > 0
+  ansible.builtin.command: ss -Hltn sport = :{{ apiserver_lb_port }}
+  register: apiserver_lb_listeners
+  changed_when: false
+  retries: "{{ [apiserver_lb_retries | int, 60] | max }}"
+  delay: 2
+  until: apiserver_lb_listeners.stdout | length > 0
+
+- name: Take eBPF out of the path
+  ansible.builtin.command:
+    argv: ["{{ apiserver_lb_lbctl }}", cleanup]
+    removes: "{{ apiserver_lb_lbctl }}"
+  register: apiserver_lb_cleaned
+  changed_when: "'removed' in apiserver_lb_cleaned.stdout"

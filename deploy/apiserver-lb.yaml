@@ -1,0 +1,163 @@
+# Made from the chart by `cargo xtask manifest`. Fill in --backend, as docs/install.md shows.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: apiserver-lb
+  namespace: kube-system
+---
+# Which namespace has the ConfigMap depends on how Calico is installed.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: apiserver-lb-calico
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubernetes-services-endpoint]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: apiserver-lb-calico
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: apiserver-lb-calico
+subjects:
+  - kind: ServiceAccount
+    name: apiserver-lb
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: apiserver-lb-discovery
+  namespace: default
+rules:
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: apiserver-lb-calico
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubernetes-services-endpoint]
+    verbs: [update]
+  # RBAC cannot limit a create to one name.
+  - apiGroups: [""]
+    resources: [configmaps, events]
+    verbs: [create]
+  - apiGroups: [apps]
+    resources: [daemonsets, deployments]
+    resourceNames: [calico-node, calico-typha, calico-kube-controllers]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: apiserver-lb-discovery
+  namespace: default
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: apiserver-lb-discovery
+subjects:
+  - kind: ServiceAccount
+    name: apiserver-lb
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: apiserver-lb-calico
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: apiserver-lb-calico
+subjects:
+  - kind: ServiceAccount
+    name: apiserver-lb
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: apiserver-lb
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: apiserver-lb
+      app.kubernetes.io/instance: apiserver-lb
+  # No surge: a node's second agent waits for the first to stop, and so would never become ready.
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: apiserver-lb
+        app.kubernetes.io/instance: apiserver-lb
+    spec:
+      serviceAccountName: apiserver-lb
+      hostNetwork: true
+      dnsPolicy: Default
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: apiserver-lb
+          image: "apiserver-lb:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - run
+            - "--backend=<apiservers>"
+            - --dataplane=auto
+            - --calico-configmap=auto
+            - --health-addr=127.0.0.1:6480
+          # A variable, so that lbctl in the container finds the pins too.
+          env:
+            - name: APISERVER_LB_PIN_DIR
+              value: /host/bpf/apiserver-lb
+          resources:
+            requests:
+              cpu: 25m
+              memory: 32M
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
+            seLinuxOptions:
+              type: spc_t
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 6480, path: /healthz}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 6480, path: /readyz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          # AppArmor denies a container writes under /sys/fs/bpf, and its own /sys/fs/cgroup may not be the host's.
+          volumeMounts:
+            - {name: bpffs, mountPath: /host/bpf}
+            - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
+            - {name: state, mountPath: /var/lib/apiserver-lb}
+      volumes:
+        - name: bpffs
+          hostPath: {path: /sys/fs/bpf, type: DirectoryOrCreate}
+        - name: cgroup
+          hostPath: {path: /sys/fs/cgroup, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/apiserver-lb, type: DirectoryOrCreate}

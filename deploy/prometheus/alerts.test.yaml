@@ -1,0 +1,89 @@
+# Each alert is quiet at first, and fires once its cause has lasted.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_ready{instance="n"}', values: 1 0x20}
+    alert_rule_test:
+      - {alertname: ApiserverLbNotReady, eval_time: 2m}
+      - alertname: ApiserverLbNotReady
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", severity: critical}
+            exp_annotations: {summary: "n has no working path to an apiserver. Run lbctl doctor there."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_backend_state{instance="n",backend="b",state="dead"}', values: 0 1x20}
+      - {series: 'apiserver_lb_backend_state{instance="n",backend="c",state="ready"}', values: 1x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbBackendDown, eval_time: 2m}
+      - alertname: ApiserverLbBackendDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {backend: "b", severity: warning}
+            exp_annotations: {summary: "b is dead or unready for 1 nodes."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_backend_state{instance="n",backend="b",state="ready"}', values: 1 0x20}
+      - {series: 'apiserver_lb_backend_state{instance="n",backend="c",state="ready"}', values: 1x21}
+      - {series: 'apiserver_lb_backend_state{instance="small",backend="c",state="ready"}', values: 1x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbOneBackendLeft, eval_time: 2m}
+      - alertname: ApiserverLbOneBackendLeft
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", severity: warning}
+            exp_annotations: {summary: "n has only one ready apiserver left."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_vip_state{instance="n",vip="v",state="shadowed"}', values: 0 1x20}
+      - {series: 'apiserver_lb_vip_state{instance="cp",vip="v",state="yielded"}', values: 1x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbVipShadowed, eval_time: 2m}
+      - alertname: ApiserverLbVipShadowed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", vip: "v", severity: warning}
+            exp_annotations: {summary: "Another process on n gets the connections to v. lbctl doctor names it."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_failovers_total{instance="n",reason="dead"}', values: 0+1x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbFailingOver, eval_time: 2m}
+      - alertname: ApiserverLbFailingOver
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", severity: warning}
+            exp_annotations: {summary: "n keeps losing apiservers. Look at its network, or raise --dead-after."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_sync_age_seconds{instance="n"}', values: 300+60x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbDiscoveryStale, eval_time: 2m}
+      - alertname: ApiserverLbDiscoveryStale
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", severity: warning}
+            exp_annotations: {summary: "n has not seen the list of apiservers for ten minutes. Check its credentials."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_flows{instance="n"}', values: 10 90x20}
+      - {series: 'apiserver_lb_flows_limit{instance="n"}', values: 100x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbFlowTableFilling, eval_time: 2m}
+      - alertname: ApiserverLbFlowTableFilling
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", severity: warning}
+            exp_annotations: {summary: "The flow table of n is nearly full. lbctl flows shows who holds it."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_floating_vip_held{instance="a",vip="v"}', values: 1 0x20}
+      - {series: 'apiserver_lb_floating_vip_held{instance="b",vip="v"}', values: 0x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbFloatingVipHolders, eval_time: 2m}
+      - alertname: ApiserverLbFloatingVipHolders
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {vip: "v", severity: critical}
+            exp_annotations: {summary: "v has 0 holders."}

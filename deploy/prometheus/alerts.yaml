@@ -1,0 +1,53 @@
+groups:
+  - name: apiserver-lb
+    rules:
+      - alert: ApiserverLbNotReady
+        expr: apiserver_lb_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no working path to an apiserver. Run lbctl doctor there."
+      - alert: ApiserverLbBackendDown
+        expr: sum by (backend) (apiserver_lb_backend_state{state=~"dead|unready"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} is dead or unready for {{ $value }} nodes."
+      - alert: ApiserverLbOneBackendLeft
+        expr: >-
+          sum by (instance) (apiserver_lb_backend_state{state="ready"}) == 1
+          and count by (instance) (apiserver_lb_backend_state{state="ready"}) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has only one ready apiserver left."
+      - alert: ApiserverLbVipShadowed
+        expr: sum by (instance, vip) (apiserver_lb_vip_state{state="shadowed"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Another process on {{ $labels.instance }} gets the connections to {{ $labels.vip }}. lbctl doctor names it."
+      - alert: ApiserverLbFailingOver
+        expr: sum by (instance) (increase(apiserver_lb_failovers_total{reason="dead"}[15m])) > 3
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing apiservers. Look at its network, or raise --dead-after."
+      - alert: ApiserverLbDiscoveryStale
+        expr: apiserver_lb_sync_age_seconds > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not seen the list of apiservers for ten minutes. Check its credentials."
+      - alert: ApiserverLbFlowTableFilling
+        expr: apiserver_lb_flows / apiserver_lb_flows_limit > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The flow table of {{ $labels.instance }} is nearly full. lbctl flows shows who holds it."
+      - alert: ApiserverLbFloatingVipHolders
+        expr: sum by (vip) (apiserver_lb_floating_vip_held) != 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.vip }} has {{ $value }} holders."

@@ -1,0 +1,84 @@
+//! Carrying entries over from the maps of a release with another layout, while its programs still write to them.
+//!
+//! The entries are copied, the programs are swapped, and what changed meanwhile is copied again. The former pins go
+//! last, so an agent that dies on the way leaves the next one the same job.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use tracing::{info, warn};
+
+use super::maps::{pin_name, pinned_maps};
+use crate::{
+    report::Dataplane,
+    sys::{bpf::RawMap, tolerate},
+};
+
+/// The agent writes these afresh before any program reads them.
+const REWRITTEN: [&str; 2] = ["lb_control", "lb_plans"];
+
+struct Transfer {
+    from: RawMap,
+    to: RawMap,
+    copied: BTreeMap<Vec<u8>, Vec<u8>>,
+}
+
+pub struct Migration {
+    former_pins: Vec<PathBuf>,
+    transfers: Vec<Transfer>,
+}
+
+impl Migration {
+    /// None when `dir` holds only this release's layouts.
+    pub fn begin(kind: Dataplane, dir: &Path) -> Result<Option<Self>> {
+        let mut migration = Self { former_pins: Vec::new(), transfers: Vec::new() };
+        for pin in fs::read_dir(dir)?.flatten() {
+            let file = pin.file_name().to_string_lossy().into_owned();
+            let Some((name, _)) = file.rsplit_once("_v").filter(|_| file.starts_with("lb_")) else { continue };
+            let current = pinned_maps(kind).iter().find(|map| map.0 == name).map(|map| pin_name(map.0, map.1));
+            if current.as_ref() == Some(&file) {
+                continue;
+            }
+            migration.former_pins.push(pin.path());
+            if let Some(current) = current.filter(|_| !REWRITTEN.contains(&name)) {
+                info!("carrying the {kind} dataplane's {file} over to {current}");
+                let transfer = Transfer::begin(&pin.path(), &dir.join(current));
+                migration.transfers.extend(transfer.with_context(|| format!("cannot carry {file} over"))?);
+            }
+        }
+        Ok((!migration.former_pins.is_empty()).then_some(migration))
+    }
+
+    /// Call it once the former programs are out of the path.
+    pub fn finish(self) -> Result<()> {
+        for Transfer { from, to, copied } in &self.transfers {
+            let now = from.entries()?;
+            let changed = now.iter().filter(|(key, value)| copied.get(*key) != Some(value));
+            let gone = copied.keys().filter(|key| !now.contains_key(*key));
+            for (key, value) in gone.map(|key| (key, None)).chain(changed.map(|(key, value)| (key, Some(&value[..])))) {
+                tolerate(to.set(key, value, true), &[libc::ENOENT, libc::E2BIG])?;
+            }
+        }
+        Ok(self.former_pins.iter().try_for_each(fs::remove_file)?)
+    }
+}
+
+impl Transfer {
+    fn begin(former: &Path, current: &Path) -> Result<Option<Self>> {
+        let (Some(from), Some(to)) = (RawMap::open(former)?, RawMap::open(current)?) else { return Ok(None) };
+        if from.key_size != to.key_size {
+            warn!("{} has keys that this release cannot read, so its entries are lost", former.display());
+            return Ok(None);
+        }
+        let copied = from.entries()?;
+        // An entry that is there already is newer. A smaller map takes as many as fit.
+        copied
+            .iter()
+            .try_for_each(|(key, value)| tolerate(to.set(key, Some(value), false), &[libc::EEXIST, libc::E2BIG]))?;
+        Ok(Some(Self { from, to, copied }))
+    }
+}

@@ -1,0 +1,129 @@
+//! The node's addresses. Those that we add carry a mark, and only marked ones are ever removed.
+
+use std::{io, net::IpAddr, time::Duration};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressFlags, AddressMessage, AddressScope, CacheInfo},
+};
+
+use super::{
+    netlink::{ask, tell},
+    network::{self, GONE, METRIC, family},
+    tolerate,
+};
+
+const LOOPBACK: u32 = 1;
+
+/// A VIP on an interface, where a process can listen on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VipAddress {
+    pub ip: IpAddr,
+    pub ifindex: u32,
+}
+
+impl VipAddress {
+    pub fn on_loopback(ip: IpAddr) -> Self {
+        Self { ip, ifindex: LOOPBACK }
+    }
+
+    fn message(self) -> AddressMessage {
+        let mut message = AddressMessage::default();
+        (message.header.family, message.header.prefix_len) = family(self.ip);
+        message.header.index = self.ifindex;
+        message.attributes = vec![AddressAttribute::Local(self.ip), AddressAttribute::Address(self.ip)];
+        message
+    }
+
+    /// Adds the address for good, or else adds or renews it for a lifetime after which the kernel removes it.
+    ///
+    /// Host scope and a preferred lifetime of zero keep it from becoming the node's source address, or being taken
+    /// for the node's own by kubelet or a CNI.
+    pub fn put(self, lifetime: Option<Duration>) -> io::Result<()> {
+        let mut message = self.message();
+        message.header.scope = AddressScope::Host;
+        message.attributes.push(AddressAttribute::RoutePriority(METRIC));
+        if self.ip.is_ipv6() || lifetime.is_some() {
+            let mut lifetimes = CacheInfo::default();
+            lifetimes.ifa_valid = lifetime.map_or(u32::MAX, |lifetime| lifetime.as_secs() as u32);
+            message.attributes.push(AddressAttribute::CacheInfo(lifetimes));
+        }
+        if self.ip.is_ipv6() {
+            message.attributes.push(AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute));
+        }
+        let flags = NLM_F_CREATE | if lifetime.is_some() { NLM_F_REPLACE } else { NLM_F_EXCL };
+        tolerate(tell(Message::NewAddress(message), flags), &[libc::EEXIST])
+    }
+
+    pub fn remove(self) -> io::Result<()> {
+        tolerate(tell(Message::DelAddress(self.message()), 0), GONE)
+    }
+
+    /// Removes our addresses, except those to keep, and says how many went.
+    pub fn remove_all(keep: impl Fn(&Self) -> bool) -> io::Result<usize> {
+        let stale: Vec<_> = Self::all()?.into_iter().filter(|address| !keep(address)).collect();
+        stale.iter().try_for_each(|address| address.remove())?;
+        Ok(stale.len())
+    }
+
+    pub fn all() -> io::Result<Vec<Self>> {
+        let ours = addresses()?.into_iter().filter(|(_, message)| is_ours(message));
+        Ok(ours.map(|(ip, message)| Self { ip, ifindex: message.header.index }).collect())
+    }
+}
+
+fn is_ours(message: &AddressMessage) -> bool {
+    message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
+}
+
+/// The interface that holds one of this node's addresses.
+pub fn holder(ip: IpAddr) -> Option<u32> {
+    addresses().ok()?.into_iter().find(|(held, _)| *held == ip).map(|(_, message)| message.header.index)
+}
+
+/// Where this node meets a floating VIP's clients.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lan {
+    pub ifindex: u32,
+    pub name: String,
+    pub mac: [u8; 6],
+    /// The node's own address there.
+    pub source: IpAddr,
+}
+
+/// The Ethernet interface that has a name, or else the one whose subnet fits the VIP most closely.
+pub fn lan(vip: IpAddr, name: Option<&str>) -> Result<Lan, String> {
+    let bits = |ip| match ip {
+        IpAddr::V4(v4) => u128::from(v4.to_bits()) << 96,
+        IpAddr::V6(v6) => v6.to_bits(),
+    };
+    let mut candidates = addresses().map_err(|error| format!("cannot list the node's addresses: {error}"))?;
+    candidates.retain(|(ip, _)| ip.is_ipv4() == vip.is_ipv4() && *ip != vip);
+    let fit = |(ip, message): &(IpAddr, AddressMessage)| {
+        Some(message.header.prefix_len).filter(|&len| (bits(*ip) ^ bits(vip)).leading_zeros() >= len.into())
+    };
+    candidates.sort_by_key(|candidate| std::cmp::Reverse(fit(candidate)));
+    let named = name.map(|name| nix::net::if_::if_nametoindex(name).unwrap_or(0));
+    let wanted = candidates.iter().filter(|c| named.map_or(fit(c).is_some(), |index| index == c.1.header.index));
+    let mut lans = wanted.filter_map(|(source, message)| {
+        let interface = network::interface(message.header.index).ok()?;
+        Some(Lan { ifindex: interface.index, mac: interface.mac?, name: interface.name, source: *source })
+    });
+    lans.next().ok_or_else(|| match name {
+        Some(name) => format!("{name} is not an Ethernet interface with an address of the family of {vip}"),
+        None => format!("{vip} is in the subnet of no Ethernet interface: name one with --interface"),
+    })
+}
+
+fn addresses() -> io::Result<Vec<(IpAddr, AddressMessage)>> {
+    let parse = |reply| {
+        let Message::NewAddress(message) = reply else { return None };
+        let ip = message.attributes.iter().rev().find_map(|attribute| match attribute {
+            AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
+            _ => None,
+        })?;
+        Some((ip, message))
+    };
+    Ok(ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
+}

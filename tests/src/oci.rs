@@ -1,0 +1,61 @@
+//! Archives and container images, made without a container engine. The same files give the same bytes.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+/// A path in the archive, a mode and the contents.
+pub type File = (String, u32, Vec<u8>);
+
+pub fn file(name: &str, mode: u32, from: &Path) -> Result<File> {
+    Ok((name.into(), mode, fs::read(from).with_context(|| format!("cannot read {}", from.display()))?))
+}
+
+pub fn tar(files: &[File]) -> Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for (name, mode, bytes) in files {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::Regular);
+        header.set_mode(*mode);
+        header.set_size(bytes.len() as u64);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(1);
+        archive.append_data(&mut header, name, &bytes[..])?;
+    }
+    Ok(archive.into_inner()?)
+}
+
+/// An OCI archive of one layer, which holds `programs` in `/bin` and runs the first of them.
+pub fn image(name: &str, programs: &[&Path], arguments: &[&str]) -> Result<Vec<u8>> {
+    let mut files = Vec::new();
+    let mut blob = |kind: &str, bytes: Vec<u8>| {
+        let hash = format!("{:x}", Sha256::digest(&bytes));
+        let media_type = format!("application/vnd.oci.image.{kind}");
+        let descriptor = json!({"mediaType": media_type, "digest": format!("sha256:{hash}"), "size": bytes.len()});
+        files.push((format!("blobs/sha256/{hash}"), 0o644, bytes));
+        descriptor
+    };
+    let bytes = |value: Value| value.to_string().into_bytes();
+    let in_bin = |path: &&Path| file(&format!("bin/{}", path.file_name().unwrap_or_default().display()), 0o755, path);
+    let programs = programs.iter().map(in_bin).collect::<Result<Vec<_>>>()?;
+    let layer = blob("layer.v1.tar", tar(&programs)?);
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let config = json!({"architecture": architecture, "os": "linux",
+        "config": {"Env": ["PATH=/bin"], "Entrypoint": [format!("/{}", programs[0].0)], "Cmd": arguments},
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}});
+    let config = blob("config.v1+json", bytes(config));
+    // For `docker load` before version 25.
+    let path =
+        |descriptor: &Value| format!("blobs/{}", descriptor["digest"].as_str().unwrap_or_default().replace(':', "/"));
+    let docker = json!([{"Config": path(&config), "RepoTags": [name], "Layers": [path(&layer)]}]);
+    let manifest = json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json", "config": config, "layers": [layer]});
+    let mut manifest = blob("manifest.v1+json", bytes(manifest));
+    manifest["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
+    files.push(("index.json".into(), 0o644, bytes(json!({"schemaVersion": 2, "manifests": [manifest]}))));
+    files.push(("manifest.json".into(), 0o644, bytes(docker)));
+    files.push(("oci-layout".into(), 0o644, bytes(json!({"imageLayoutVersion": "1.0.0"}))));
+    tar(&files)
+}

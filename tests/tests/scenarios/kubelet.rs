@@ -1,0 +1,212 @@
+//! The shipped image, static pod and chart, under a real kubelet and containerd.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use lb_lab::{Cluster, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, Machine, User, built, eventually, output, require};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::{calico, common::*};
+
+crate::scenarios![
+    kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane,
+    the_chart_installs_updates_without_a_failed_connect_and_uninstalls,
+    the_plain_manifest_cures_calico_with_bpf_denied,
+];
+
+fn booted<'a>(lab: &'a Lab, name: &str, server: &str, denies_bpf: bool) -> Result<Machine<'a>> {
+    let mut machine = Machine::new(lab, lab.node(name)?, server)?;
+    machine.denies_bpf = denies_bpf;
+    machine.start_containerd()?;
+    machine.import(&built(IMAGE)?).map(|()| machine)
+}
+
+fn renewal(cluster: &Cluster, through: usize) -> Result<String> {
+    let mut kubectl = cluster.lab.kubectl(&cluster.lab.switch, cluster.address(through))?;
+    output(kubectl.args(["-n", "kube-node-lease", "get", "lease", "node", "-o", "jsonpath={.spec.renewTime}"]))
+}
+
+fn renews_again(cluster: &Cluster, through: usize) -> Result<()> {
+    let before = eventually("the node's Lease", || renewal(cluster, through))?;
+    eventually("a renewal", || require!(renewal(cluster, through)? != before, "there is none"))
+}
+
+fn kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane(lab: &Lab) -> Result<()> {
+    let mut cluster = Cluster::start(lab, 3, &[])?;
+    let mut machine = booted(lab, "node", "localhost:6443", false)?;
+    let mut manifest = machine.command(built("apiserver-lb")?);
+    manifest.args([
+        "manifest",
+        "static-pod",
+        "--kubeconfig=/etc/kubernetes/kubelet.conf",
+        "--pin-dir=/sys/fs/bpf/apiserver-lb",
+    ]);
+    manifest
+        .arg("--cgroup")
+        .arg(&machine.cgroup)
+        .args(cluster.addresses().iter().map(|seed| format!("--backend={seed}")));
+    machine.write("/etc/kubernetes/manifests/apiserver-lb.yaml", output(&mut manifest)?)?;
+    machine.start_kubelet()?;
+    same(&machine.wait_vip("socket", "serving")?["warnings"], &json!([]))?;
+    eventually("its mirror pod to be ready", || {
+        has(&cluster.kubectl("-n kube-system get pod apiserver-lb-node")?, "1/1")
+    })?;
+
+    // Every backend that kubelet uses dies, but one must be left.
+    let used = eventually("kubelet's connections", || {
+        let flows = machine.lbctl("flows")?;
+        let backends = rows(&flows["flows"]).iter().filter_map(|flow| flow["backend"].as_str()?.parse().ok());
+        Some(backends.collect::<BTreeSet<SocketAddr>>())
+            .filter(|used| (1..3).contains(&used.len()))
+            .context(flows.to_string())
+    })?;
+    let (victims, survivors): (Vec<_>, Vec<_>) = (0..3).partition(|&index| used.contains(&cluster.address(index)));
+    renews_again(&cluster, survivors[0])?;
+    let died = Instant::now();
+    let mut faults =
+        victims.iter().map(|&index| lab.silence(&cluster.servers[index].host)).collect::<Result<Vec<_>>>()?;
+    renews_again(&cluster, survivors[0])?;
+    // This is the limit after which the node would be marked NotReady.
+    ensure!(died.elapsed() < Duration::from_secs(40), "the Lease was renewed only after {:?}", died.elapsed());
+    has(&machine.sh("cat /var/log/pods/*apiserver-lb*/*/0.log")?, "connections, as it is dead")?;
+    same(fs::read_to_string(lab.dir.join("kubelet-node.log"))?.contains("Failed to update lease"), false)?;
+
+    faults.truncate(1);
+    let reboot = |machine: &mut Machine, cluster: &Cluster, through| {
+        machine.reboot()?;
+        ensure!(lab.connect(&machine.host, LOOPBACK_VIP).is_err(), "the VIP outlived the reboot");
+        machine.start_kubelet()?;
+        machine.wait_vip("socket", "serving")?;
+        renews_again(cluster, through)
+    };
+    reboot(&mut machine, &cluster, survivors[0])?;
+
+    for index in 3..6 {
+        cluster.add(&[])?;
+        cluster.launch(index)?;
+    }
+    eventually("the new machines to be cached", || {
+        let cache = fs::read_to_string(machine.path("/var/lib/apiserver-lb/cache.json"))?;
+        (3..6).try_for_each(|index| has(&cache, &cluster.address(index).to_string()))
+    })?;
+    (0..3).try_for_each(|index| cluster.servers[index].stop(Signal::SIGKILL))?;
+    reboot(&mut machine, &cluster, 3)
+}
+
+fn helm(cluster: &Cluster, arguments: &str) -> Result<String> {
+    let mut helm = cluster.lab.switch.command("helm");
+    helm.env("HOME", &cluster.lab.dir)
+        .arg("--kubeconfig")
+        .arg(cluster.lab.kubeconfig(User::Admin, cluster.address(0))?);
+    output(helm.current_dir(source("deploy")).arg("--namespace=kube-system").args(arguments.split(' ')))
+}
+
+fn rolled_out(cluster: &Cluster, name: &str) -> Result<()> {
+    eventually("the DaemonSet to be ready", || {
+        cluster.kubectl(&format!("-n kube-system rollout status daemonset/{name} --timeout=5s"))?;
+        same(cluster.kubectl(&format!("-n kube-system get daemonset/{name} -o jsonpath={{.status.numberReady}}"))?, "1")
+    })
+}
+
+fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab) -> Result<()> {
+    let mut cluster = Cluster::prepare(lab, 1, &[])?;
+    cluster.use_stock_certificate(0)?;
+    cluster.restart(0)?;
+    let _controllers = cluster.controllers()?;
+    let mut machine = booted(lab, "node", &cluster.address(0).to_string(), false)?;
+    let before = settled_snapshot(&machine.host)?;
+    machine.start_kubelet()?;
+
+    let values = format!(
+        "apiserver-lb ./chart --set host.cgroup={} --set vips={{127.0.0.1:6443,198.51.100.1:6443}}",
+        machine.cgroup.display()
+    );
+    let notes = helm(&cluster, &format!("install {values}"))?;
+    ["starts from 192.0.2.11:6443", "apiServer.certSANs", "After a reboot"]
+        .iter()
+        .try_for_each(|part| has(&notes, part))?;
+    rolled_out(&cluster, "apiserver-lb")?;
+    eventually("it to use its own rights", || {
+        let status = machine.wait_vip("socket", "serving")?;
+        has(&status["warnings"].to_string(), "add 127.0.0.1 to apiServer.certSANs")?;
+        same(
+            [&status["agent"]["discovery"], &status["agent"]["calico"]],
+            [&json!("watch-endpointslices"), &json!("Calico is not installed")],
+        )
+    })?;
+
+    let mut held = lab.connect(&machine.host, LOOPBACK_VIP)?;
+    held.check()?;
+    let loads = [LOOPBACK_VIP, lb_lab::PACKET_VIP].map(|vip| Load::requests(lab, &machine.host, vip, 20));
+    helm(&cluster, &format!("upgrade {values} --set nodeSelector.kubernetes\\.io/hostname=node"))?;
+    rolled_out(&cluster, "apiserver-lb")?;
+    same(&machine.wait_vip("socket", "serving")?["agent"]["calico"], &json!(null))?;
+    same(cluster.kubectl("get roles,clusterroles --all-namespaces")?.contains("apiserver-lb-calico"), false)?;
+
+    cluster.kubectl("label node node node-role.kubernetes.io/control-plane=")?;
+    helm(&cluster, &format!("upgrade {values} --set floatingVip.address={FLOATING_VIP}"))?;
+    rolled_out(&cluster, "apiserver-lb-control-plane")?;
+    eventually("the Lease", || {
+        has(&cluster.kubectl("-n kube-system get lease apiserver-lb-floating-vip")?, "node_02:")
+    })?;
+    lab.connect(&lab.node("client")?, FLOATING_VIP)?.check()?;
+    held.check()?;
+    loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())?;
+
+    helm(&cluster, "uninstall apiserver-lb")?;
+    eventually("the agent to stop", || same(&machine.lbctl("status")?["agent"], &json!(null)))?;
+    held.check()?;
+    apply_file(&cluster, "deploy/cleanup.yaml", &[("NODE_NAME", "node")])?;
+    eventually("the one-shot to end", || {
+        has(&cluster.kubectl("-n kube-system get pod apiserver-lb-cleanup-node")?, "Completed")
+    })?;
+    same(machine.host.snapshot()?, before)?;
+    same(
+        machine
+            .sh(&format!(
+                "ls /sys/fs/bpf /var/lib | grep apiserver-lb || bpftool cgroup show {}",
+                machine.cgroup.display()
+            ))?
+            .trim(),
+        "",
+    )
+}
+
+fn apply_file(cluster: &Cluster, path: &str, replacements: &[(&str, &str)]) -> Result<()> {
+    let (mut text, copy) = (fs::read_to_string(source(path))?, cluster.lab.dir.join("applied.yaml"));
+    for (from, to) in replacements {
+        has(&text, from)?;
+        text = text.replace(from, to);
+    }
+    fs::write(&copy, text)?;
+    cluster.kubectl(&format!("apply -f {}", copy.display())).map(drop)
+}
+
+fn the_plain_manifest_cures_calico_with_bpf_denied(lab: &Lab) -> Result<()> {
+    let cluster = Cluster::start(lab, 1, &[])?;
+    let _controllers = cluster.controllers()?;
+    let mut machine = booted(lab, "node", &cluster.address(0).to_string(), true)?;
+    machine.start_kubelet()?;
+    calico::install_calico(&cluster)?;
+    calico::set_map(&cluster, &json!({}))?;
+    has(&error_of(calico::installer(&cluster, &machine.host))?, lb_lab::SERVICE_IP)?;
+
+    let cgroup = format!("{{path: {},", machine.cgroup.display());
+    let confined =
+        [("{path: /sys/fs/cgroup,", cgroup.as_str()), ("- run\n", "- run\n            - --cgroup=/host/cgroup\n")];
+    apply_file(&cluster, "deploy/apiserver-lb.yaml", &[&[("<apiservers>", "192.0.2.11")], &confined[..]].concat())?;
+    rolled_out(&cluster, "apiserver-lb")?;
+    has(&machine.wait_vip("proxy", "serving")?["vips"].to_string(), "map creation failed with EACCES")?;
+    eventually("Calico's installer to succeed", || calico::installer(&cluster, &machine.host))?;
+    eventually("the Event", || {
+        has(&cluster.kubectl("-n kube-system get events")?, "rollout restart daemonset/calico-node")
+    })?;
+    machine.lbctl("calico restore --kubeconfig=/etc/kubernetes/admin.conf")?;
+    same(calico::map(&cluster)?, json!(null))
+}

@@ -1,0 +1,154 @@
+//! The Ansible role, run against machines with real kubelets. The tests lay out what kubespray would have left there.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use lb_lab::{Cluster, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, Machine, built, eventually, output};
+use serde_json::{Value, json};
+
+use crate::{calico, common::*};
+
+crate::scenarios![
+    a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone,
+    a_fresh_install_cures_calico_with_bpf_denied_and_a_worker_is_promoted,
+];
+
+const NGINX: &str = "/etc/kubernetes/manifests/nginx-proxy.yml";
+
+/// Runs a playbook, with the first `control_planes` machines as the control plane.
+fn play(lab: &Lab, playbook: &str, machines: &[Machine], control_planes: usize, variables: &Value) -> Result<String> {
+    let group = |machines: &[Machine]| {
+        let host = |machine: &Machine| {
+            let confined =
+                [format!("--cgroup={}", machine.cgroup.display()), "--pin-dir=/sys/fs/bpf/apiserver-lb".into()];
+            let variables = json!({"ip": machine.host.v4, "ansible_python_interpreter": machine.script("python"), "apiserver_lb_extra_args": confined});
+            (machine.host.name.clone(), variables)
+        };
+        json!({"hosts": machines.iter().map(host).collect::<serde_json::Map<_, _>>()})
+    };
+    let mut all = json!({"ansible_connection": "local", "ansible_become": false, "loadbalancer_apiserver_type": "apiserver-lb",
+        "apiserver_lb_tarball": built(TARBALL)?, "apiserver_lb_image_archive": built(IMAGE)?});
+    variables.as_object().into_iter().flatten().for_each(|(name, value)| all[name] = value.clone());
+    let (control_plane, workers) = machines.split_at(control_planes);
+    let inventory = json!({"all": {"vars": all, "children": {"kube_control_plane": group(control_plane), "kube_node": group(workers)}}});
+    let (file, home) = (lab.dir.join("inventory.json"), lab.dir.join("ansible"));
+    fs::write(&file, inventory.to_string())?;
+    let mut ansible = lab.switch.command("ansible-playbook");
+    ansible
+        .env("ANSIBLE_HOME", &home)
+        .env("ANSIBLE_REMOTE_TMP", home.join("remote"))
+        .env("ANSIBLE_PIPELINING", "1")
+        .env("LC_ALL", "C.UTF-8");
+    output(ansible.arg("-i").arg(file).arg(source("deploy/ansible").join(playbook)))
+}
+
+fn control_plane<'a>(cluster: &Cluster<'a>) -> Result<Machine<'a>> {
+    let machine = Machine::new(cluster.lab, cluster.servers[0].host.clone(), "127.0.0.1:6443")?;
+    machine.sh("ln -sf \"$(command -v kubectl)\" /run/kubectl; mv /run/kubectl /usr/local/bin/")?;
+    Ok(machine)
+}
+
+/// The host's own nginx as a static pod, since the lab has no image of it.
+fn install_nginx(machine: &Machine) -> Result<()> {
+    let config =
+        "load_module /usr/lib/nginx/modules/ngx_stream_module.so; daemon off; user root root; pid /nginx.pid; events {}
+        stream { server { listen 127.0.0.1:6443; proxy_pass 192.0.2.11:6443; } }";
+    machine.write("/etc/nginx-proxy.conf", config)?;
+    let paths = ["/usr", "/lib", "/lib64", "/etc/passwd", "/etc/group", "/etc/nginx-proxy.conf"];
+    let paths = paths.into_iter().filter(|path| machine.path(path).exists()).enumerate();
+    let (mounts, volumes): (Vec<_>, Vec<_>) = paths
+        .map(|(n, path)| {
+            (
+                json!({"name": format!("v{n}"), "mountPath": path, "readOnly": true}),
+                json!({"name": format!("v{n}"), "hostPath": {"path": path}}),
+            )
+        })
+        .unzip();
+    let command = ["/usr/sbin/nginx", "-e", "stderr", "-c", "/etc/nginx-proxy.conf"];
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "nginx-proxy", "namespace": "kube-system"},
+        "spec": {"hostNetwork": true, "volumes": volumes, "containers": [{"name": "nginx", "image": "busybox:lab", "command": command, "volumeMounts": mounts}]}});
+    machine.write(NGINX, pod.to_string())
+}
+
+fn is_on_nginx_alone(worker: &Machine) -> Result<()> {
+    has(&worker.sh("ss -Hltnp sport 6443")?, "nginx")?;
+    same(worker.sh("ls /etc/kubernetes/manifests")?, "nginx-proxy.yml\n")?;
+    same(worker.sh(&format!("bpftool cgroup show {}", worker.cgroup.display()))?.trim(), "")
+}
+
+fn a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone(lab: &Lab) -> Result<()> {
+    let cluster = Cluster::start(lab, 1, &[])?;
+    let mut machines = [control_plane(&cluster)?, Machine::new(lab, lab.node("worker")?, "localhost:6443")?];
+    install_nginx(&machines[1])?;
+    // It names no pod that kubelet could run, so only its coming and going shows.
+    machines[0].write("/etc/kubernetes/manifests/kube-vip.yml", "")?;
+    machines.iter_mut().try_for_each(|machine| machine.start_containerd().and_then(|()| machine.start_kubelet()))?;
+    let worker = &machines[1];
+    eventually("the worker to register through nginx", || cluster.kubectl("get node worker"))?;
+    let load = Load::connects(&worker.host, LOOPBACK_VIP, 20)?;
+
+    let refused = play(lab, "install.yml", &machines, 1, &json!({"loadbalancer_apiserver_type": "nginx"}));
+    has(&error_of(refused)?, "Set loadbalancer_apiserver_type: apiserver-lb")?;
+    // The last check fails, when nginx is already gone.
+    let failure = error_of(play(lab, "install.yml", &machines, 1, &json!({"kube_cert_dir": "/nowhere"})))?;
+    has(&failure, "as it was before, because a check failed. Call the API as kubelet does")?;
+    is_on_nginx_alone(worker)?;
+    same(
+        machines[0].sh("ls /etc/kubernetes/manifests").context("the rollout went on after the canary")?,
+        "kube-vip.yml\n",
+    )?;
+
+    let variables = json!({"kube_vip_address": FLOATING_VIP.ip(), "kube_vip_lb_enable": true, "kube_vip_lb_fwdmethod": "masquerade"});
+    play(lab, "install.yml", &machines, 1, &variables)?;
+    worker.wait_vip("socket", "serving")?;
+    same(machines[0].sh("ls /etc/kubernetes/manifests")?, "apiserver-lb.yml\n")?;
+    has(&machines[0].sh("/usr/local/bin/lbctl status")?, "192.0.2.250:6443  packet")?;
+    kubectl_works(lab, &worker.host, FLOATING_VIP)?;
+
+    play(lab, "uninstall.yml", &machines, 1, &variables)?;
+    is_on_nginx_alone(worker)?;
+    same(machines[0].sh("ls /etc/kubernetes/manifests")?, "kube-vip.yml\n")?;
+    for machine in &machines {
+        same(machine.sh("ls /usr/local/bin /etc/kubernetes /var/lib | grep -e lbctl -e apiserver-lb || true")?, "")?;
+    }
+    // nginx resets what waits in its queue when it stops.
+    let tally = load.finish();
+    lb_lab::require!(tally.refused == 0 && tally.failed.iter().all(|error| error.contains("reset")), "{tally:?}")
+}
+
+fn a_fresh_install_cures_calico_with_bpf_denied_and_a_worker_is_promoted(lab: &Lab) -> Result<()> {
+    let mut cluster = Cluster::prepare(lab, 1, &[])?;
+    let mut machines = [control_plane(&cluster)?, Machine::new(lab, lab.node("worker")?, "localhost:8443")?];
+    let variables = json!({"loadbalancer_apiserver_port": 8443, "apiserver_lb_image_archive": ""});
+    // Before kubespray: no runtime, no kubelet, no cluster and no credentials.
+    machines
+        .iter()
+        .try_for_each(|machine| machine.sh("mkdir /run/later; mv /etc/kubernetes/*.conf /run/later").map(drop))?;
+    play(lab, "install.yml", &machines, 1, &variables)?;
+
+    cluster.restart(0)?;
+    machines.iter().try_for_each(|machine| machine.sh("mv /run/later/* /etc/kubernetes").map(drop))?;
+    let worker = &mut machines[1];
+    worker.denies_bpf = true;
+    worker.start_containerd()?;
+    worker.import(&built(IMAGE)?)?;
+    worker.start_kubelet()?;
+    eventually("the worker to register", || cluster.kubectl("get node worker"))?;
+    calico::install_calico(&cluster)?;
+    calico::set_map(&cluster, &json!({}))?;
+    let worker = &machines[1];
+    ensure!(calico::installer(&cluster, &worker.host).is_err(), "Calico works with an empty map");
+    play(lab, "install.yml", &machines, 1, &variables)?;
+    worker.wait_vip("proxy", "serving")?;
+    calico::installer(&cluster, &worker.host)?;
+    has(&cluster.kubectl("-n kube-system get daemonset calico-node -o yaml")?, "restartedAt")?;
+    has(&error_of(play(lab, "uninstall.yml", &machines, 1, &variables))?, "no former proxy to go back to")?;
+
+    play(lab, "install.yml", &machines, 2, &variables)?;
+    let promoted = cluster.add_on(worker.host.clone(), &[])?;
+    cluster.restart(promoted)?;
+    same(lab.connect(&worker.host, LOOPBACK_VIP)?.backend, worker.host.number)?;
+    cluster.servers[promoted].stop(nix::sys::signal::Signal::SIGTERM)?;
+    play(lab, "install.yml", &machines, 1, &variables)?;
+    same(lab.connect(&worker.host, LOOPBACK_VIP)?.backend, 11)
+}

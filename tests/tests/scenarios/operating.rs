@@ -1,0 +1,167 @@
+//! The health port, the log, `lbctl watch`, the systemd unit, and the limits that abuse meets.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    os::unix::{fs::PermissionsExt, net::UnixStream, process::CommandExt},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use lb_lab::{Dataplane, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, PACKET_VIP, Restriction, built, eventually, output};
+use serde_json::Value;
+
+use crate::common::*;
+
+crate::scenarios![
+    a_minute_of_the_soak,
+    metrics_logs_and_watch_follow_an_outage,
+    a_busy_or_besieged_health_port_stops_nothing,
+    an_endless_reply_to_a_probe_meets_its_limit,
+    the_control_socket_is_roots_alone_and_survives_rubbish,
+    the_systemd_unit_is_valid_and_its_command_works_with_its_capabilities,
+];
+
+fn a_minute_of_the_soak(lab: &Lab) -> Result<()> {
+    lb_lab::soak::run(lab, Duration::from_secs(60), 1)
+}
+
+fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
+    let (server, node) = stand_in(lab)?;
+    let backend = server.host.address();
+    let agent =
+        lab.agent(&node, &[LOOPBACK_VIP, PACKET_VIP], &[backend])?.flag(&format!("--floating-vip={FLOATING_VIP}"));
+    let agent = agent.flag("--log-format=json").started()?;
+    let watch = lab.spawn("watch", &mut agent.lbctl_command("watch")?)?;
+    watch.wait_for_log("held")?;
+    let _held = agent.connect()?;
+    eventually("one connection", || same(agent.metric("backend_connections")?, 1.0))?;
+
+    let metrics = agent.http("/metrics")?.1;
+    fs::write(lab.dir.join("metrics"), &metrics)?;
+    node.sh(&format!("promtool check metrics < {}/metrics", lab.dir.display()))?;
+    let (alerts, docs) = (
+        fs::read_to_string(source("deploy/prometheus/alerts.yaml"))?,
+        fs::read_to_string(source("docs/operations.md"))?,
+    );
+    let words = alerts.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    // It has no credentials, and so nothing to sync with.
+    words
+        .filter(|word| word.starts_with("apiserver_lb_") && !word.contains("sync"))
+        .try_for_each(|name| has(&metrics, name))?;
+    let mut families = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE apiserver_lb_")?.split(' ').next());
+    families.try_for_each(|name| has(&docs, &format!("`{name}`")))?;
+
+    let quiet = agent.log();
+    std::thread::sleep(Duration::from_secs(10));
+    same(agent.log(), quiet)?;
+    let _fault = lab.silence(&server.host)?;
+    watch.wait_for_log("dead")?;
+    same((agent.http("/healthz")?.0, agent.http("/readyz")?.0), (200, 503))?;
+    let lines = agent.log().lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+    same(lines.iter().filter(|line| line["message"] == format!("backend {backend}: dead")).count(), 1)?;
+    ensure!(!watch.log().contains('\x1b'), "there is colour in a file");
+    has(
+        &node.sh(&format!(
+            "TERM=xterm script -qc '{} --state-dir {} backends' /dev/null",
+            built("lbctl")?.display(),
+            agent.state_dir.display()
+        ))?,
+        "\x1b[31mdead",
+    )?;
+    node.sh(&format!("{} completions bash | bash -n", built("lbctl")?.display()))?;
+    has(&agent.lbctl("--help")?, "Examples:")
+}
+
+fn a_busy_or_besieged_health_port_stops_nothing(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 1)?;
+    let mut agent = lab.agent_on(Dataplane::Proxy, &addresses(&servers))?;
+    let squatter = agent.host.enter(|| Ok(TcpListener::bind("127.0.0.1:6480")?))?;
+    agent.launch()?;
+    agent.wait_vip("proxy", "serving")?;
+    has(&agent.log(), "cannot serve /healthz on 127.0.0.1:6480")?;
+    let load = Load::requests(lab, &agent.host, LOOPBACK_VIP, 20)?;
+    drop(squatter);
+    agent.wait_ready()?;
+
+    let dawdle = |_| {
+        let mut stream = TcpStream::connect("127.0.0.1:6480")?;
+        stream.set_read_timeout(Some(lb_lab::DEADLINE))?;
+        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost:").map(|()| stream)
+    };
+    let slow = agent.host.enter(|| Ok((0..500).map(dawdle).collect::<Result<Vec<_>, _>>()?))?;
+    same(agent.http("/healthz")?.0, 200)?;
+    ensure!(agent.process()?.usage()?.descriptors < 150, "it keeps every slow client");
+    for mut stream in slow {
+        let end = stream.read(&mut [0]).map_err(|error| error.kind());
+        ensure!(matches!(end, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "a slow client met {end:?}");
+    }
+    load.finish().ensure_flawless()
+}
+
+fn an_endless_reply_to_a_probe_meets_its_limit(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 2)?;
+    let agent = nodes_of(lab, &addresses(&servers), &[Dataplane::Socket], Ok)?.remove(0);
+    servers[0].reply_without_end();
+    agent.wait_state(servers[0].host.address(), "unready")?;
+    has(&agent.lbctl("backends")?, "longer than the limit of 64 KiB")?;
+    same(used(&agent)?, [12])
+}
+
+fn the_control_socket_is_roots_alone_and_survives_rubbish(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 1)?;
+    let mut agent = nodes_of(lab, &addresses(&servers), &[Dataplane::Socket], Ok)?.remove(0);
+    let socket = agent.state_dir.join("control.sock");
+    let ask = |request: &[u8]| {
+        let (mut stream, mut answer) = (UnixStream::connect(&socket)?, Vec::new());
+        // The agent may answer and close before it has read everything.
+        stream.write_all(request).and_then(|()| stream.shutdown(Shutdown::Write)).ok();
+        stream.read_to_end(&mut answer).ok();
+        anyhow::Ok(String::from_utf8(answer)?)
+    };
+    has(&ask(&[b'['; 100_000])?, "longer than the limit of 4096 bytes")?;
+    has(&ask(&[b'['; 4000])?, "does not understand")?;
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..2000 {
+        let mut request = br#"{"drain":{"backend":"192.0.2.11:6443","drain":false}}"#.to_vec();
+        for _ in 0..rng.usize(1..4) {
+            let at = rng.usize(..request.len());
+            request[at] = if rng.bool() { rng.u8(..) } else { request[rng.usize(..request.len())] };
+        }
+        let answer: Value = serde_json::from_str(&ask(&request)?)?;
+        ensure!(answer.get("Ok").or(answer.get("Err")).is_some(), "{answer}");
+    }
+    agent.wait_ready()?;
+
+    // First the files' modes keep another user out, and without them the agent does.
+    fs::copy(built("lbctl")?, lab.dir.join("lbctl"))?;
+    for path in [&agent.state_dir, &socket, &socket] {
+        let mut lbctl = std::process::Command::new(lab.dir.join("lbctl"));
+        lbctl.uid(65534).arg("--state-dir").arg(&agent.state_dir).args(["drain", "192.0.2.11"]);
+        has(&error_of(output(&mut lbctl))?, "only root may use the control socket")?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o777))?;
+    }
+    agent.wait_state(servers[0].host.address(), "ready")
+}
+
+/// The lab has no systemd to run it under, so its sandbox is only checked for its syntax.
+fn the_systemd_unit_is_valid_and_its_command_works_with_its_capabilities(lab: &Lab) -> Result<()> {
+    let (server, node) = stand_in(lab)?;
+    let mut agent = lab.agent(&node, &[], &[])?;
+    let mut manifest = node.command(built("apiserver-lb")?);
+    let unit = output(
+        manifest.args(["manifest", "systemd", "--vip=198.51.100.1:6443", "--backend"]).arg(server.host.v4.to_string()),
+    )?;
+    let file = lab.dir.join("apiserver-lb.service");
+    fs::write(&file, &unit)?;
+    same(node.sh(&format!("systemd-analyze verify {} 2>&1", file.display()))?, "")?;
+    has(&unit, "\nCapabilityBoundingSet=CAP_BPF CAP_NET_ADMIN CAP_NET_RAW CAP_PERFMON\n")?;
+    let start = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap_or_default();
+    agent.flags = start.split(' ').skip(2).map(Into::into).collect();
+    agent
+        .restricted(Restriction::Capabilities(&["bpf", "net_admin", "net_raw", "perfmon"]))
+        .started()?
+        .wait_vip("packet", "serving")
+        .map(drop)
+}

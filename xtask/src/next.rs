@@ -1,0 +1,49 @@
+//! A next release for the tests to upgrade to: this one, with one more field in each flow record.
+//!
+//! It is installed as a user would install it, by `cargo install --git` with no LLVM in reach.
+
+use std::{fs, path::Path};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    ebpf,
+    shell::{cargo, command, root, run, search_path},
+};
+
+const CHANGES: [(&str, &str, &str); 6] = [
+    ("lb-common/src/flow.rs", "pub receive_base: u32,", "pub receive_base: u32, pub added: u32,"),
+    ("lb-common/src/flow.rs", "pub seen_at: u64,", "pub seen_at: u64, pub added: u64,"),
+    ("lb-common/src/lib.rs", "SocketFlow = 72", "SocketFlow = 76"),
+    ("lb-common/src/lib.rs", "PacketFlow = 72", "PacketFlow = 80"),
+    ("lb-ebpf/src/bin/packet/flows.rs", "seen_at: 0,", "seen_at: 0, added: 1,"),
+    ("lb-userspace/src/dataplane/ebpf/maps.rs", "(\"lb_flows\", 1)", "(\"lb_flows\", 2)"),
+];
+
+const COPY: &str = r#"
+    rm -rf "$1"; mkdir -p "$1/source" "$1/no-llvm" "$1/cargo"
+    cp -r Cargo.* lb-* tests xtask "$1/source"
+    for tool in bpf-linker clang llc llvm-config llvm-objcopy; do ln -s /bin/false "$1/no-llvm/$tool"; done
+    # A cargo home of its own keeps the clone out of the user's, and borrows what that has downloaded.
+    for name in registry config config.toml; do
+        [ ! -e "${CARGO_HOME:-$HOME/.cargo}/$name" ] || ln -s "${CARGO_HOME:-$HOME/.cargo}/$name" "$1/cargo/"
+    done"#;
+const COMMIT: &str = "git init -q; git add .; git -c user.name=next -c user.email=next@example.com commit -qm next";
+
+pub fn install(bin_dir: &Path) -> Result<()> {
+    let (dir, source) = (root().join("target/next"), root().join("target/next/source"));
+    run(command("sh").args(["-ec", COPY, "sh"]).arg(&dir))?;
+    for (file, from, to) in CHANGES {
+        let text = fs::read_to_string(source.join(file))?;
+        ensure!(text.contains(from), "{file} no longer has `{from}`: bring {} up to date", file!());
+        fs::write(source.join(file), text.replace(from, to))?;
+    }
+    ebpf::compile(&source)?;
+    run(command("sh").current_dir(&source).args(["-ec", COMMIT]))?;
+    let mut install = cargo();
+    install.env("PATH", format!("{}/no-llvm:{}", dir.display(), search_path())).env("CARGO_HOME", dir.join("cargo"));
+    install
+        .args(["install", "--quiet", "--debug", "--locked", "--force", "lb-userspace", "--git"])
+        .arg(format!("file://{}", source.display()));
+    run(install.arg("--root").arg(bin_dir.join("next")).arg("--target-dir").arg(root().join("target/next-build")))
+}

@@ -1,0 +1,106 @@
+//! `cargo xtask vm`: the dataplane and reset scenarios on Debian's kernels, under emulation.
+//!
+//! The machine has no disk and no network. Its initramfs holds this machine's own tools, the product and the scenarios.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use lb_lab::output;
+
+use crate::shell::{cargo, command, run, tools};
+
+pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
+/// These must pass without conntrack or IPVS ever being loaded.
+const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup neighbours::what_is_deleted \
+    fallback::four_capabilities proxy::bytes upgrades::new_programs floating::it_moves";
+/// These need conntrack for the lab's own masquerading.
+const WITH_CONNTRACK: &str = "resets::every_kind translation::large_transfers";
+
+const FETCH: &str = r#"
+    package=$(apt-cache search --names-only "^linux-image-$2\.[0-9].*[0-9]-cloud-amd64-unsigned$" | cut -d' ' -f1 | sort -V | tail -n 1)
+    [ -n "$package" ] || { echo "apt knows no cloud kernel $2; this needs Debian 12's sources" >&2; exit 1; }
+    echo "Unpacking $package into $1"
+    rm -rf "$1.partial"; mkdir -p "$1.partial"; cd "$1.partial"
+    apt-get -qq download "$package" 2> /dev/null
+    dpkg-deb -x ./*.deb .
+    rm ./*.deb; mv "$1.partial" "$1""#;
+
+/// Its arguments are the root to fill, the kernel, the product's directory and the scenarios.
+const ASSEMBLE: &str = r#"
+    cd "$1"; mkdir -p bin sbin tools proc sys dev tmp lb/next/bin
+    cp /bin/busybox bin/; for name in $(busybox --list); do [ -e "bin/$name" ] || ln -s busybox "bin/$name"; done
+    ln -s ../bin/busybox sbin/modprobe
+    for tool in ip tc ss nft bpftool ethtool setpriv unshare pgrep pkill; do cp "$(command -v $tool)" tools/; done
+    cp /bin/dash tools/sh
+    cp "$3/apiserver-lb" "$3/lbctl" lb/; cp "$3"/next/bin/* lb/next/bin/; cp "$4" lb/scenarios
+    strip lb/scenarios lb/next/bin/*
+    ldd tools/* lb/scenarios lb/next/bin/* | grep -o '/[^ ]*\.so[^ ]*' | sort -u | xargs cp --parents -t .
+    modules=$(echo "$2"/lib/modules/* "$2"/usr/lib/modules/* | tr ' ' '\n' | grep -v '\*'); to=lib/modules/${modules##*/}
+    mkdir -p "$to"
+    (cd "$modules"; find . -name '*.ko*' | grep -E 'kernel/(lib|crypto|net/(sched|bridge|llc|802|netfilter|ipv[46]))/|veth|crc32c') |
+        while read -r module; do cp "$modules/$module" "$to/"; done
+    find "$to" -name '*.xz' -exec busybox unxz {} ';'
+    busybox depmod -b . "${modules##*/}"
+    chmod +x init; find . | busybox cpio -o -H newc > ../initramfs 2> /dev/null"#;
+
+const PASSED: &str = "every scenario passed";
+
+fn init() -> String {
+    format!(
+        r#"#!/bin/sh
+export PATH=/tools:/bin:/sbin LB_BIN_DIR=/lb
+mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
+uname -r
+scenarios() {{ for name in "$@"; do /lb/scenarios --color=never --test-threads=1 "$name" > /tmp/out 2>&1; grep . /tmp/out; grep -q 'result: ok. [1-9]' /tmp/out || return; done; }}
+scenarios {WITHOUT_CONNTRACK} && ! grep -E 'conntrack|ip_vs' /proc/modules && scenarios {WITH_CONNTRACK} && echo {PASSED}
+poweroff -f
+"#
+    )
+}
+
+fn scenarios() -> Result<PathBuf> {
+    let built =
+        output(cargo().args("test --locked --workspace --test scenarios --no-run --message-format=json".split(' ')))?;
+    let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let mut ours = messages.filter(|message| message["target"]["name"] == "scenarios");
+    ours.find_map(|message| message["executable"].as_str().map(Into::into)).context("cargo built no scenarios")
+}
+
+pub fn test(version: &str, bin_dir: &Path) -> Result<()> {
+    ensure!(cfg!(target_arch = "x86_64"), "the virtual machine runs this machine's programs, which must be x86_64");
+    let (kernel, dir) = (tools().join(format!("linux-{version}")), tempfile::tempdir()?);
+    if !kernel.exists() {
+        run(command("sh").args(["-ec", FETCH, "sh"]).arg(&kernel).arg(version))?;
+    }
+    let root = dir.path().join("root");
+    fs::create_dir(&root)?;
+    fs::write(root.join("init"), init())?;
+    run(command("sh").args(["-ec", ASSEMBLE, "sh"]).args([&root, &kernel, bin_dir, &scenarios()?]))?;
+    let files = fs::read_dir(kernel.join("boot"))?.flatten().map(|file| file.path());
+    let image = files.max().context("the package has no kernel")?;
+
+    let mut qemu = command("timeout");
+    qemu.args("1200 qemu-system-x86_64 -accel tcg -smp 2 -m 2G -nic none -nographic -no-reboot -kernel".split(' '))
+        .arg(image);
+    qemu.arg("-initrd")
+        .arg(dir.path().join("initramfs"))
+        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]);
+    let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let mut passed = false;
+    for line in BufReader::new(qemu.stdout.take().context("qemu has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        passed |= line == PASSED;
+        // The firmware's lines would clear the terminal.
+        if !line.contains('\x1b') && !line.is_empty() {
+            println!("[Linux {version}] {line}");
+        }
+    }
+    ensure!(qemu.wait()?.success() && passed, "the scenarios failed on Linux {version}");
+    Ok(())
+}
