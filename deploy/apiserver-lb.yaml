@@ -117,14 +117,14 @@ spec:
         - operator: Exists
       containers:
         - name: apiserver-lb
-          image: "apiserver-lb:0.1.0"
+          image: "localhost/apiserver-lb:0.1.0"
           imagePullPolicy: IfNotPresent
           args:
             - run
             - "--backend=<apiservers>"
             - --dataplane=auto
             - --calico-configmap=auto
-            - --health-addr=127.0.0.1:6480
+            - "--health-addr=127.0.0.1:6480"
           # A variable, so that lbctl in the container finds the pins too.
           env:
             - name: APISERVER_LB_PIN_DIR
@@ -142,11 +142,11 @@ spec:
             seLinuxOptions:
               type: spc_t
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 6480, path: /healthz}
+            httpGet: {host: "127.0.0.1", port: 6480, path: /healthz}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 6480, path: /readyz}
+            httpGet: {host: "127.0.0.1", port: 6480, path: /readyz}
             periodSeconds: 5
             timeoutSeconds: 5
           # AppArmor denies a container writes under /sys/fs/bpf, and its own /sys/fs/cgroup may not be the host's.

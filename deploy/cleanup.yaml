@@ -16,7 +16,7 @@ spec:
     - operator: Exists
   containers:
     - name: cleanup
-      image: apiserver-lb:0.1.0
+      image: localhost/apiserver-lb:0.1.0
       command: [lbctl, cleanup, --pin-dir=/host/bpf/apiserver-lb, --state-dir=/host/lib/apiserver-lb]
       securityContext:
         allowPrivilegeEscalation: false

@@ -1,5 +1,5 @@
 image:
-  repository: apiserver-lb
+  repository: localhost/apiserver-lb
   # Empty means the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
@@ -11,8 +11,8 @@ backends: []
 vips: []
 # auto, ebpf or proxy.
 dataplane: auto
-# The port on 127.0.0.1 of /healthz, /readyz and /metrics.
-healthPort: 6480
+# Where /healthz, /readyz and /metrics are served. Use 0.0.0.0:6480 to scrape them from elsewhere.
+healthAddress: 127.0.0.1:6480
 # Any other flags of `apiserver-lb run`, such as --dead-after=300ms.
 extraArgs: []
 

@@ -30,7 +30,7 @@ enum Kind {
 pub struct Form {
     kind: Kind,
     /// The static pod's image
-    #[arg(long, default_value = concat!("apiserver-lb:", env!("CARGO_PKG_VERSION")))]
+    #[arg(long, default_value = concat!("localhost/apiserver-lb:", env!("CARGO_PKG_VERSION")))]
     image: String,
 }
 

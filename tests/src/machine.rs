@@ -55,7 +55,7 @@ exec sleep infinity
 const CONTAINERD: &str = r#"
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "busybox:lab"
+sandbox_image = "localhost/busybox:lab"
 restrict_oom_score_adj = true
 disable_apparmor = true
 "#;
@@ -154,7 +154,7 @@ impl<'a> Machine<'a> {
         containerd.wait_for_log("successfully booted")?;
         self.processes.push(containerd);
         let sandbox = self.disk.join("busybox.tar");
-        fs::write(&sandbox, oci::image("busybox:lab", &[Path::new("/bin/busybox")], &["sleep", "infinity"])?)?;
+        fs::write(&sandbox, oci::image("localhost/busybox:lab", &[Path::new("/bin/busybox")], &["sleep", "infinity"])?)?;
         self.import(&sandbox)
     }
 

@@ -19,7 +19,7 @@ const MANIFEST: &str = "deploy/apiserver-lb.yaml";
 /// Writes the image and the tarball beside the programs, and gives their paths.
 pub fn build(bin_dir: &Path) -> Result<[PathBuf; 2]> {
     let programs = PROGRAMS.map(|name| bin_dir.join(name));
-    let image = oci::image(&format!("apiserver-lb:{VERSION}"), &[&programs[0], &programs[1]], &["run"])?;
+    let image = oci::image(&format!("localhost/apiserver-lb:{VERSION}"), &[&programs[0], &programs[1]], &["run"])?;
     ensure!(image.len() < IMAGE_LIMIT, "the image has {} bytes, and its limit is {IMAGE_LIMIT}", image.len());
     let licences = ["LICENSE-APACHE", "LICENSE-MIT"].map(|name| oci::file(name, 0o644, &root().join(name)));
     let files = PROGRAMS.iter().zip(&programs).map(|(name, path)| oci::file(name, 0o755, path)).chain(licences);

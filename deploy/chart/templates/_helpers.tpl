@@ -35,3 +35,9 @@ subjects:
     name: {{ .release.Name }}
     namespace: {{ .release.Namespace }}
 {{- end -}}
+
+{{/* Where kubelet finds the health port. Without a host it uses the node's address. */}}
+{{- define "apiserver-lb.probe" -}}
+{{- $host := regexReplaceAll ":[0-9]+$" .Values.healthAddress "" | trimAll "[]" -}}
+{{- if not (has $host (list "0.0.0.0" "::")) }}host: {{ quote $host }}, {{ end }}port: {{ regexFind "[0-9]+$" .Values.healthAddress }}
+{{- end -}}

@@ -53,7 +53,7 @@ spec:
             {{- end }}
             - --dataplane={{ .Values.dataplane }}
             - --calico-configmap={{ include "apiserver-lb.calicoMode" . }}
-            - --health-addr=127.0.0.1:{{ .Values.healthPort }}
+            - {{ printf "--health-addr=%s" .Values.healthAddress | quote }}
             {{- if $floating }}
             - {{ printf "--floating-vip=%s" .Values.floatingVip.address | quote }}
             - --forward={{ .Values.floatingVip.forward }}
@@ -78,11 +78,11 @@ spec:
             seLinuxOptions:
               type: spc_t
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: {{ .Values.healthPort }}, path: /healthz}
+            httpGet: { {{- include "apiserver-lb.probe" . }}, path: /healthz}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: {{ .Values.healthPort }}, path: /readyz}
+            httpGet: { {{- include "apiserver-lb.probe" . }}, path: /readyz}
             periodSeconds: 5
             timeoutSeconds: 5
           # AppArmor denies a container writes under /sys/fs/bpf, and its own /sys/fs/cgroup may not be the host's.

@@ -66,7 +66,7 @@ fn install_nginx(machine: &Machine) -> Result<()> {
         .unzip();
     let command = ["/usr/sbin/nginx", "-e", "stderr", "-c", "/etc/nginx-proxy.conf"];
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "nginx-proxy", "namespace": "kube-system"},
-        "spec": {"hostNetwork": true, "volumes": volumes, "containers": [{"name": "nginx", "image": "busybox:lab", "command": command, "volumeMounts": mounts}]}});
+        "spec": {"hostNetwork": true, "volumes": volumes, "containers": [{"name": "nginx", "image": "localhost/busybox:lab", "command": command, "volumeMounts": mounts}]}});
     machine.write(NGINX, pod.to_string())
 }
 

@@ -1,7 +1,7 @@
 ---
 # The release tarball, on the machine that runs Ansible. Required.
 apiserver_lb_tarball: ""
-apiserver_lb_image: apiserver-lb:0.1.0
+apiserver_lb_image: localhost/apiserver-lb:0.1.0
 # An OCI archive of that image, on the machine that runs Ansible. Without one the image is pulled.
 apiserver_lb_image_archive: ""
 # Any other flags of `apiserver-lb run`.
