@@ -61,10 +61,10 @@ disable_apparmor = true
 "#;
 
 pub struct Machine<'a> {
-    lab: &'a Lab,
+    pub lab: &'a Lab,
     pub host: Host,
-    /// Holds everything that runs on it, and is what its agent must be given as `--cgroup`.
-    pub cgroup: PathBuf,
+    /// Holds everything that runs on it.
+    cgroup: PathBuf,
     /// Creating a map fails with EACCES in its containers, as it does under SELinux.
     pub denies_bpf: bool,
     disk: PathBuf,
@@ -154,7 +154,10 @@ impl<'a> Machine<'a> {
         containerd.wait_for_log("successfully booted")?;
         self.processes.push(containerd);
         let sandbox = self.disk.join("busybox.tar");
-        fs::write(&sandbox, oci::image("localhost/busybox:lab", &[Path::new("/bin/busybox")], &["sleep", "infinity"])?)?;
+        fs::write(
+            &sandbox,
+            oci::image("localhost/busybox:lab", &[Path::new("/bin/busybox")], &["sleep", "infinity"])?,
+        )?;
         self.import(&sandbox)
     }
 
@@ -180,7 +183,7 @@ impl<'a> Machine<'a> {
         fs::write(self.cgroup.join("cgroup.kill"), "1")?;
         self.processes.clear();
         eventually("its kernel state to be gone", || {
-            let programs = self.host.sh(&format!("bpftool cgroup show {}", self.cgroup.display()))?;
+            let programs = self.host.sh(&format!("bpftool cgroup show {}", self.lab.cgroup.display()))?;
             let events = fs::read_to_string(self.cgroup.join("cgroup.events"))?;
             require!(programs.trim().is_empty() && events.contains("populated 0"), "{programs}{events}")
         })?;

@@ -21,7 +21,7 @@ use self::{health::Page, metrics::Metrics, roster::Roster, status::Journal};
 use crate::{
     calico::Offer,
     config::{Config, Discovery},
-    dataplane::{Dataplanes, Signal, Surroundings},
+    dataplane::{Dataplanes, Signal, Surroundings, Whose},
     discovery::{
         api::changed,
         credentials::Current,
@@ -81,6 +81,8 @@ struct Agent {
     calico: Option<String>,
     stance: watch::Sender<Stance>,
     floating: Option<report::Floating>,
+    /// Another node has the floating VIP, and this one's connections to it have been reset.
+    floated_away: bool,
     /// Whether there are credentials to discover with, now or later.
     discovers: bool,
     journal: Journal,
@@ -187,6 +189,7 @@ impl Agent {
             Message::Floating(News::Standing(standing)) => {
                 self.journal.floating(&standing);
                 self.floating = Some(standing);
+                self.stale = true;
             }
             Message::Floating(News::Alarm) => {
                 let others = self.roster.current.iter().filter(|member| !member.own);
@@ -234,6 +237,12 @@ impl Agent {
                 let own = self.roster.current.iter().find(|member| member.own).map(|member| member.address);
                 self.stance.send_replace(Stance::of(vip, &plan, own));
             }
+            // Their next segments would go to the new holder and be reset there, but an idle client sends none.
+            let is_elsewhere =
+                self.floating.as_ref().is_some_and(|floating| !floating.held && floating.holder.is_some());
+            if !std::mem::replace(&mut self.floated_away, is_elsewhere) && is_elsewhere {
+                self.dataplanes.reset(Whose::Floating);
+            }
             self.journal.vips(vips, self.dataplanes.warnings());
         }
         actions.into_iter().for_each(|(backend, action)| self.perform(backend, action, now));
@@ -269,7 +278,7 @@ impl Agent {
                 self.journal.trouble("cannot clear a backend", result);
             }
             Action::Reset(state) => {
-                let count = self.dataplanes.reset(backend);
+                let count = self.dataplanes.reset(Whose::Backend(backend));
                 self.metrics.reset(state, count);
                 self.journal.reset(backend, state, count);
             }

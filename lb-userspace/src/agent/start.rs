@@ -211,6 +211,7 @@ async fn assemble(config: Config, pins: Option<PathBuf>, inbox: Inbox) -> Result
         journal,
         stance,
         floating: None,
+        floated_away: false,
     };
     Ok((agent, election))
 }

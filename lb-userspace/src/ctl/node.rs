@@ -31,7 +31,8 @@ impl Conversation {
             _ => anyhow!("no agent answers in {}", dirs.state.display()),
         })?;
         stream.set_read_timeout(Some(PATIENCE))?;
-        writeln!(stream, "{}", serde_json::to_string(request)?)?;
+        // An agent that will not listen has already said why, and closed.
+        let _ = writeln!(stream, "{}", serde_json::to_string(request)?);
         Ok(Self(BufReader::new(stream)))
     }
 

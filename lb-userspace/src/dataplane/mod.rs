@@ -47,6 +47,14 @@ pub enum Signal {
 
 pub type Signals = Arc<dyn Fn(Signal) + Send + Sync>;
 
+/// Which connections to reset. Direct ones are never ours.
+#[derive(Clone, Copy)]
+pub enum Whose {
+    Backend(SocketAddr),
+    /// Those from the LAN, once another node has the floating VIP.
+    Floating,
+}
+
 /// What the rest of the node looks like.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Surroundings {
@@ -283,11 +291,11 @@ impl Dataplanes {
         self.ebpf_mut().try_for_each(|ebpf| ebpf.clear(backend))
     }
 
-    /// Resets the connections that we sent to a backend, and says how many.
-    pub fn reset(&mut self, backend: SocketAddr) -> u64 {
-        let proxied = self.proxy.as_ref().map_or(0, |proxy| proxy.reset(backend));
-        let failed = |error| warn!("the connections to {backend} were not all reset: {error:#}");
-        proxied + self.ebpf_mut().filter_map(|ebpf| ebpf.maps.reset(backend).map_err(failed).ok()).sum::<u64>()
+    /// Says how many were reset.
+    pub fn reset(&mut self, whose: Whose) -> u64 {
+        let proxied = self.proxy.as_ref().map_or(0, |proxy| proxy.reset(whose));
+        let failed = |error| warn!("some connections were not reset: {error:#}");
+        proxied + self.ebpf_mut().filter_map(|ebpf| ebpf.maps.reset(whose).map_err(failed).ok()).sum::<u64>()
     }
 
     pub fn sweep(&mut self) -> Result<()> {

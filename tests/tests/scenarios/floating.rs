@@ -163,7 +163,8 @@ fn it_moves_however_its_holder_ends_and_one_is_left_after_a_partition(lab: &Lab)
         let streams = client.enter(|| (0..3).map(|_| Ok(TcpStream::connect(vip)?)).collect::<Result<Vec<_>>>())?;
         streams.iter().try_for_each(|stream| StandIn::echo(stream, 2 << 20))?;
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-            let (holder, mut old) = (floaters.settle()?, lab.connect(&client, vip)?);
+            let (holder, mut old, mut idle) =
+                (floaters.settle()?, lab.connect(&client, vip)?, lab.connect(&client, vip)?);
             floaters.agents[holder].stop(signal)?;
             let successor = &floaters.agents[floaters.holder()?];
             let client_port = |held: &Connection| anyhow::Ok(held.socket().local_addr()?.to_string());
@@ -173,6 +174,7 @@ fn it_moves_however_its_holder_ends_and_one_is_left_after_a_partition(lab: &Lab)
             })?;
             has(&error_of(old.check())?, "reset")?;
             floaters.agents[holder].launch()?;
+            was_reset(&mut idle)?;
         }
         let holder = floaters.settle()?;
         let partition = lab.silence(&hosts[holder])?;

@@ -47,10 +47,7 @@ fn kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_pla
         "--kubeconfig=/etc/kubernetes/kubelet.conf",
         "--pin-dir=/sys/fs/bpf/apiserver-lb",
     ]);
-    manifest
-        .arg("--cgroup")
-        .arg(&machine.cgroup)
-        .args(cluster.addresses().iter().map(|seed| format!("--backend={seed}")));
+    manifest.arg("--cgroup").arg(&lab.cgroup).args(cluster.addresses().iter().map(|seed| format!("--backend={seed}")));
     machine.write("/etc/kubernetes/manifests/apiserver-lb.yaml", output(&mut manifest)?)?;
     machine.start_kubelet()?;
     same(&machine.wait_vip("socket", "serving")?["warnings"], &json!([]))?;
@@ -125,7 +122,7 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
 
     let values = format!(
         "apiserver-lb ./chart --set host.cgroup={} --set vips={{127.0.0.1:6443,198.51.100.1:6443}}",
-        machine.cgroup.display()
+        lab.cgroup.display()
     );
     let notes = helm(&cluster, &format!("install {values}"))?;
     ["starts from 192.0.2.11:6443", "apiServer.certSANs", "After a reboot"]
@@ -171,7 +168,7 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
         machine
             .sh(&format!(
                 "ls /sys/fs/bpf /var/lib | grep apiserver-lb || bpftool cgroup show {}",
-                machine.cgroup.display()
+                lab.cgroup.display()
             ))?
             .trim(),
         "",
@@ -197,7 +194,7 @@ fn the_plain_manifest_cures_calico_with_bpf_denied(lab: &Lab) -> Result<()> {
     calico::set_map(&cluster, &json!({}))?;
     has(&error_of(calico::installer(&cluster, &machine.host))?, lb_lab::SERVICE_IP)?;
 
-    let cgroup = format!("{{path: {},", machine.cgroup.display());
+    let cgroup = format!("{{path: {},", lab.cgroup.display());
     let confined =
         [("{path: /sys/fs/cgroup,", cgroup.as_str()), ("- run\n", "- run\n            - --cgroup=/host/cgroup\n")];
     apply_file(&cluster, "deploy/apiserver-lb.yaml", &[&[("<apiservers>", "192.0.2.11")], &confined[..]].concat())?;

@@ -19,8 +19,7 @@ const NGINX: &str = "/etc/kubernetes/manifests/nginx-proxy.yml";
 fn play(lab: &Lab, playbook: &str, machines: &[Machine], control_planes: usize, variables: &Value) -> Result<String> {
     let group = |machines: &[Machine]| {
         let host = |machine: &Machine| {
-            let confined =
-                [format!("--cgroup={}", machine.cgroup.display()), "--pin-dir=/sys/fs/bpf/apiserver-lb".into()];
+            let confined = [format!("--cgroup={}", lab.cgroup.display()), "--pin-dir=/sys/fs/bpf/apiserver-lb".into()];
             let variables = json!({"ip": machine.host.v4, "ansible_python_interpreter": machine.script("python"), "apiserver_lb_extra_args": confined});
             (machine.host.name.clone(), variables)
         };
@@ -73,7 +72,7 @@ fn install_nginx(machine: &Machine) -> Result<()> {
 fn is_on_nginx_alone(worker: &Machine) -> Result<()> {
     has(&worker.sh("ss -Hltnp sport 6443")?, "nginx")?;
     same(worker.sh("ls /etc/kubernetes/manifests")?, "nginx-proxy.yml\n")?;
-    same(worker.sh(&format!("bpftool cgroup show {}", worker.cgroup.display()))?.trim(), "")
+    same(worker.sh(&format!("bpftool cgroup show {}", worker.lab.cgroup.display()))?.trim(), "")
 }
 
 fn a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone(lab: &Lab) -> Result<()> {

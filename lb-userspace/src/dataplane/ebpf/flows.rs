@@ -13,7 +13,10 @@ use super::{
     inject::{Injector, Segment},
     maps::{Flows, Maps},
 };
-use crate::sys::{bpf::entries, diag, monotonic_ns};
+use crate::{
+    dataplane::Whose,
+    sys::{bpf::entries, diag, monotonic_ns},
+};
 
 /// A later SYN simply opens a new flow.
 const UNANSWERED: Duration = Duration::from_secs(10);
@@ -39,16 +42,17 @@ fn ends(tuple: &Tuple) -> (SocketAddr, SocketAddr) {
 }
 
 impl Maps {
-    /// Resets the connections that we sent to a backend, and says how many. Direct ones are not ours.
-    pub fn reset(&mut self, backend: SocketAddr) -> Result<u64> {
+    /// Says how many were reset.
+    pub fn reset(&mut self, whose: Whose) -> Result<u64> {
         let mut injector = Injector::default();
         let mut failure = None;
         let mut send =
             |server, client, segment| injector.send(server, client, segment).map_err(|e| failure = Some(e)).is_ok();
         let mut reset = BTreeSet::new();
         let mut count = 0;
-        match &self.flows {
-            Flows::Socket(flows) => {
+        match (&self.flows, whose) {
+            (Flows::Socket(_), Whose::Floating) => {}
+            (Flows::Socket(flows), Whose::Backend(backend)) => {
                 // Data that arrives between reading the sequence number and sending makes the RST miss.
                 for _ in 0..4 {
                     let sockets = diag::connected_to(backend).context("cannot list sockets; is tcp_diag loaded?")?;
@@ -67,8 +71,11 @@ impl Maps {
                     }
                 }
             }
-            Flows::Packet { flows, .. } => {
-                let ours = |flow: &PacketFlow| flow.is_translated() && flow.wire.dst == backend.into();
+            (Flows::Packet { flows, .. }, _) => {
+                let ours = |flow: &PacketFlow| match whose {
+                    Whose::Backend(backend) => flow.is_translated() && flow.wire.dst == backend.into(),
+                    Whose::Floating => flow.is_floating(),
+                };
                 for (key, flow) in entries(flows)?.into_iter().filter(|(_, flow)| ours(flow)) {
                     // If this RST misses, the client's next segment finds no flow and gets an exact one from the
                     // kernel. A pending connect is not refused: its next SYN goes to another backend.

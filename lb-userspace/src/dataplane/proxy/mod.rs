@@ -29,7 +29,7 @@ use tokio::{
 use tracing::warn;
 
 use self::{connection::Registration, table::Table};
-use super::{Signal, Signals};
+use super::{Signal, Signals, Whose};
 use crate::sys::raw::register;
 
 /// Sixteen times what a busy node holds.
@@ -95,9 +95,12 @@ impl Proxy {
         }
     }
 
-    /// Sends a RST to the clients of a backend, and says how many.
-    pub fn reset(&self, backend: SocketAddr) -> u64 {
-        let tasks = self.shared.table().tasks_on(backend);
+    /// Sends clients a RST, and says how many.
+    pub fn reset(&self, whose: Whose) -> u64 {
+        let tasks = self.shared.table().tasks(|vip, backend| match whose {
+            Whose::Backend(failed) => backend == failed,
+            Whose::Floating => Some(vip) == self.shared.floating,
+        });
         tasks.iter().for_each(AbortHandle::abort);
         tasks.len() as u64
     }

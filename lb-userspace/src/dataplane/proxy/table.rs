@@ -92,9 +92,10 @@ impl Table {
         self.marks.remove(&backend);
     }
 
-    /// The tasks of the connections established to a backend.
-    pub fn tasks_on(&self, backend: SocketAddr) -> Vec<AbortHandle> {
-        let established = self.connections.values().filter(|c| c.backend == Some(backend) && c.source.is_some());
+    /// The tasks of the established connections that are chosen by their VIP and backend.
+    pub fn tasks(&self, chosen: impl Fn(SocketAddr, SocketAddr) -> bool) -> Vec<AbortHandle> {
+        let established =
+            self.connections.values().filter(|c| c.source.is_some() && c.backend.is_some_and(|b| chosen(c.vip, b)));
         established.map(|connection| connection.task.clone()).collect()
     }
 
