@@ -26,14 +26,21 @@ const EEXIST: i32 = 17;
 /// A retransmission says nothing about a backend that was heard this recently.
 const QUIET: u64 = 150 * MILLISECOND;
 
+/// Linux 6.1 takes no key or value that an exported function reached through one of its arguments. The
+/// functions that copy are kept apart, since a whole chain of calls has only 512 bytes of stack.
 #[inline(always)]
-pub fn get(key: &Tuple) -> Option<&'static mut PacketFlow> {
-    entry(&FLOWS, key)
+pub fn on_stack<T: Copy>(value: &T) -> T {
+    *value
 }
 
-#[inline(always)]
+#[inline(never)]
+pub fn get(key: &Tuple) -> Option<&'static mut PacketFlow> {
+    entry(&FLOWS, &on_stack(key))
+}
+
+#[inline(never)]
 pub fn key_of_reply(reply: &Tuple) -> Option<&'static Tuple> {
-    entry(&REPLIES, reply).map(|key| &*key)
+    entry(&REPLIES, &on_stack(reply)).map(|key| &*key)
 }
 
 /// Whether `a` comes after `b` in sequence space.
@@ -76,15 +83,15 @@ extern "C" fn lb_claim(skb: *mut __sk_buff, key: *const Tuple, reply: *mut Tuple
         }
         // A socket that has been idle since before we attached has no flow, but it owns its tuple all the same.
         if (direct != 0 && attempt == 0) || lb_has_socket(skb, reply) == 0 {
-            match REPLIES.insert(&*reply, key, BPF_NOEXIST.into()) {
-                Ok(()) => {
+            match take(reply, key) {
+                0 => {
                     if attempt > 0 {
                         count(Rare::PortRewritten);
                     }
                     return 1;
                 }
-                Err(errno) if errno == -EEXIST => {}
-                Err(_) => {
+                errno if errno == -EEXIST => {}
+                _ => {
                     count(Rare::TableFull);
                     break;
                 }
@@ -93,6 +100,12 @@ extern "C" fn lb_claim(skb: *mut __sk_buff, key: *const Tuple, reply: *mut Tuple
         reply.dst.port = Be16::new((1024 + random() % 64_512) as u16);
     }
     0
+}
+
+/// Zero, or a negative errno.
+#[inline(never)]
+fn take(reply: &Tuple, key: &Tuple) -> i32 {
+    REPLIES.insert(&on_stack(reply), &on_stack(key), BPF_NOEXIST.into()).err().unwrap_or(0)
 }
 
 #[inline(never)]
@@ -118,7 +131,7 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
         backend_fin: 0,
         seen_at: 0,
     };
-    if FLOWS.insert(&header.tuple, &flow, BPF_NOEXIST.into()).is_err() {
+    if FLOWS.insert(&on_stack(&header.tuple), &flow, BPF_NOEXIST.into()).is_err() {
         let _ = REPLIES.remove(reply);
         return false;
     }
@@ -134,7 +147,7 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
 #[inline(never)]
 pub fn close(key: &Tuple, flow: &PacketFlow) {
     let (reply, translated) = (flow.wire.reversed(), flow.is_translated());
-    if FLOWS.remove(key).is_ok() {
+    if FLOWS.remove(&on_stack(key)).is_ok() {
         let _ = REPLIES.remove(&reply);
         if translated && let Some(stats) = stats(&reply.src) {
             increment(&mut stats.closed);

@@ -134,7 +134,7 @@ extern "C" fn lb_admit(skb: *mut __sk_buff, header: *const Header) -> u32 {
 fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
     let tuple = &header.tuple;
     let direct = !is_vip(control, &tuple.dst);
-    if direct && note(&tuple.dst).is_none() {
+    if direct && note(&flows::on_stack(&tuple.dst)).is_none() {
         return Verdict::PASS;
     }
     // Its flow may be about to arrive, and TCP sends a dropped segment again.
