@@ -1,10 +1,11 @@
 ---
 # Installs apiserver-lb, migrates from nginx, haproxy or kube-vip, upgrades, and follows changes to the inventory.
+# No play uses any_errors_fatal, which from ansible-core 2.17 would cut a failed node's rollback short.
 - name: Put the programs and the image on every node
-  hosts: kube_control_plane:kube_node
+  hosts: kube_control_plane:kube_node:calico_rr
   become: true
   gather_facts: true
-  any_errors_fatal: true
+  max_fail_percentage: 0
   gather_subset: ["!all", "!min", network]
   tasks:
     - name: Run the role
@@ -12,12 +13,24 @@
         name: apiserver_lb
         tasks_from: prepare
 
-- name: Switch one node, and then the rest in batches
-  hosts: kube_node:kube_control_plane
+- name: Switch one worker, and then the rest in batches
+  hosts: kube_node:calico_rr:!kube_control_plane
   become: true
   gather_facts: false
-  any_errors_fatal: true
+  max_fail_percentage: 0
   serial: "{{ apiserver_lb_serial | default([1, '20%']) }}"
+  tasks:
+    - name: Run the role
+      ansible.builtin.import_role:
+        name: apiserver_lb
+        tasks_from: main
+
+- name: Switch the control plane, one node at a time
+  hosts: kube_control_plane
+  become: true
+  gather_facts: false
+  max_fail_percentage: 0
+  serial: 1
   tasks:
     - name: Run the role
       ansible.builtin.import_role:
@@ -28,7 +41,7 @@
   hosts: kube_control_plane[0]
   become: true
   gather_facts: false
-  any_errors_fatal: true
+  max_fail_percentage: 0
   vars:
     apiserver_lb_calico: publish
   tasks:

@@ -1,10 +1,10 @@
 ---
 # Undoes install.yml, and puts back the proxy that it replaced.
 - name: Check every node before changing any
-  hosts: kube_control_plane:kube_node
+  hosts: kube_control_plane:kube_node:calico_rr
   become: true
   gather_facts: false
-  any_errors_fatal: true
+  max_fail_percentage: 0
   tasks:
     - name: Run the role
       ansible.builtin.import_role:
@@ -15,7 +15,7 @@
   hosts: kube_control_plane[0]
   become: true
   gather_facts: false
-  any_errors_fatal: true
+  max_fail_percentage: 0
   vars:
     apiserver_lb_calico: restore
   tasks:
@@ -24,12 +24,24 @@
         name: apiserver_lb
         tasks_from: calico
 
-- name: Switch one node back, and then the rest in batches
-  hosts: kube_node:kube_control_plane
+- name: Switch one worker back, and then the rest in batches
+  hosts: kube_node:calico_rr:!kube_control_plane
   become: true
   gather_facts: false
-  any_errors_fatal: true
+  max_fail_percentage: 0
   serial: "{{ apiserver_lb_serial | default([1, '20%']) }}"
+  tasks:
+    - name: Run the role
+      ansible.builtin.import_role:
+        name: apiserver_lb
+        tasks_from: uninstall
+
+- name: Switch the control plane back, one node at a time
+  hosts: kube_control_plane
+  become: true
+  gather_facts: false
+  max_fail_percentage: 0
+  serial: 1
   tasks:
     - name: Run the role
       ansible.builtin.import_role:

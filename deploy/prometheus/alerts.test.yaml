@@ -13,7 +13,9 @@ tests:
             exp_annotations: {summary: "n has no working path to an apiserver. Run lbctl doctor there."}
   - interval: 1m
     input_series:
-      - {series: 'apiserver_lb_backend_state{instance="n",backend="b",state="dead"}', values: 0 1x20}
+      - {series: 'apiserver_lb_backend_state{instance="n",backend="b",state="refusing"}', values: 0 1x20}
+      - {series: 'apiserver_lb_backend_state{instance="n",backend="b",state="ready"}', values: 1 0x20}
+      - {series: 'apiserver_lb_backend_state{instance="n",backend="retired",state="dead"}', values: 1x21}
       - {series: 'apiserver_lb_backend_state{instance="n",backend="c",state="ready"}', values: 1x21}
     alert_rule_test:
       - {alertname: ApiserverLbBackendDown, eval_time: 2m}
@@ -21,7 +23,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {backend: "b", severity: warning}
-            exp_annotations: {summary: "b is dead or unready for 1 nodes."}
+            exp_annotations: {summary: "b is down for 1 nodes."}
   - interval: 1m
     input_series:
       - {series: 'apiserver_lb_backend_state{instance="n",backend="b",state="ready"}', values: 1 0x20}

@@ -8,11 +8,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has no working path to an apiserver. Run lbctl doctor there."
       - alert: ApiserverLbBackendDown
-        expr: sum by (backend) (apiserver_lb_backend_state{state=~"dead|unready"}) > 0
+        # A retired machine stays in the agents' caches for a week, so this ends a day after it was last ready.
+        expr: >-
+          sum by (backend) (apiserver_lb_backend_state{state=~"dead|refusing|unready"}) > 0
+          and sum by (backend) (max_over_time(apiserver_lb_backend_state{state="ready"}[1d])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.backend }} is dead or unready for {{ $value }} nodes."
+          summary: "{{ $labels.backend }} is down for {{ $value }} nodes."
       - alert: ApiserverLbOneBackendLeft
         expr: >-
           sum by (instance) (apiserver_lb_backend_state{state="ready"}) == 1

@@ -31,14 +31,15 @@ pub fn tier_from_lan(tier: u8) -> u8 {
 
 /// Orders the candidates for a new connection: the smallest key wins. The low byte is left free for an index.
 ///
-/// The order is by tier, then by connections relative to weight, then at random with a bias to the greater weight.
+/// The order is by tier, then by the dataplane's own evidence, then by connections relative to weight, then at
+/// random with a bias to the greater weight.
 #[inline(always)]
 pub fn choice_key(tier: u8, passed_over: bool, connections: u64, weight: u8, random: u32) -> u64 {
     let tier = if passed_over { tier.max(Tier::Suspect as u8) } else { tier };
     let weight = u64::from(weight.max(1));
-    let load = (connections.min(0xf_ffff) << 8) / weight;
+    let load = (connections.min(0x7_ffff) << 8) / weight;
     let luck = u64::from(random & 0xf_ffff) / weight;
-    u64::from(tier) << 56 | load << 28 | luck << 8
+    u64::from(tier) << 56 | u64::from(passed_over) << 55 | load << 28 | luck << 8
 }
 
 #[cfg(test)]
@@ -55,9 +56,10 @@ mod tests {
     }
 
     #[test]
-    fn a_passed_over_backend_ranks_as_a_suspect() {
-        let key = |tier: Tier, passed_over| choice_key(tier as u8, passed_over, 0, 100, 0);
-        assert_eq!(key(Tier::Own, true), key(Tier::Suspect, false));
-        assert_eq!(key(Tier::LastResort, true), key(Tier::LastResort, false));
+    fn a_passed_over_backend_is_a_suspect_at_best_and_last_of_its_tier_however_idle() {
+        let busy = |tier: Tier| choice_key(tier as u8, false, u64::MAX, 1, u32::MAX);
+        let idle = |tier: Tier, passed_over| choice_key(tier as u8, passed_over, 0, 100, 0);
+        assert!((busy(Tier::Suspect)..idle(Tier::Spared, false)).contains(&idle(Tier::Own, true)));
+        assert!(busy(Tier::LastResort) < idle(Tier::LastResort, true));
     }
 }

@@ -21,7 +21,8 @@ const CHANGES: [(&str, &str, &str); 6] = [
 ];
 
 const COPY: &str = r#"
-    rm -rf "$1"; mkdir -p "$1/source" "$1/no-llvm" "$1/cargo"
+    # Cargo would take the last clone's build for this one's.
+    rm -rf "$1" "$1-build"/debug/.fingerprint/lb-*; mkdir -p "$1/source" "$1/no-llvm" "$1/cargo"
     cp -r Cargo.* lb-* tests xtask "$1/source"
     for tool in bpf-linker clang llc llvm-config llvm-objcopy; do ln -s /bin/false "$1/no-llvm/$tool"; done
     # A cargo home of its own keeps the clone out of the user's, and borrows what that has downloaded.

@@ -20,7 +20,7 @@ use tracing::warn;
 use self::{health::Page, metrics::Metrics, roster::Roster, status::Journal};
 use crate::{
     calico::Offer,
-    config::{Config, Discovery},
+    config::{Config, Discovery, Seed},
     dataplane::{Dataplanes, Signal, Surroundings, Whose},
     discovery::{
         api::changed,
@@ -128,9 +128,11 @@ impl Agent {
 
     fn take_credentials(&mut self) {
         let server = self.credentials.borrow_and_update().as_ref().and_then(|credentials| credentials.server.clone());
-        // With discovery off it is only a seed of last resort: the operator has named the backends.
-        self.roster
-            .set_server(server.filter(|_| self.config.discovery == Discovery::Auto || self.config.seeds.is_empty()));
+        // Where the operator has named the backends, it adds nothing with discovery off, or if it is some local proxy.
+        let is_local = |seed: &Seed| seed.host == "localhost" || seed.address().is_some_and(|a| a.ip().is_loopback());
+        let adds =
+            |seed: &Seed| self.config.seeds.is_empty() || (self.config.discovery == Discovery::Auto && !is_local(seed));
+        self.roster.set_server(server.filter(adds));
         self.update_members();
         self.pool.probe_all(self.now());
     }

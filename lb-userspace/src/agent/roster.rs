@@ -159,11 +159,19 @@ impl Roster {
         }
     }
 
-    pub fn drain(&mut self, backend: SocketAddr, drain: bool) -> Result<()> {
+    pub fn drain(&mut self, backend: SocketAddr, drain: bool, listeners: &[SocketAddr]) -> Result<()> {
         let drained = &mut self.members.cache.drained;
         let known = drained.remove(&backend) || self.current.iter().any(|member| member.address == backend);
         anyhow::ensure!(known, "{backend} is not a backend; `lbctl backends` lists them");
         drained.extend(drain.then_some(backend));
+        if self.current.iter().any(|member| member.own && member.address == backend) {
+            let binding = &mut self.members.cache.own_apiserver;
+            if drain && !listeners.iter().any(|&bound| covers(bound, backend)) {
+                *binding = Binding::Removed;
+            } else if !drain && *binding == Binding::Removed {
+                *binding = Binding::Unknown;
+            }
+        }
         Ok(())
     }
 
@@ -181,11 +189,12 @@ impl Roster {
         listeners: &[SocketAddr],
         ours: &[SocketAddr],
     ) -> Option<OwnApiserver> {
-        let own = self.current.iter().find(|member| member.own && self.members.is_expected(member));
-        let Some(address) = own.map(|member| member.address) else {
+        let Some(own) = self.current.iter().filter(|member| member.own).max_by_key(|m| self.members.is_expected(m))
+        else {
             self.members.cache.own_apiserver = Binding::Unknown;
             return None;
         };
+        let (address, expected) = (own.address, self.members.is_expected(own));
         let others = || listeners.iter().filter(|bound| bound.port() == address.port() && !ours.contains(bound));
         let refusing = plan.iter().any(|entry| entry.address == address && entry.state == State::Refusing);
         let listed = self.members.is_listed(address);
@@ -203,6 +212,6 @@ impl Roster {
             }
             None => {}
         }
-        Some(OwnApiserver { port: address.port(), binding: *binding })
+        (*binding != Binding::Removed).then_some(OwnApiserver { port: address.port(), binding: *binding, expected })
     }
 }

@@ -37,7 +37,7 @@ Examples:
 
 /// A node-local load balancer for the Kubernetes apiserver
 #[derive(Parser)]
-#[command(name = "apiserver-lb", version, after_help = EXAMPLES)]
+#[command(name = "apiserver-lb", version, args_override_self = true, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -50,17 +50,18 @@ impl Agent {
     }
 
     pub(super) fn answer(&mut self, request: Request, reply: oneshot::Sender<Result<Value>>) -> Result<()> {
+        self.look_around();
         let answer = match request {
             Request::Status | Request::Watch => {
-                self.look_around();
                 self.advance()?;
                 Ok(json!(self.status()))
             }
             Request::Flows => self.dataplanes.flows().map(|flows| json!(flows)),
             Request::Maps => self.dataplanes.kernel().map(|kernel| json!(kernel)),
-            Request::Drain { backend, drain } => match self.roster.drain(backend, drain) {
+            Request::Drain { backend, drain } => match self.roster.drain(backend, drain, &self.around.listeners) {
                 Ok(()) => {
                     self.update_members();
+                    self.look_around();
                     self.advance()?;
                     let context = "the change is in force, but will not survive a restart";
                     self.roster.save(Some(Box::new(move |saved| {

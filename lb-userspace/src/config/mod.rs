@@ -100,7 +100,7 @@ pub struct Flags {
     /// Where the packet dataplane takes arriving packets [default: tc]
     #[arg(long, env = "APISERVER_LB_INGRESS_HOOK", ignore_case = true)]
     ingress_hook: Option<IngressHook>,
-    /// The only interface that the packet dataplane and a floating VIP use [default: from the routes]
+    /// The floating VIP's LAN; without one, the only interface for the packet dataplane [default: from the routes]
     #[arg(long, env = "APISERVER_LB_INTERFACE", value_name = "NAME", value_parser = values::interface)]
     interface: Option<String>,
     /// Confirmed silence after which a backend's connections are reset [default: 1s]

@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 use self::{
-    ebpf::Ebpf,
+    ebpf::{Ebpf, Retired},
     failure::Failure,
     proof::SelfTest,
     proxy::Proxy,
@@ -80,6 +80,8 @@ pub struct Dataplanes {
     signals: Signals,
     vips: Vec<Vip>,
     slots: [Slot; 2],
+    /// The records of connections that outlive the socket dataplane. They need no program to be reset by.
+    retired: Option<Retired>,
     proxy: Option<Proxy>,
     /// The addresses that the proxy served when others were last taken off the node.
     proxied: Option<Vec<IpAddr>>,
@@ -97,7 +99,17 @@ impl Dataplanes {
             .into_iter()
             .map(|vip| Vip::new(vip, (config.floating_vip == Some(vip)).then_some(config.forward)))
             .collect();
-        Self { config: config.clone(), pins, signals, vips, slots, proxy: None, proxied: None, tests: JoinSet::new() }
+        Self {
+            config: config.clone(),
+            pins,
+            signals,
+            vips,
+            slots,
+            retired: None,
+            proxy: None,
+            proxied: None,
+            tests: JoinSet::new(),
+        }
     }
 
     /// Makes the node match the plan. It fails only under `--dataplane ebpf`.
@@ -114,6 +126,8 @@ impl Dataplanes {
             for index in 0..self.slots.len() {
                 self.apply_ebpf(index, plan, around)?;
             }
+            let listened: Vec<_> = self.addresses(Dataplane::Proxy).into_iter().map(|(address, _)| address).collect();
+            self.proxy.iter_mut().for_each(|proxy| proxy.close_others(&listened));
             let tests = self.plan_tests(plan);
             tests.into_iter().for_each(|vip| self.start_test(vip, plan));
             if self.vips.iter().map(|vip| (vip.failure.is_some(), vip.spare())).eq(before) {
@@ -174,7 +188,7 @@ impl Dataplanes {
             } else if !ip.is_loopback()
                 && vip.floating.is_none()
                 && !network::is_local(ip)
-                && let Err(error) = VipAddress::on_loopback(ip).put(None)
+                && let Err(error) = (VipAddress { ip }).put(None)
             {
                 vip.obstacle =
                     Some(format!("cannot put {ip} on the node, which needs the capability NET_ADMIN: {error}"));
@@ -182,7 +196,7 @@ impl Dataplanes {
         }
         let Some(proxy) = &mut self.proxy else { return };
         proxy.shared.table().plan = plan.to_vec();
-        proxy.listen(&addresses);
+        addresses.into_iter().for_each(|address| proxy.listen(address));
         for vip in vips {
             let error = proxy.shared.table().listening.get(&vip.address).and_then(|state| state.err());
             vip.shadowed = error == Some(std::io::ErrorKind::AddrInUse);
@@ -253,6 +267,9 @@ impl Dataplanes {
     fn remove(&mut self, index: usize) {
         let slot = &mut self.slots[index];
         if !slot.absent {
+            if slot.kind == Dataplane::Socket {
+                self.retired = Retired::take(&self.config.dirs.pins).or(self.retired.take());
+            }
             // The loaded links are dropped afterwards, so that the route goes before the programs do.
             if let Err(error) = ebpf::remove(slot.kind, &self.config.dirs.pins) {
                 warn!("{error:#}; run `lbctl cleanup` as root, with the agent stopped");
@@ -295,10 +312,13 @@ impl Dataplanes {
     pub fn reset(&mut self, whose: Whose) -> u64 {
         let proxied = self.proxy.as_ref().map_or(0, |proxy| proxy.reset(whose));
         let failed = |error| warn!("some connections were not reset: {error:#}");
-        proxied + self.ebpf_mut().filter_map(|ebpf| ebpf.maps.reset(whose).map_err(failed).ok()).sum::<u64>()
+        let live = self.slots.iter_mut().flat_map(|slot| &mut slot.ebpf).map(|ebpf| &mut ebpf.maps);
+        let all = live.chain(self.retired.iter_mut().map(|retired| &mut retired.maps));
+        proxied + all.filter_map(|maps| maps.reset(whose).map_err(failed).ok()).sum::<u64>()
     }
 
     pub fn sweep(&mut self) -> Result<()> {
+        self.retired.take_if(|retired| !retired.sweep());
         self.ebpf_mut().try_for_each(Ebpf::sweep)
     }
 

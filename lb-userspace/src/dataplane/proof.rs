@@ -88,21 +88,27 @@ impl Dataplanes {
                 self.slots.iter_mut().filter(|slot| slot.kind == test.dataplane).for_each(|slot| slot.proven = true);
                 return Ok(());
             }
+            // A full table does not record the connection.
+            Verdict::Connected { .. } | Verdict::Broken(_) if self.is_crowded() => return self.postpone(test.vip),
             Verdict::Connected { .. } if !is_taken => anyhow!("something else answered on {}", test.target),
             Verdict::Broken(error) if !is_taken => anyhow!(error).context(format!("cannot connect to {}", test.target)),
-            _ => {
-                self.vips[test.vip].proof = Proof::Failed(None);
-                return Ok(());
-            }
+            _ => return self.postpone(test.vip),
         };
         self.vips[test.vip].proof = Proof::Failed(Some(format!("{error:#}")));
-        if self.slots.iter().any(|slot| slot.kind == test.dataplane && !slot.proven) {
+        // What an earlier agent left has connections at stake, so one failure is not enough to remove it.
+        let again = std::mem::replace(&mut self.vips[test.vip].failed_before, true);
+        if self.slots.iter().any(|slot| slot.kind == test.dataplane && !slot.proven && (again || !slot.adopted)) {
             let remedy = match test.dataplane {
                 Dataplane::Socket => "--cgroup must name the host's root cgroup, which holds this process too",
                 _ => "look for a firewall rule, a routing rule or another program that takes the VIP's packets",
             };
             self.fail(&[test.vip], Failure::new(Step::SelfTest, &error).with_remedy(remedy))?;
         }
+        Ok(())
+    }
+
+    fn postpone(&mut self, vip: usize) -> Result<(), Failure> {
+        self.vips[vip].proof = Proof::Failed(None);
         Ok(())
     }
 

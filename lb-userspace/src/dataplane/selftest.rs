@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, time::Duration};
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::{
     net::TcpStream,
     time::{sleep, timeout},
@@ -28,19 +28,22 @@ pub enum Verdict {
 }
 
 pub async fn run(vip: SocketAddr, backends: Vec<SocketAddr>) -> Verdict {
-    match connect(vip).await {
-        Ok(stream) => match (stream.local_addr(), tls::certificates(stream).await) {
+    let all_accept =
+        || async { join_all(backends.iter().copied().map(knock)).await.iter().all(|&answer| answer == Some(true)) };
+    // The backends must accept both during the failure and after it, or it may have been theirs.
+    let during = async {
+        sleep(SPACING).await;
+        Ok(all_accept().await)
+    };
+    // A success ends the join at once.
+    let failure = async { connect(vip).await.map_or_else(Ok, Err) };
+    match tokio::try_join!(failure, during) {
+        Err(stream) => match (stream.local_addr(), tls::certificates(stream).await) {
             (Ok(client), Ok((open, chain))) => Verdict::Connected { client, chain, _open: Box::new(open) },
             _ => Verdict::Inconclusive,
         },
-        Err(error) => {
-            let knocks = futures_util::future::join_all(backends.into_iter().map(knock)).await;
-            if knocks.iter().all(|&answer| answer == Some(true)) {
-                Verdict::Broken(error)
-            } else {
-                Verdict::Inconclusive
-            }
-        }
+        Ok((error, true)) if all_accept().await => Verdict::Broken(error),
+        Ok(_) => Verdict::Inconclusive,
     }
 }
 

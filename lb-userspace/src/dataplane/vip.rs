@@ -14,6 +14,8 @@ use crate::{
 pub struct OwnApiserver {
     pub port: u16,
     pub binding: Binding,
+    /// It is a seed, or was listed lately.
+    pub expected: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +43,8 @@ pub struct Vip {
     pub yielded: bool,
     pub shadowed: bool,
     pub proof: Proof,
+    /// Its last self-test found the path broken.
+    pub failed_before: bool,
     /// The apiservers' certificates do not name it.
     pub unnamed: bool,
 }
@@ -59,6 +63,7 @@ impl Vip {
             yielded: false,
             shadowed: false,
             proof: Proof::Wanted,
+            failed_before: false,
             unnamed: false,
         }
     }
@@ -72,6 +77,8 @@ impl Vip {
         match dataplane {
             Dataplane::Proxy | Dataplane::Local => true,
             Dataplane::Socket if self.address.is_ipv6() => true,
+            // A translated packet for loopback would be a martian.
+            Dataplane::Packet if backend.ip().is_loopback() => false,
             _ => backend.is_ipv4() == self.address.is_ipv4(),
         }
     }
@@ -120,11 +127,14 @@ impl Vip {
             self.proof = if self.dataplane == Dataplane::Local { Proof::Passed } else { Proof::Wanted };
             self.shadowed = false;
         }
-        // A listener in the way would stop the apiserver from starting, so the proxy yields even when in doubt.
+        // A listener in the way would stop the apiserver from ever starting again, so the proxy yields even when in
+        // doubt, and however long that apiserver has been down.
         self.yielded =
             own.filter(|own| own.port == self.address.port()).is_some_and(|own| match (self.dataplane, own.binding) {
-                (Dataplane::Proxy, binding) => binding != Binding::Specific,
-                (Dataplane::Socket, binding) => binding == Binding::Loopback,
+                (Dataplane::Proxy, binding) => {
+                    binding == Binding::Loopback || (binding == Binding::Unknown && own.expected)
+                }
+                (Dataplane::Socket, binding) => binding == Binding::Loopback && own.expected,
                 (Dataplane::Packet | Dataplane::Local, _) => false,
             });
     }
@@ -163,7 +173,7 @@ mod tests {
 
     fn assigned(vip: &str, backend: &str, choice: DataplaneChoice, own: Option<Binding>) -> Vip {
         let mut vip = Vip::new(vip.parse().unwrap(), None);
-        let own = own.map(|binding| OwnApiserver { port: 6443, binding });
+        let own = own.map(|binding| OwnApiserver { port: 6443, binding, expected: true });
         vip.assign(choice, &[Entry::ready(backend.parse().unwrap())], own, None);
         vip
     }
@@ -191,5 +201,16 @@ mod tests {
         let bindings = [Binding::Unknown, Binding::Loopback, Binding::Specific];
         assert_eq!(bindings.map(|binding| yields(DataplaneChoice::Proxy, binding)), [true, true, false]);
         assert_eq!(bindings.map(|binding| yields(DataplaneChoice::Auto, binding)), [false, true, false]);
+    }
+
+    #[test]
+    fn the_proxy_keeps_the_port_free_for_an_apiserver_that_has_long_been_down() {
+        let plan = [Entry::ready("192.0.2.11:6443".parse().unwrap())];
+        let own = OwnApiserver { port: 6443, binding: Binding::Loopback, expected: false };
+        for (choice, expected) in [(DataplaneChoice::Proxy, true), (DataplaneChoice::Auto, false)] {
+            let mut vip = Vip::new("127.0.0.1:6443".parse().unwrap(), None);
+            vip.assign(choice, &plan, Some(own), None);
+            assert_eq!(vip.yielded, expected);
+        }
     }
 }

@@ -27,6 +27,8 @@ pub enum Binding {
     /// On the wildcard or on loopback, where it takes a loopback VIP's connections itself.
     Loopback,
     Specific,
+    /// It was drained while it did not run, which is how an operator says that it is not coming back.
+    Removed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 use lb_common::MAX_BACKENDS;
 
 use super::cache::Cache;
-use crate::{config::values::is_unicast, pool::Member};
+use crate::{
+    config::values::{is_localhost, is_unicast},
+    pool::Member,
+};
 
 const FORGET_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 /// Longer than kubelet's longest back-off, so an apiserver in a crash loop keeps its port.
@@ -35,7 +38,11 @@ impl Members {
     }
 
     fn is_backend(&self, address: SocketAddr) -> bool {
-        is_unicast(address.ip()) && address.port() != 0 && !self.excluded.contains(&address)
+        // `localhost` resolves to both families, and means the VIP even if only one of them is served.
+        let is_vip = |vip: &SocketAddr| {
+            *vip == address || (vip.port() == address.port() && is_localhost(vip.ip()) && is_localhost(address.ip()))
+        };
+        is_unicast(address.ip()) && address.port() != 0 && !self.excluded.iter().any(is_vip)
     }
 
     pub fn list(&mut self, addresses: &BTreeSet<SocketAddr>) -> Listing {
@@ -81,7 +88,7 @@ impl Members {
     /// Whether an apiserver is still expected to run at this member's address.
     pub fn is_expected(&self, member: &Member) -> bool {
         let lately = self.cache.backends.get(&member.address).is_some_and(|&age| age < OWN_APISERVER_GRACE.as_secs());
-        !member.drained && (lately || self.seeds.contains(&member.address))
+        lately || self.seeds.contains(&member.address)
     }
 
     pub fn members(&self, is_own: impl Fn(SocketAddr) -> bool) -> Vec<Member> {
@@ -122,6 +129,13 @@ mod tests {
         assert_eq!(members.list(&[].into()), Listing::Empty);
         // A seed that was never listed may be the only address by which this node reaches that apiserver.
         assert_eq!(view(&members), [(at(1), false), (at(2), false)]);
+    }
+
+    #[test]
+    fn localhost_in_the_other_family_is_the_vip_too() {
+        let mut members = Members::new(vec!["127.0.0.1:6443".parse().unwrap()], Cache::default());
+        members.seeds = ["[::1]:6443", "127.0.0.1:6443", "[::1]:8443"].map(|seed| seed.parse().unwrap()).into();
+        assert_eq!(view(&members), [(members.seeds[2], false)]);
     }
 
     #[test]

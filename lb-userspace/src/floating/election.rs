@@ -24,10 +24,12 @@ const MISSES_AFTER_FAREWELL: u32 = 3;
 const ANNOUNCEMENT_GAPS: [Duration; 4] = [ms(200), ms(800), ms(2000), ms(10_000)];
 /// How long the higher of two MAC addresses waits for the Lease's word.
 const LEASE_WAIT: Duration = ms(1000);
-/// How long it waits when the Lease names it, for a rival that may be unable to read that.
-const RIVAL_WAIT: Duration = ms(3000);
-/// After this even the lower one gives way: its rival is not one of us, and never will.
+/// After this even the lower one gives way: its rival is not one of us, or knows that the Lease names it.
 const STRANGER_WAIT: Duration = ms(5000);
+/// The one that the Lease names outlasts a rival that cannot read it.
+const NAMED_WAIT: Duration = ms(7000);
+/// A holder that has been without a link for this long has been replaced.
+const DEAF_LIMIT: Duration = ms(1500);
 const RIVAL_GONE: Duration = ms(1000);
 /// Longer than the others can take to be found unready as well, when etcd is the cause.
 const DOUBT_LIMIT: Duration = ms(8000);
@@ -81,6 +83,8 @@ pub struct Election {
     probe_at: Time,
     fitness: Fitness,
     fitness_since: Time,
+    /// The first and the last of a run of probes that could not be sent.
+    deaf: Option<(Time, Time)>,
     rng: fastrand::Rng,
     actions: Vec<Action>,
 }
@@ -89,8 +93,16 @@ impl Election {
     pub fn new(me: Mac, now: Time, seed: u64) -> Self {
         let (role, rng) =
             (Role::Standby { holder: None, misses: 0, needed: 0, gap: CALM }, fastrand::Rng::with_seed(seed));
-        let mut election =
-            Self { me, role, probe_at: now, fitness: Fitness::Unfit, fitness_since: now, rng, actions: vec![] };
+        let mut election = Self {
+            me,
+            role,
+            probe_at: now,
+            fitness: Fitness::Unfit,
+            fitness_since: now,
+            deaf: None,
+            rng,
+            actions: vec![],
+        };
         election.stand_by(None, now, MISSES, WORRIED);
         election
     }
@@ -128,8 +140,8 @@ impl Election {
                 self.probe_at = self.probe_at.min(now + WORRIED);
                 let patience = match conflict.named {
                     Some(named) if named == rival => Duration::ZERO,
+                    Some(named) if named == self.me => NAMED_WAIT,
                     _ if self.me < rival => STRANGER_WAIT,
-                    Some(named) if named == self.me => RIVAL_WAIT,
                     _ => LEASE_WAIT,
                 };
                 if now >= conflict.since + patience {
@@ -146,7 +158,13 @@ impl Election {
             (Event::Fitness(fitness), _) if fitness != self.fitness => {
                 (self.fitness, self.fitness_since) = (fitness, now);
             }
-            (Event::Deaf, Role::Standby { .. }) => self.stand_by(None, now + CALM, MISSES, WORRIED),
+            (Event::Deaf, _) => {
+                let since = self.deaf.filter(|&(_, last)| now < last + CALM * 2).map_or(now, |(first, _)| first);
+                self.deaf = Some((since, now));
+                if !self.holds() || now >= since + DEAF_LIMIT {
+                    self.stand_by(None, now + CALM, MISSES, WORRIED);
+                }
+            }
             _ => {}
         }
     }
@@ -167,7 +185,8 @@ impl Election {
         if self.probe_at <= now {
             self.probe(now);
         }
-        if let Role::Holder { announced, announce_at, .. } = &mut self.role
+        // During a conflict, an announcement would only draw clients from a rival that may be the one to stay.
+        if let Role::Holder { announced, announce_at, conflict: None } = &mut self.role
             && *announce_at <= now
         {
             *announce_at = now + ANNOUNCEMENT_GAPS[*announced];
@@ -196,7 +215,8 @@ impl Election {
     }
 
     pub fn deadline(&self) -> Time {
-        let announcement = if let Role::Holder { announce_at, .. } = self.role { Some(announce_at) } else { None };
+        let announcement =
+            if let Role::Holder { announce_at, conflict: None, .. } = self.role { Some(announce_at) } else { None };
         announcement.into_iter().chain(self.resigns_at()).fold(self.probe_at, Time::min)
     }
 }

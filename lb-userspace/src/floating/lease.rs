@@ -44,7 +44,7 @@ pub async fn keep(mut access: Access, mut holding: watch::Receiver<Option<Mac>>,
             }
             access.pause(WITHOUT_RIGHTS).await;
         }
-        api::back_off(failures).await;
+        tokio::select! { () = api::back_off(failures) => {} () = changed(&mut holding) => {} }
     }
 }
 

@@ -43,14 +43,14 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stance {
     fitness: Fitness,
-    /// A process takes the connections, so the holder needs the address on an interface. eBPF needs it not to be.
+    /// A process takes the connections, so the holder needs the address on the node. eBPF needs it not to be.
     on_node: bool,
 }
 
 impl Stance {
     /// `own` is this node's own apiserver.
     pub fn of(vip: &report::Vip, plan: &[Entry], own: Option<SocketAddr>) -> Self {
-        let served = vip.state != VipState::Unserved;
+        let served = !matches!(vip.state, VipState::Unserved | VipState::Shadowed);
         let another_is_ready = plan.iter().any(|entry| Some(entry.address) != own && entry.state == State::Ready);
         let fitness = match plan.iter().find(|entry| Some(entry.address) == own) {
             _ if vip.dataplane != Dataplane::Local => {
@@ -103,13 +103,13 @@ struct Seat {
     wire: Wire,
     election: Election,
     address: VipAddress,
-    /// When the address was last put on the interface, while it is there.
+    /// When the address was last put on the node, while it is there.
     renewed: Option<Instant>,
 }
 
 impl Seat {
     fn set_address(&mut self, wanted: bool) -> Result<(), String> {
-        let VipAddress { ip, .. } = self.address;
+        let VipAddress { ip } = self.address;
         if wanted && self.renewed.is_none_or(|at| at.elapsed() >= RENEW_EVERY / 2) {
             let failed = |error| format!("cannot put {ip} on the node, which needs the capability NET_ADMIN: {error}");
             self.address.put(Some(LIFETIME)).map_err(failed)?;
@@ -186,8 +186,7 @@ impl<F: Fn(News)> Candidate<F> {
     async fn take_part(&mut self) -> Result<(), String> {
         let (ip, started) = (self.vip.ip(), Instant::now());
         let lan = address::lan(ip, self.interface.as_deref())?;
-        let (election, address) =
-            (Election::new(lan.mac, Duration::ZERO, fastrand::u64(..)), VipAddress { ip, ifindex: lan.ifindex });
+        let (election, address) = (Election::new(lan.mac, Duration::ZERO, fastrand::u64(..)), VipAddress { ip });
         let mut seat = Seat { wire: Wire::open(ip, lan)?, election, address, renewed: None };
         let mut look_at = started + LOOK_EVERY;
         loop {
@@ -204,7 +203,7 @@ impl<F: Fn(News)> Candidate<F> {
             self.holding.send_if_modified(|holding| std::mem::replace(holding, me) != me);
             for action in actions {
                 let sent = match action {
-                    Action::Probe => seat.wire.say(Word::Probe),
+                    Action::Probe => seat.wire.has_link().and_then(|()| seat.wire.say(Word::Probe)),
                     Action::Announce => seat.wire.say(Word::Announce),
                     Action::Farewell => seat.wire.say(Word::Farewell),
                     Action::ReadLease => {
@@ -231,21 +230,21 @@ impl<F: Fn(News)> Candidate<F> {
             }
             let wake_at = (started + seat.election.deadline()).min(Instant::now() + RENEW_EVERY);
             let event = tokio::select! {
-                heard = seat.wire.hear() => match heard {
-                    Heard::Held(mac) => Event::Held(mac),
-                    Heard::Farewell => Event::Farewell,
-                    Heard::Asked(mac, asker) => {
-                        // With the address on the node the kernel answers. A client that gets no answer asks again.
-                        if holds && !stance.on_node {
-                            let _ = seat.wire.say(Word::Answer(mac, asker));
-                        }
-                        continue;
-                    }
-                },
-                Some(named) = self.named.recv() => Event::Lease(named),
-                () = changed(&mut self.stance) => continue,
-                () = sleep_until(wake_at) => continue,
-            };
+                            heard = seat.wire.hear() => match heard {
+                                Heard::Held(mac) => Event::Held(mac),
+                                Heard::Farewell => Event::Farewell,
+                                Heard::Asked(mac, asker) => {
+                                    // A client that gets no answer asks again.
+            if holds {
+                                        let _ = seat.wire.say(Word::Answer(mac, asker));
+                                    }
+                                    continue;
+                                }
+                            },
+                            Some(named) = self.named.recv() => Event::Lease(named),
+                            () = changed(&mut self.stance) => continue,
+                            () = sleep_until(wake_at) => continue,
+                        };
             seat.election.observe(event, started.elapsed());
         }
     }

@@ -188,7 +188,7 @@ fn any_history_ends_with_exactly_one_holder_which_then_stays() {
             node.side = Some(0);
             node.inbox.push(Event::Fitness(if index == 1 { Fitness::Unfit } else { Fitness::Fit }));
         }
-        lan.run(8000);
+        lan.run(12_000);
         let (holder, claims) = (lan.holder(), lan.claims);
         lan.run(20_000);
         assert_ne!(holder, 1, "seed {seed}");

@@ -73,6 +73,11 @@ impl Wire {
         self.socket.get_ref().send(&frame).map(drop)
     }
 
+    /// Sending succeeds without a carrier too.
+    pub fn has_link(&self) -> io::Result<()> {
+        if network::interface(self.lan.ifindex)?.running { Ok(()) } else { Err(io::ErrorKind::NetworkDown.into()) }
+    }
+
     pub async fn hear(&self) -> Heard {
         let mut frame = [0; 512];
         loop {

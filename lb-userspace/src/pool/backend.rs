@@ -53,6 +53,8 @@ pub struct Backend {
     pub last_probe: Option<Time>,
     /// When the last probe that passed was issued.
     pub passed_at: Time,
+    /// When a probe last had an answer from the apiserver itself.
+    answered_at: Option<Time>,
     pub check_at: Option<Time>,
     pub check: Option<Check>,
     pub last_check: Option<Time>,
@@ -83,6 +85,7 @@ impl Backend {
             probing: None,
             last_probe: None,
             passed_at: now,
+            answered_at: None,
             check_at: None,
             check: None,
             last_check: None,
@@ -146,6 +149,7 @@ impl Backend {
                     self.identity = identity;
                 }
                 let serves = matches!(outcome, Outcome::Ready | Outcome::Denied | Outcome::ShuttingDown);
+                self.answered_at = serves.then_some(now).or(self.answered_at);
                 let outcome = self.foreign().filter(|_| distrust && serves).map_or(outcome, Outcome::Unready);
                 self.probed(started, outcome, now, actions);
             }
@@ -165,7 +169,8 @@ impl Backend {
                 self.revive(now);
             }
             Event::Audited { heard } if self.check.as_ref().is_some_and(|check| check.next_at.is_none()) => {
-                if heard {
+                // The audit finds nothing on a kernel without sock_diag.
+                if heard || self.answered_at > self.check.as_ref().map(|check| check.started) {
                     // Overloaded: it drops SYNs but serves the clients that it has.
                     self.check = None;
                     self.revive(now);

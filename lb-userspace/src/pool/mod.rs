@@ -72,9 +72,12 @@ impl Pool {
         self.note_outage(now);
         let Some(index) = self.backends.iter().position(|backend| backend.member.address == address) else { return };
         if let Event::Knocked { sent, accepted: true } = event {
+            let Backend { member, passed_at, .. } = self.backends[index];
             for other in 0..self.backends.len() {
+                // This node's own apiserver answers with the link down too, but does not then pass a new probe.
                 if self.is_better(index, other)
                     && let Some(check) = &mut self.backends[other].check
+                    && (!member.own || passed_at >= check.started)
                 {
                     check.witness(sent);
                 }
@@ -162,9 +165,10 @@ impl Pool {
         }
         let address = backend.member.address;
         let Some(check) = &mut backend.check else { return };
+        let started = check.started;
         match check.advance(now) {
             None => {}
-            Some(Step::Audit) => self.actions.push((address, Action::Audit { since: check.started })),
+            Some(Step::Audit) => self.actions.push((address, Action::Audit { since: started })),
             Some(Step::Knock { and_probe, and_witness }) => {
                 self.actions.push((address, Action::Knock));
                 if and_probe {
@@ -173,10 +177,14 @@ impl Pool {
                 if and_witness {
                     let mut better = self.better(index);
                     self.rng.shuffle(&mut better);
-                    better.sort_by_key(|&witness| self.backends[witness].suspect);
-                    let witnesses = better.into_iter().take(WITNESSES);
-                    self.actions
-                        .extend(witnesses.map(|witness| (self.backends[witness].member.address, Action::Knock)));
+                    better.sort_by_key(|&witness| (self.backends[witness].member.own, self.backends[witness].suspect));
+                    for witness in better.into_iter().take(WITNESSES) {
+                        let witness = &mut self.backends[witness];
+                        if witness.member.own && witness.passed_at < started {
+                            witness.probe_soon(now);
+                        }
+                        self.actions.push((witness.member.address, Action::Knock));
+                    }
                 }
             }
         }
@@ -240,12 +248,10 @@ impl Pool {
 
     pub fn plan(&self, now: Time) -> Vec<Entry> {
         let ours_answers = self.backends.iter().any(|backend| backend.identity == Identity::Ours && backend.answers());
-        let knows_cluster = self.knows_cluster();
         let entry = |backend: &Backend| {
             let mut entry = backend.entry(now);
-            if knows_cluster && matches!(backend.identity, Identity::Foreign(_)) {
-                entry.tier = lb_common::Tier::LastResort;
-                entry.weight = if ours_answers { 0 } else { entry.weight };
+            if ours_answers && matches!(backend.identity, Identity::Foreign(_)) {
+                (entry.tier, entry.weight) = (lb_common::Tier::LastResort, 0);
             }
             entry
         };

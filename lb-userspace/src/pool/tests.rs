@@ -131,6 +131,29 @@ fn backends_that_go_down_together_and_return_a_moment_apart_are_not_reset() {
 }
 
 #[test]
+fn the_nodes_own_apiserver_vouches_for_its_link_only_by_being_ready() {
+    for seed in 0..100 {
+        for (own, expected) in [(Unready, 0), (Up, 2)] {
+            let mut world = settled(3, seed);
+            world.make_own(2);
+            [Silent, Silent, own].into_iter().enumerate().for_each(|(index, condition)| world.set(index, condition));
+            world.run(ms(10_000));
+            assert_eq!(resets(&world).len(), expected, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn an_answered_probe_vetoes_a_verdict_where_sockets_cannot_be_listed() {
+    let mut world = settled(3, 1);
+    world.has_sock_diag = false;
+    world.set(0, Overloaded);
+    world.report(0, ms(0), Event::Trouble);
+    world.run(ms(60_000));
+    assert_eq!((resets(&world), world.plan()[0].state), (vec![], State::Suspect));
+}
+
+#[test]
 fn heavy_loss_resets_nothing() {
     for seed in 0..100 {
         let mut world = settled(3, seed);

@@ -32,6 +32,8 @@ pub struct World {
     pub now: Time,
     /// The share of round trips that are lost.
     pub loss: f64,
+    /// Audits work.
+    pub has_sock_diag: bool,
     pub rng: fastrand::Rng,
     /// Every action so far, with its time and its backend.
     pub actions: Vec<(Time, usize, Action)>,
@@ -56,12 +58,18 @@ impl World {
             pool,
             now: Time::ZERO,
             loss: 0.0,
+            has_sock_diag: true,
             rng,
             actions: Vec::new(),
             remotes,
             pending: BTreeMap::new(),
             keepalive_at,
         }
+    }
+
+    pub fn make_own(&mut self, own: usize) {
+        let member = |index| Member { address: address(index), own: index == own, unlisted: false, drained: false };
+        self.pool.set_members(&(0..self.remotes.len()).map(member).collect::<Vec<_>>(), self.now);
     }
 
     pub fn condition(&self, index: usize) -> Condition {
@@ -149,7 +157,7 @@ impl World {
             Action::Audit { since } => self.report(
                 index,
                 ms(0),
-                Event::Audited { heard: heard >= since || condition == Condition::Overloaded },
+                Event::Audited { heard: self.has_sock_diag && (heard >= since || condition == Condition::Overloaded) },
             ),
             Action::HangUp => self.remotes[index].sentinel = false,
             Action::Knock | Action::Clear | Action::Reset(_) => {}

@@ -16,30 +16,25 @@ use super::{
 
 const LOOPBACK: u32 = 1;
 
-/// A VIP on an interface, where a process can listen on it.
+/// A VIP on the loopback interface, where a process can listen on it. On another, kubelet or a CNI might take it for
+/// the node's own address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VipAddress {
     pub ip: IpAddr,
-    pub ifindex: u32,
 }
 
 impl VipAddress {
-    pub fn on_loopback(ip: IpAddr) -> Self {
-        Self { ip, ifindex: LOOPBACK }
-    }
-
     fn message(self) -> AddressMessage {
         let mut message = AddressMessage::default();
         (message.header.family, message.header.prefix_len) = family(self.ip);
-        message.header.index = self.ifindex;
+        message.header.index = LOOPBACK;
         message.attributes = vec![AddressAttribute::Local(self.ip), AddressAttribute::Address(self.ip)];
         message
     }
 
     /// Adds the address for good, or else adds or renews it for a lifetime after which the kernel removes it.
     ///
-    /// Host scope and a preferred lifetime of zero keep it from becoming the node's source address, or being taken
-    /// for the node's own by kubelet or a CNI.
+    /// Host scope and a preferred lifetime of zero keep it from becoming the node's source address.
     pub fn put(self, lifetime: Option<Duration>) -> io::Result<()> {
         let mut message = self.message();
         message.header.scope = AddressScope::Host;
@@ -69,12 +64,12 @@ impl VipAddress {
 
     pub fn all() -> io::Result<Vec<Self>> {
         let ours = addresses()?.into_iter().filter(|(_, message)| is_ours(message));
-        Ok(ours.map(|(ip, message)| Self { ip, ifindex: message.header.index }).collect())
+        Ok(ours.map(|(ip, _)| Self { ip }).collect())
     }
 }
 
 fn is_ours(message: &AddressMessage) -> bool {
-    message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
+    message.header.index == LOOPBACK && message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
 }
 
 /// The interface that holds one of this node's addresses.

@@ -5,7 +5,7 @@ use std::{io, net::IpAddr};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
-    link::{LinkAttribute, LinkLayerType, LinkMessage},
+    link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
     route::{
         RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
@@ -48,6 +48,8 @@ pub struct Interface {
     /// None unless the interface carries Ethernet frames.
     pub mac: Option<[u8; 6]>,
     pub mtu: u32,
+    /// It is up, and has a carrier.
+    pub running: bool,
 }
 
 pub fn interfaces() -> io::Result<Vec<Interface>> {
@@ -63,7 +65,11 @@ pub fn interface(index: u32) -> io::Result<Interface> {
 fn links(message: LinkMessage, flags: u16) -> io::Result<Vec<Interface>> {
     let parse = |reply| {
         let Message::NewLink(link) = reply else { return None };
-        let mut interface = Interface { index: link.header.index, ..Interface::default() };
+        let mut interface = Interface {
+            index: link.header.index,
+            running: link.header.flags.contains(LinkFlags::Running),
+            ..Interface::default()
+        };
         for attribute in link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => interface.name = name,

@@ -23,6 +23,7 @@ crate::scenarios![
     it_moves_however_its_holder_ends_and_one_is_left_after_a_partition,
     without_bpf_the_proxy_forwards_or_degrades_to_local,
     an_address_that_another_machine_has_is_not_claimed,
+    without_a_carrier_nothing_is_claimed_and_the_lan_may_be_a_second_interface,
 ];
 
 const VIPS: [SocketAddr; 2] = [FLOATING_VIP, FLOATING_VIP6];
@@ -58,16 +59,28 @@ fn it_works_before_any_api_and_masquerade_spreads_clients(lab: &Lab) -> Result<(
     for vip in VIPS {
         let before = settled_snapshot(&hosts[0])?;
         let mut floaters = Floaters::launch(lab, &hosts, vip, |agent| agent.user(User::Admin))?;
+        // The holder must not have the lowest MAC address, or that would settle each conflict as the Lease does.
+        floaters.agents[0].process.take();
+        floaters.holder()?;
+        floaters.agents[0].launch()?;
         let holder = floaters.settle()?;
         has(&forwarding(&floaters, holder)?, "packet null")?;
         hosts.iter().chain([&client]).try_for_each(|host| kubectl_works(lab, host, vip))?;
-        let mut held = lab.connect_many(&client, vip, 9)?;
-        same(reached(&held), [11, 12, 13])?;
+        same(reached(&lab.connect_many(&client, vip, 9)?), [11, 12, 13])?;
         let agent = &floaters.agents[holder];
         has(&agent.lbctl("status")?, &format!("Floating   {vip} held: on eth0"))?;
         has(&String::from_utf8(agent.doctor("table")?.stdout)?, "this node holds it")?;
         let mac = format!("02:00:00:00:00:{:02x}", agent.host.number);
         eventually("the Lease to name the holder", || has(&cluster.kubectl("-n kube-system get leases")?, &mac))?;
+
+        // A standby that is cut off claims the address. Whichever MAC address is the lower, the Lease names the other.
+        for cut_off in (0..3).filter(|&index| index != holder) {
+            let partition = lab.silence(&hosts[cut_off])?;
+            eventually("a holder on each side", || same(floaters.holders()?.len(), 2))?;
+            drop(partition);
+            same(floaters.settle()?, holder)?;
+        }
+        let mut held = lab.connect_many(&client, vip, 9)?;
 
         let load = Load::connects(&client, vip, 200)?;
         load.wait_for(100)?;
@@ -233,4 +246,25 @@ fn an_address_that_another_machine_has_is_not_claimed(lab: &Lab) -> Result<()> {
     }
     let elsewhere = Floaters::launch(lab, std::slice::from_ref(&server.host), lb_lab::PACKET_VIP, Ok)?;
     eventually("it to say what is wrong", || has(&elsewhere.agents[0].http("/readyz")?.1, "name one with --interface"))
+}
+
+fn without_a_carrier_nothing_is_claimed_and_the_lan_may_be_a_second_interface(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 2)?;
+    let (holder, client, vip) = (&servers[0].host, lab.node("client")?, lb_lab::PACKET_VIP);
+    holder.sh(&format!(
+        "ip link add lan type veth peer name lan netns {}; ip addr add 198.51.100.2/24 dev lan; ip link set lan up",
+        client.path()
+    ))?;
+    let agent = lab
+        .agent(holder, &[], &addresses(&servers))?
+        .flag(&format!("--floating-vip={vip}"))
+        .flag("--interface=lan")
+        .started()?;
+    sleep(Duration::from_secs(4));
+    ensure!(!agent.log().contains(": held"), "it claimed the address without a link");
+    client.sh("ip addr add 198.51.100.3/24 dev lan; ip link set lan up")?;
+    answers(lab, &client, vip)?;
+    same(reached(&lab.connect_many(&client, vip, 6)?), [11, 12])?;
+    client.sh("ip link set lan down")?;
+    eventually("it to stand by", || same(agent.metric("floating_vip_held")?, 0.0))
 }

@@ -17,6 +17,7 @@ crate::scenarios![
     a_pods_loopback_is_its_own_and_a_real_listener_wins,
     a_control_plane_node_keeps_its_port_in_either_order,
     a_control_plane_node_with_a_specific_address_prefers_itself,
+    a_loopback_backend_gets_no_packets,
     a_node_without_ipv6_starts_without_complaint,
     a_vip_with_no_backend_of_its_family_is_unserved,
 ];
@@ -187,4 +188,14 @@ fn a_vip_with_no_backend_of_its_family_is_unserved(lab: &Lab) -> Result<()> {
     let error = agent.host.enter(|| Ok(TcpStream::connect(LOOPBACK_VIP).err().map(|error| error.kind())))?;
     same(error, Some(std::io::ErrorKind::ConnectionRefused))?;
     agent.process()?.wait_for_log("found no backend of its address family")
+}
+
+/// Debian resolves a machine's own name to 127.0.1.1.
+fn a_loopback_backend_gets_no_packets(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 2)?;
+    let seeds = ["127.0.1.1:6443".parse()?, servers[1].host.address()];
+    let agent = lab.agent(&servers[0].host, &[PACKET_VIP], &seeds)?.flag("--dataplane=ebpf").started()?;
+    agent.wait_all_ready(&seeds)?;
+    same(used(&agent)?, [12])?;
+    same(agent.metric("dataplane_events_total{dataplane=\"packet\",reason=\"steered\"")?, 0.0)
 }

@@ -118,7 +118,7 @@ fn a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone(lab: &
 fn a_fresh_install_cures_calico_with_bpf_denied_and_a_worker_is_promoted(lab: &Lab) -> Result<()> {
     let mut cluster = Cluster::prepare(lab, 1, &[])?;
     let mut machines = [control_plane(&cluster)?, Machine::new(lab, lab.node("worker")?, "localhost:8443")?];
-    let variables = json!({"loadbalancer_apiserver_port": 8443, "apiserver_lb_image_archive": ""});
+    let variables = json!({"loadbalancer_apiserver_port": 8443, "apiserver_lb_image_archive": "", "apiserver_lb_image": "lab.invalid/apiserver-lb:0"});
     // Before kubespray: no runtime, no kubelet, no cluster and no credentials.
     machines
         .iter()
@@ -131,6 +131,11 @@ fn a_fresh_install_cures_calico_with_bpf_denied_and_a_worker_is_promoted(lab: &L
     worker.denies_bpf = true;
     worker.start_containerd()?;
     worker.import(&built(IMAGE)?)?;
+    worker.sh(concat!(
+        "ctr -n k8s.io images tag localhost/apiserver-lb:",
+        env!("CARGO_PKG_VERSION"),
+        " lab.invalid/apiserver-lb:0"
+    ))?;
     worker.start_kubelet()?;
     eventually("the worker to register", || cluster.kubectl("get node worker"))?;
     calico::install_calico(&cluster)?;

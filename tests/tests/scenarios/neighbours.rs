@@ -33,25 +33,32 @@ pub fn connect_hook(lab: &Lab, exclusive: bool) -> Result<()> {
 }
 
 fn cilium_without_its_socket_balancer_gets_the_hooks_to_itself(lab: &Lab) -> Result<()> {
-    let (server, node) = stand_in(lab)?;
-    let mut agent = lab.agent(&node, &[], &[server.host.address()])?.started()?;
-    let mut held = agent.connect()?;
+    let (servers, node) = (stand_ins(lab, 2)?, lab.node("node")?);
+    let mut agent = lab.agent(&node, &[], &addresses(&servers))?.started()?;
+    let mut held = agent.steered(servers[0].host.address(), || agent.connect())?;
     let load = Load::requests(lab, &node, LOOPBACK_VIP, 50)?;
     node.sh("ip link add cilium_host type veth peer name cilium_net")?;
     has(&agent.wait_vip("proxy", "serving")?, "Cilium")?;
     same(cgroup_programs(lab)?.len(), 0)?;
     held.check()?;
     load.finish().ensure_flawless()?;
+    // A connection from before the move still fails over.
+    let _fault = lab.silence(&servers[0].host)?;
+    was_reset(&mut held)?;
 
     agent.stop(Signal::SIGTERM)?;
     let mut agent = agent.flag("--dataplane=ebpf").started()?;
     agent.wait_vip("socket", "serving")?;
-    // With its socket balancer on, it shares the hooks.
-    connect_hook(lab, false)?;
     agent.stop(Signal::SIGTERM)?;
     agent.flags.pop();
     agent.start()?;
+    agent.wait_vip("proxy", "serving")?;
+
+    // With its socket balancer on, it shares the hooks.
+    let load = Load::connects(&node, LOOPBACK_VIP, 200)?;
+    connect_hook(lab, false)?;
     agent.wait_vip("socket", "serving")?;
+    same(load.finish().refused, 0)?;
     agent.stop(Signal::SIGTERM)?;
     agent.lbctl("cleanup")?;
     same(cgroup_programs(lab)?, ["cilconnect4"])

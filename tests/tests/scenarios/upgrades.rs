@@ -99,7 +99,11 @@ fn a_worker_is_promoted_and_demoted_on_both_loopback_dataplanes(lab: &Lab) -> Re
         agent.wait_vip(dataplane, "yielded")?;
         same(used(&agent)?, [agent.host.number])?;
 
+        // Draining it for a restart must not cost it the port.
+        agent.lbctl(&format!("drain {own}"))?;
         cluster.servers[index].stop(Signal::SIGTERM)?;
+        agent.wait_state(own, "refusing")?;
+        agent.wait_vip(dataplane, "yielded")?;
         agent.lbctl(&format!("drain {own}"))?;
         agent.wait_vip(dataplane, "serving")?;
         eventually("the others to be used", || same(used(&agent)?, [11]))?;

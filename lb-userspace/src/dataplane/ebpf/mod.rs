@@ -40,7 +40,7 @@ use crate::{
     config::{Config, Forward, IngressHook},
     pool::Entry,
     report::Dataplane,
-    sys::{monotonic_ns, raw, tolerate},
+    sys::{address, monotonic_ns, raw, tolerate},
 };
 
 /// If the agent dies during a migration, the programs stop waiting for it after this long.
@@ -48,7 +48,7 @@ const MIGRATION_LIMIT_NS: u64 = 5_000_000_000;
 
 enum Site {
     Cgroup(Cgroup),
-    Interfaces { wiring: Wiring, only: Option<String>, floating: Option<SocketAddr> },
+    Interfaces { wiring: Wiring, interface: Option<String>, floating: Option<SocketAddr> },
 }
 
 pub struct Ebpf {
@@ -71,7 +71,10 @@ impl Ebpf {
             Dataplane::Socket => Site::Cgroup(Cgroup::open(config.cgroup.as_deref())?),
             _ => {
                 let wiring = Wiring::new(config.ingress_hook, arrivals.tc_program());
-                Site::Interfaces { wiring, only: config.interface.clone(), floating }
+                // With a floating VIP it names the LAN, which need not be the way to the backends.
+                let interface =
+                    config.interface.clone().filter(|_| floating.is_some() || config.floating_vip.is_none());
+                Site::Interfaces { wiring, interface, floating }
             }
         };
         let dir = pins.map(|root| maps::pin_dir(root, kind));
@@ -102,9 +105,12 @@ impl Ebpf {
         ips.dedup();
         let survey = match &self.site {
             Site::Cgroup(_) => Survey::default(),
-            Site::Interfaces { only, floating, .. } => {
-                let floating = floating.filter(|vip| ips.contains(&vip.ip()));
-                Survey::take(&ips, &backends, only.as_deref(), floating).during(Step::Attach)?
+            Site::Interfaces { interface, floating, .. } => {
+                let served = floating.filter(|vip| ips.contains(&vip.ip()));
+                let lan =
+                    served.and_then(|vip| Some((vip, address::lan(vip.ip(), interface.as_deref()).ok()?.ifindex)));
+                let only = interface.as_deref().filter(|_| floating.is_none());
+                Survey::take(&ips, &backends, only, lan).during(Step::Attach)?
             }
         };
         self.write(vips, plan, &backends, &survey).context("cannot write the plan").during(Step::MapCreation)?;
@@ -190,7 +196,9 @@ impl Ebpf {
         }
         for (slot, entry) in plan.backends.iter_mut().zip(entries) {
             let (tier, state) = (entry.tier as u8, entry.state as u8);
-            *slot = PlannedBackend { address: entry.address.into(), tier, weight: entry.weight, state, _pad: 0 };
+            let unreachable = self.maps.kind == Dataplane::Packet && entry.address.ip().is_loopback();
+            let weight = if unreachable { 0 } else { entry.weight };
+            *slot = PlannedBackend { address: entry.address.into(), tier, weight, state, _pad: 0 };
             plan.backend_count += 1;
         }
         control.slot = before.slot;
@@ -231,6 +239,24 @@ impl Ebpf {
 
     pub fn sweep(&mut self) -> Result<()> {
         self.maps.sweep(&mut self.sweeper)
+    }
+}
+
+/// The socket dataplane's maps, kept after its programs and pins are gone for as long as they describe a connection.
+pub struct Retired {
+    pub maps: Maps,
+    sweeper: Sweeper,
+}
+
+impl Retired {
+    pub fn take(root: &Path) -> Option<Self> {
+        let maps = Maps::pinned(root).ok()?.into_iter().find(|maps| maps.kind == Dataplane::Socket)?;
+        Some(Self { maps, sweeper: Sweeper::default() })
+    }
+
+    /// Says whether any connection is left.
+    pub fn sweep(&mut self) -> bool {
+        self.maps.sweep(&mut self.sweeper).and_then(|()| self.maps.table_use()).is_ok_and(|table| table.used > 0)
     }
 }
 

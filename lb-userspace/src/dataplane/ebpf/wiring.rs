@@ -41,7 +41,7 @@ impl Survey {
         vips: &[IpAddr],
         backends: &[SocketAddr],
         only: Option<&str>,
-        floating: Option<SocketAddr>,
+        floating: Option<(SocketAddr, u32)>,
     ) -> Result<Self> {
         let through = match only {
             Some(name) => match nix::net::if_::if_nametoindex(name) {
@@ -53,7 +53,9 @@ impl Survey {
         };
         let mut survey = Self::default();
         let mut candidates = Vec::new();
-        for &backend in backends.iter().filter(|b| vips.iter().any(|vip| vip.is_ipv4() == b.is_ipv4())) {
+        for &backend in
+            backends.iter().filter(|b| !b.ip().is_loopback() && vips.iter().any(|vip| vip.is_ipv4() == b.is_ipv4()))
+        {
             let direct = network::path(backend.ip(), None);
             let local = direct.as_ref().is_some_and(|path| path.local);
             let path = if local || through.is_none() { direct } else { network::path(backend.ip(), through) };
@@ -81,11 +83,9 @@ impl Survey {
         {
             bail!("the route to the backends leads through {}, which is not an Ethernet interface", interface.name);
         }
-        if let Some(vip) = floating
-            && let Ok(lan) = address::lan(vip.ip(), only)
-        {
-            survey.interfaces.insert(lan.ifindex, network::interface(lan.ifindex)?);
-            survey.floating = Some((vip, lan.ifindex));
+        if let Some((_, lan)) = floating {
+            survey.interfaces.insert(lan, network::interface(lan)?);
+            survey.floating = floating;
         }
         let mtu = survey.interfaces.values().map(|interface| interface.mtu).min().unwrap_or_default();
         for v4 in [true, false] {

@@ -10,7 +10,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Shared, relay::relay};
+use super::{
+    Shared,
+    relay::{relay, release_pipes},
+};
 use crate::sys::raw::{register, tcp_info};
 
 /// How long a connect has before the next backend is tried beside it.
@@ -40,7 +43,11 @@ pub struct Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.shared.table().close(self.id);
+        let mut table = self.shared.table();
+        table.close(self.id);
+        if table.connections.is_empty() {
+            release_pipes();
+        }
     }
 }
 

@@ -23,7 +23,7 @@ use tokio::{
     io::Interest,
     runtime,
     sync::oneshot,
-    task::AbortHandle,
+    task::{AbortHandle, JoinHandle},
     time::{Instant, sleep},
 };
 use tracing::warn;
@@ -61,7 +61,7 @@ impl Shared {
 pub struct Proxy {
     pub shared: Arc<Shared>,
     runtime: runtime::Handle,
-    listeners: BTreeMap<SocketAddr, AbortHandle>,
+    listeners: BTreeMap<SocketAddr, JoinHandle<()>>,
     thread: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
 }
 
@@ -78,20 +78,23 @@ impl Proxy {
         Ok(Self { shared, runtime: handle, listeners: BTreeMap::new(), thread: Some((stop, thread)) })
     }
 
-    /// Listens on exactly these addresses. Connections accepted on one that is no longer among them go on.
-    pub fn listen(&mut self, vips: &[SocketAddr]) {
-        for (vip, listener) in self.listeners.extract_if(.., |vip, _| !vips.contains(vip)) {
+    /// The port is bound before this returns, so that the caller may then take eBPF out of the path without a gap.
+    pub fn listen(&mut self, vip: SocketAddr) {
+        self.listeners.entry(vip).or_insert_with(|| {
+            let first = bind(vip);
+            self.shared.table().listening.insert(vip, first.as_ref().map(drop).map_err(io::Error::kind));
+            self.runtime.spawn(listen(vip, first.ok(), self.shared.clone()))
+        });
+    }
+
+    /// The ports are free when this returns. Connections that were accepted on them go on.
+    pub fn close_others(&mut self, kept: &[SocketAddr]) {
+        for (vip, listener) in self.listeners.extract_if(.., |vip, _| !kept.contains(vip)) {
             listener.abort();
-            self.shared.table().listening.remove(&vip);
-        }
-        for &vip in vips {
-            if !self.listeners.contains_key(&vip) {
-                // Bound before this returns, so that the caller may then take eBPF out of the path without a gap.
-                let first = bind(vip);
-                self.shared.table().listening.insert(vip, first.as_ref().map(drop).map_err(io::Error::kind));
-                self.listeners
-                    .insert(vip, self.runtime.spawn(listen(vip, first.ok(), self.shared.clone())).abort_handle());
+            while !listener.is_finished() {
+                thread::sleep(Duration::from_micros(100));
             }
+            self.shared.table().listening.remove(&vip);
         }
     }
 

@@ -70,6 +70,11 @@ pub async fn relay(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: impl Fn()
     }
 }
 
+pub fn release_pipes() {
+    // While the thread ends they may be gone already.
+    let _ = PIPES.try_with(RefCell::take);
+}
+
 fn new_pipe() -> Option<(OwnedFd, OwnedFd)> {
     let pipe = pipe2(OFlag::O_NONBLOCK | OFlag::O_CLOEXEC).ok()?;
     // Past the user's quota the pipe keeps its small size, and still works.

@@ -1,5 +1,5 @@
 ---
-# An agent keeps the port free for as long as it expects an apiserver on its node, and draining that one ends the wait.
+# An agent keeps the port free for its node's own apiserver, until that is drained while it does not run.
 - name: Tell the agent whether this node is to run an apiserver
   vars:
     apiserver_lb_own: "{{ main_ip | default(ip) | default(ansible_default_ipv4.address) | default(ansible_host) }}"
@@ -20,14 +20,5 @@
     apiserver_lb_status.rc == 0 and (apiserver_lb_status.stdout | from_json).vips | map(attribute='state')
     | difference(['serving', 'yielded'] if apiserver_lb_is_control_plane | bool else ['serving']) | length == 0
 
-- name: Call the API as kubelet does
-  when: not apiserver_lb_is_control_plane | bool
-  ansible.builtin.uri:
-    url: https://localhost:{{ apiserver_lb_port }}/readyz
-    ca_path: "{{ apiserver_lb_ca }}"
-    use_proxy: false
-    status_code: [200, 401, 403]
-  register: apiserver_lb_answer
-  retries: 2
-  delay: 1
-  until: apiserver_lb_answer is succeeded
+- name: Call the API
+  ansible.builtin.import_tasks: call.yml

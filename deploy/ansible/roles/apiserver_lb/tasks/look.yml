@@ -1,8 +1,8 @@
 ---
 - name: Find the manifests, in use and set aside
   ansible.builtin.find:
-    paths: ["{{ apiserver_lb_manifests }}", "{{ apiserver_lb_aside }}"]
-    patterns: [nginx-proxy.yml, haproxy.yml, kube-vip.yml, apiserver-lb.yml]
+    paths: ["{{ apiserver_lb_manifests }}", "{{ apiserver_lb_aside }}", "{{ apiserver_lb_config }}"]
+    patterns: [nginx-proxy.yml, haproxy.yml, kube-vip.yml, apiserver-lb.yml, kubelet.conf]
   register: apiserver_lb_found
 
 - name: See whether kubelet runs

@@ -2,6 +2,17 @@
 - name: Look at the node
   ansible.builtin.import_tasks: look.yml
 
+- name: Remember what this run replaces
+  ansible.builtin.set_fact:
+    apiserver_lb_replaced: >-
+      {{ apiserver_lb_paths | select('match', apiserver_lb_manifests ~ '/') | map('basename') | intersect(apiserver_lb_former) }}
+
+- name: Refuse to replace anything unchecked
+  ansible.builtin.assert:
+    quiet: true
+    that: apiserver_lb_live or apiserver_lb_replaced | length == 0 or (apiserver_lb_config ~ '/kubelet.conf') not in apiserver_lb_paths
+    fail_msg: This node has joined the cluster, but kubelet's health port does not answer. Start kubelet first.
+
 - name: Print the static pod
   ansible.builtin.command:
     argv: "{{ [apiserver_lb_bin ~ '/apiserver-lb', 'manifest', 'static-pod', '--image=' ~ apiserver_lb_image] + apiserver_lb_args }}"
@@ -15,9 +26,6 @@
   register: apiserver_lb_before
 
 - name: Switch the node over
-  vars:
-    apiserver_lb_replaced: >-
-      {{ apiserver_lb_paths | select('match', apiserver_lb_manifests ~ '/') | map('basename') | intersect(apiserver_lb_former) }}
   block:
     # Unlike a proxy, kube-vip cannot run beside us. The other control-plane nodes hold its address meanwhile.
     - name: Set kube-vip aside
@@ -59,9 +67,19 @@
         dest: "{{ apiserver_lb_manifest }}"
         mode: "0640"
 
+    - name: Put back what this run set aside
+      when: apiserver_lb_before.content is defined
+      ansible.builtin.command:
+        argv: [mv, "{{ apiserver_lb_aside }}/{{ item }}", "{{ apiserver_lb_manifests }}/"]
+        removes: "{{ apiserver_lb_aside }}/{{ item }}"
+      loop: "{{ apiserver_lb_replaced }}"
+
     - name: Go back to what ran before apiserver-lb
       when: apiserver_lb_before.content is not defined
-      ansible.builtin.include_tasks: put_back.yml
+      ansible.builtin.include_tasks: "{{ apiserver_lb_step }}"
+      loop: [put_back.yml, cleanup.yml]
+      loop_control:
+        loop_var: apiserver_lb_step
 
     - name: Stop the rollout
       ansible.builtin.fail:

@@ -9,10 +9,10 @@
       otherwise: "Set loadbalancer_apiserver_type: apiserver-lb, or kubespray will put its own proxy back."
     - that: loadbalancer_apiserver_localhost | default(loadbalancer_apiserver is not defined) | bool
       otherwise: "Set loadbalancer_apiserver_localhost: true, or kubespray will not point kubelet at apiserver-lb."
-    - that: not (kube_vip_enabled | default(false) | bool and kube_vip_controlplane_enabled | default(false) | bool)
-      otherwise: "Set kube_vip_controlplane_enabled: false, or kube-vip will hold kube_vip_address too."
-    - that: not (apiserver_lb_floating and kube_vip_bgp_enabled | default(false) | bool)
+    - that: not (apiserver_lb_floating and kube_vip_bgp_enabled | default(false) | bool and not kube_vip_enabled | default(false) | bool)
       otherwise: apiserver-lb does not speak BGP. Keep kube-vip for kube_vip_address.
+    - that: apiserver_lb_image_archive | length > 0 or apiserver_lb_image is not match('localhost/')
+      otherwise: Set apiserver_lb_image to where you pushed the image, or set apiserver_lb_image_archive.
     - that: apiserver_lb_tarball | length > 0
       otherwise: Set apiserver_lb_tarball to the release tarball.
   loop_control:

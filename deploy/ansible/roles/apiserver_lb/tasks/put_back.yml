@@ -27,24 +27,20 @@
     item is search('kube-vip.yml$') or not apiserver_lb_is_control_plane | bool
     or kube_apiserver_bind_address | default('0.0.0.0') not in ['0.0.0.0', '::']
   loop: "{{ apiserver_lb_paths | select('match', apiserver_lb_aside ~ '/') }}"
-  register: apiserver_lb_returned
   changed_when: true
 
-# A connect would succeed through eBPF as well, so this looks for the listener.
-- name: Wait for the former proxy to listen
-  when: >-
-    apiserver_lb_live and apiserver_lb_returned.results | select('changed') | map(attribute='item')
-    | reject('search', 'kube-vip.yml$') | length > 0
+- name: See whether a proxy is to take over
+  ansible.builtin.set_fact:
+    apiserver_lb_has_successor: >-
+      {{ apiserver_lb_live and not apiserver_lb_is_control_plane | bool
+         and apiserver_lb_paths | select('search', '(nginx-proxy|haproxy).yml$') | length > 0 }}
+
+# A connect would succeed through eBPF as well, so this looks for the listener. kubelet's back-off is up to five minutes.
+- name: Wait for that proxy to listen
+  when: apiserver_lb_has_successor | bool
   ansible.builtin.command: ss -Hltn sport = :{{ apiserver_lb_port }}
   register: apiserver_lb_listeners
   changed_when: false
-  retries: "{{ [apiserver_lb_retries | int, 60] | max }}"
+  retries: 180
   delay: 2
   until: apiserver_lb_listeners.stdout | length > 0
-
-- name: Take eBPF out of the path
-  ansible.builtin.command:
-    argv: ["{{ apiserver_lb_lbctl }}", cleanup]
-    removes: "{{ apiserver_lb_lbctl }}"
-  register: apiserver_lb_cleaned
-  changed_when: "'removed' in apiserver_lb_cleaned.stdout"

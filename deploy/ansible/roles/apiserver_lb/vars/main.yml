@@ -10,7 +10,11 @@ apiserver_lb_aside: "{{ apiserver_lb_config }}/apiserver-lb-replaced"
 apiserver_lb_backend_port: "{{ kube_apiserver_port | default(6443) }}"
 apiserver_lb_port: "{{ loadbalancer_apiserver_port | default(apiserver_lb_backend_port) }}"
 apiserver_lb_is_control_plane: "{{ inventory_hostname in groups['kube_control_plane'] }}"
-apiserver_lb_floating: "{{ kube_vip_address | default('', true) if apiserver_lb_is_control_plane | bool else '' }}"
+apiserver_lb_keeps_kube_vip: "{{ kube_vip_enabled | default(false) | bool and kube_vip_controlplane_enabled | default(false) | bool }}"
+apiserver_lb_floating: >-
+  {{ kube_vip_address | default('', true) if apiserver_lb_is_control_plane | bool and not apiserver_lb_keeps_kube_vip | bool else '' }}
+# From kubespray 2.30, this is the port at which kubelet calls localhost.
+apiserver_lb_outer_port: "{{ loadbalancer_apiserver.port | default(apiserver_lb_backend_port) }}"
 
 apiserver_lb_former: >-
   {{ ['nginx-proxy.yml', 'haproxy.yml']
@@ -28,7 +32,8 @@ apiserver_lb_seeds: >-
 
 apiserver_lb_vips: >-
   {{ (['127.0.0.1'] + (['[::1]'] if ipv6_stack | default(enable_dual_stack_networks) | default(false) | bool else []))
-     | product([apiserver_lb_port | int, apiserver_lb_backend_port | int] | unique) | map('join', ':') | join(',') }}
+     | product([apiserver_lb_port, apiserver_lb_backend_port, apiserver_lb_outer_port] | map('int') | unique)
+     | map('join', ':') | join(',') }}
 
 apiserver_lb_masquerades: >-
   {{ kube_vip_lb_enable | default(false) | bool and kube_vip_lb_fwdmethod | default('local') == 'masquerade' }}
@@ -39,7 +44,7 @@ apiserver_lb_args: >-
      + (['--health-addr=127.0.0.1:' ~ loadbalancer_apiserver_healthcheck_port]
         if loadbalancer_apiserver_healthcheck_port is defined else [])
      + (['--floating-vip=' ~ (('[%s]' if ':' in apiserver_lb_floating else '%s') % apiserver_lb_floating) ~ ':'
-         ~ loadbalancer_apiserver.port | default(apiserver_lb_backend_port),
+         ~ apiserver_lb_outer_port,
          '--forward=' ~ ('masquerade' if apiserver_lb_masquerades | bool else 'local')] if apiserver_lb_floating else [])
      + (['--interface=' ~ kube_vip_interface] if apiserver_lb_floating and kube_vip_interface | default('', true) else [])
      + apiserver_lb_extra_args }}
