@@ -1,6 +1,7 @@
 //! The socket dataplane: redirects a `connect` to a loopback VIP, then watches that connection's TCP.
 #![no_std]
 #![no_main]
+#![expect(clippy::needless_borrows_for_generic_args, reason = "by value, a map's keys would be copied on the stack")]
 #![expect(unsafe_code, reason = "program contexts and kernel helpers are reached through raw pointers")]
 
 use aya_ebpf::{

@@ -24,7 +24,9 @@ pub fn read(path: &Path) -> Result<(Flags, DirFlags)> {
 }
 
 fn parse(bytes: &[u8]) -> Result<(Flags, DirFlags)> {
-    let entries = match serde_saphyr::from_str::<Value>(&decode(bytes)?).context("not valid YAML")? {
+    // Text that is pasted from a web page has no-break spaces.
+    let text = decode(bytes)?.replace('\u{a0}', " ");
+    let entries = match serde_saphyr::from_str::<Value>(&text).context("not valid YAML")? {
         Value::Object(entries) => entries,
         Value::Null => serde_json::Map::new(),
         _ => bail!("expected lines of `key: value`"),
@@ -111,7 +113,7 @@ mod tests {
         assert_eq!((clean.discovery, clean.dead_after.as_millis()), (Discovery::Off, 300));
         assert_eq!(clean.seeds[0].to_string(), "192.0.2.11:6443");
         let messy = "\u{feff}---\r\n# nodes\r\nBackend: ' https://192.0.2.11/ '  \r\ndiscovery: OFF # no watch\r\n\r\n\
-                     dead_after: 300MS\r\ningressHook: XDP-Generic\r\nvip:\r\n";
+                     dead_after: 300MS\r\ningressHook:\u{a0}XDP-Generic\r\nvip:\r\n";
         assert_eq!(load(messy.as_bytes(), &[]).unwrap(), clean);
         let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(load(&utf16, &[]).unwrap(), clean);

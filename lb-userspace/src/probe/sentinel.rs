@@ -46,6 +46,8 @@ struct Connection {
     chain: Chain,
     /// The credentials that it was opened with.
     credentials: Option<Arc<Credentials>>,
+    /// The credentials whose CA has accepted its certificate.
+    verified_by: Option<Arc<Credentials>>,
     /// Ends when the connection does. Dropping it closes the connection.
     driver: JoinSet<()>,
 }
@@ -106,11 +108,7 @@ impl Sentinel {
                 Some(connection) => connection,
                 None => self.connect(sending).await?,
             };
-            if let Some(authority) = credentials.and_then(|credentials| credentials.authority.as_ref()) {
-                identity = authority
-                    .verify(&connection.chain)
-                    .map_or_else(|why| Identity::Foreign(why.to_string()), |()| Identity::Ours);
-            }
+            identity = connection.identity(credentials);
             let (outcome, keep) = connection.readyz().await?;
             self.connection = keep.then_some(connection);
             Ok(outcome)
@@ -143,11 +141,25 @@ impl Sentinel {
                 () = watch_keepalives(socket, report) => {}
             }
         });
-        Ok(Connection { sender, chain, credentials: credentials.cloned(), driver })
+        Ok(Connection { sender, chain, credentials: credentials.cloned(), verified_by: None, driver })
     }
 }
 
 impl Connection {
+    /// A pass stands for as long as the connection and the CA do. A failure may be the clock's, and is tried again.
+    fn identity(&mut self, credentials: Option<&Arc<Credentials>>) -> Identity {
+        let Some((credentials, authority)) = credentials.and_then(|c| Some((c, c.authority.as_ref()?))) else {
+            return Identity::Unknown;
+        };
+        if !self.verified_by.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, credentials)) {
+            if let Err(why) = authority.verify(&self.chain) {
+                return Identity::Foreign(why.to_string());
+            }
+            self.verified_by = Some(credentials.clone());
+        }
+        Identity::Ours
+    }
+
     /// The verdict, and whether the connection stays open.
     async fn readyz(&mut self) -> Result<(Outcome, bool), Outcome> {
         let agent = concat!("apiserver-lb/", env!("CARGO_PKG_VERSION"));

@@ -1,6 +1,7 @@
 //! The packet dataplane: tc egress sends a VIP's packets to a backend, and tc ingress or XDP undoes that on replies.
 #![no_std]
 #![no_main]
+#![expect(clippy::needless_borrows_for_generic_args, reason = "by value, a map's keys would be copied on the stack")]
 #![expect(unsafe_code, reason = "program contexts and kernel helpers are reached through raw pointers")]
 
 mod flows;
@@ -80,7 +81,7 @@ fn ingress<const FLOATING: bool>(skb: Skb) -> i32 {
 fn carry_out(verdict: Verdict, skb: Skb, header: &Header, control: &Control) -> i32 {
     match verdict {
         Verdict::PASS => TC_ACT_UNSPEC,
-        Verdict::DROP => TC_ACT_SHOT as i32,
+        Verdict::DROP => TC_ACT_SHOT,
         Verdict::TO_NODE => deliver(skb, header, control),
         Verdict(ifindex) => {
             skb.set_tc_index(TRANSLATED);
