@@ -74,7 +74,7 @@ fn main() -> Result<()> {
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
         Task::Vm { kernels } => {
             setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
-            let bin_dir = under_test()?;
+            let bin_dir = shell::build_product()?;
             kernels.iter().try_for_each(|kernel| vm::test(kernel, &bin_dir))
         }
         Task::Image => package::dist(&shell::build_product()?),
@@ -85,9 +85,13 @@ fn main() -> Result<()> {
 
 /// Builds everything that the scenarios use, and gives its directory.
 fn under_test() -> Result<PathBuf> {
-    let bin_dir = shell::build_product()?;
-    package::build(&bin_dir)?;
-    next::install(&bin_dir).map(|()| bin_dir)
+    // The release build ends on one core, which leaves the other free.
+    std::thread::scope(|scope| {
+        let next = scope.spawn(|| next::install(&shell::bin_dir()));
+        let bin_dir = shell::build_product()?;
+        package::build(&bin_dir)?;
+        next.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|()| bin_dir)
+    })
 }
 
 fn test(filter: Option<String>) -> Result<()> {

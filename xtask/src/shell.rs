@@ -63,21 +63,21 @@ pub fn as_root(bin_dir: &Path) -> Vec<String> {
     sudo().into_iter().chain(["env".into()]).chain(variables).collect()
 }
 
+fn target() -> String {
+    format!("{}-unknown-linux-gnu", env::consts::ARCH)
+}
+
+pub fn bin_dir() -> PathBuf {
+    root().join("target").join(target()).join("release")
+}
+
 /// Builds the two programs as they ship, statically linked, and gives their directory.
 pub fn build_product() -> Result<PathBuf> {
-    let target = format!("{}-unknown-linux-gnu", env::consts::ARCH);
     let mut command = cargo();
-    command.args([
-        "build",
-        "--locked",
-        "--release",
-        "--package=lb-userspace",
-        "--target-dir=target",
-        "--target",
-        &target,
-    ]);
-    run(command.env("RUSTFLAGS", "-Ctarget-feature=+crt-static"))?;
-    Ok(root().join("target").join(target).join("release"))
+    command
+        .args("build --locked --release --package=lb-userspace --target-dir=target --target".split(' '))
+        .arg(target());
+    run(command.env("RUSTFLAGS", "-Ctarget-feature=+crt-static")).map(|()| bin_dir())
 }
 
 /// Sets up and builds as this user, then runs this same task again as root, where `work` gets a lab.

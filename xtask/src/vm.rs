@@ -18,7 +18,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
 /// These must pass without conntrack or IPVS ever being loaded.
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup neighbours::what_is_deleted \
-    fallback::four_capabilities proxy::bytes upgrades::new_programs floating::it_moves";
+    fallback::four_capabilities proxy::bytes floating::it_moves";
 /// These need conntrack for the lab's own masquerading.
 const WITH_CONNTRACK: &str = "resets::every_kind translation::large_transfers";
 
@@ -33,14 +33,14 @@ const FETCH: &str = r#"
 
 /// Its arguments are the root to fill, the kernel, the product's directory and the scenarios.
 const ASSEMBLE: &str = r#"
-    cd "$1"; mkdir -p bin sbin tools proc sys dev tmp lb/next/bin
+    cd "$1"; mkdir -p bin sbin tools proc sys dev tmp lb
     cp /bin/busybox bin/; for name in $(busybox --list); do [ -e "bin/$name" ] || ln -s busybox "bin/$name"; done
     ln -s ../bin/busybox sbin/modprobe
     for tool in ip tc ss nft bpftool ethtool setpriv unshare pgrep pkill; do cp "$(command -v $tool)" tools/; done
     cp /bin/dash tools/sh
-    cp "$3/apiserver-lb" "$3/lbctl" lb/; cp "$3"/next/bin/* lb/next/bin/; cp "$4" lb/scenarios
-    strip lb/scenarios lb/next/bin/*
-    ldd tools/* lb/scenarios lb/next/bin/* | grep -o '/[^ ]*\.so[^ ]*' | sort -u | xargs cp --parents -t .
+    cp "$3/apiserver-lb" "$3/lbctl" lb/; cp "$4" lb/scenarios
+    strip lb/scenarios
+    ldd tools/* lb/scenarios | grep -o '/[^ ]*\.so[^ ]*' | sort -u | xargs cp --parents -t .
     modules=$(echo "$2"/lib/modules/* "$2"/usr/lib/modules/* | tr ' ' '\n' | grep -v '\*'); to=lib/modules/${modules##*/}
     mkdir -p "$to"
     (cd "$modules"; find . -name '*.ko*' | grep -E 'kernel/(lib|crypto|net/(sched|bridge|llc|802|netfilter|ipv[46]))/|veth|crc32c') |

@@ -60,7 +60,7 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
     let mut agent = lab.agent(&node, &vips, &seeds)?.flag("--dataplane=ebpf").started()?;
     let mut held =
         agent.steered(seeds[0], || vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>())?;
-    let loads = vips.map(|vip| Load::requests(lab, &node, vip, 200));
+    let loads = vips.map(|vip| [Load::requests(lab, &node, vip, 30), Load::connects(&node, vip, 300)]);
     for (release, version) in [(with_other_programs(lab)?, 1), (built(NEXT)?, 2), (built("")?, 1)] {
         let (before, busy) = (tags(&agent)?, node.enter(|| Ok(TcpStream::connect(PACKET_VIP)?))?);
         agent.stop(Signal::SIGTERM)?;
@@ -78,7 +78,7 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
         same(pins, format!("packet/lb_flows_v{version} socket/lb_flows_v{version}\n"))?;
         check_all(&mut held)?;
     }
-    loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())?;
+    loads.into_iter().flatten().try_for_each(|load| load?.finish().ensure_flawless())?;
     // Their records came along too, or they could not be reset.
     let _fault = lab.silence(&servers[0].host)?;
     held.iter_mut().try_for_each(was_reset)
