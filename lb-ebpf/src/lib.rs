@@ -188,14 +188,14 @@ pub fn count(what: Rare) {
 #[inline(never)]
 #[unsafe(no_mangle)]
 extern "C" fn lb_log_table_full() -> u32 {
-    aya_log_ebpf::warn!(&(), "the flow table is full; `lbctl flows` shows who holds it");
+    aya_log_ebpf::warn!(&(), "the flow table is full; see `lbctl flows`");
     0
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
 extern "C" fn lb_log_no_backend() -> u32 {
-    aya_log_ebpf::warn!(&(), "a connect to a VIP found no backend of its address family");
+    aya_log_ebpf::warn!(&(), "a VIP has no backend of its family");
     0
 }
 

@@ -1,6 +1,8 @@
 //! The flow table: who holds which tuple on the wire, and when a connection has finished.
 //!
 //! Nothing is ever evicted. A flow leaves when TCP ends it, when its client reuses its tuple, or by the agent's sweep.
+//!
+//! The `lb_` functions are exported, so that the verifier checks each once and the agent starts quickly.
 
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_NOEXIST, BPF_TCP_LISTEN},
@@ -71,7 +73,7 @@ pub fn open(skb: Skb, header: &Header, source: &Ip, backend: &Endpoint, kind: Fl
         && insert(header, &reply, kind)
 }
 
-/// Takes `reply` for the flow `key`, changing its port if need be. Exported, so that the verifier checks it once.
+/// Takes `reply` for the flow `key`, changing its port if need be.
 #[inline(never)]
 #[unsafe(no_mangle)]
 extern "C" fn lb_claim(skb: *mut __sk_buff, key: *const Tuple, reply: *mut Tuple, attempts: u32, direct: u32) -> u32 {
@@ -83,18 +85,9 @@ extern "C" fn lb_claim(skb: *mut __sk_buff, key: *const Tuple, reply: *mut Tuple
         }
         // A socket that has been idle since before we attached has no flow, but it owns its tuple all the same.
         if (direct != 0 && attempt == 0) || lb_has_socket(skb, reply) == 0 {
-            match take(reply, key) {
-                0 => {
-                    if attempt > 0 {
-                        count(Rare::PortRewritten);
-                    }
-                    return 1;
-                }
-                errno if errno == -EEXIST => {}
-                _ => {
-                    count(Rare::TableFull);
-                    break;
-                }
+            let errno = lb_take(reply, key, attempt);
+            if errno != -EEXIST {
+                return (errno == 0).into();
             }
         }
         reply.dst.port = Be16::new((1024 + random() % 64_512) as u16);
@@ -104,8 +97,17 @@ extern "C" fn lb_claim(skb: *mut __sk_buff, key: *const Tuple, reply: *mut Tuple
 
 /// Zero, or a negative errno.
 #[inline(never)]
-fn take(reply: &Tuple, key: &Tuple) -> i32 {
-    REPLIES.insert(&on_stack(reply), &on_stack(key), BPF_NOEXIST.into()).err().unwrap_or(0)
+#[unsafe(no_mangle)]
+extern "C" fn lb_take(reply: *const Tuple, key: *const Tuple, attempt: u32) -> i32 {
+    // SAFETY: both pointers come from references.
+    let (Some(reply), Some(key)) = (unsafe { (reply.as_ref(), key.as_ref()) }) else { return -EEXIST };
+    let errno = REPLIES.insert(&on_stack(reply), &on_stack(key), BPF_NOEXIST.into()).err().unwrap_or(0);
+    if errno == 0 && attempt > 0 {
+        count(Rare::PortRewritten);
+    } else if errno != 0 && errno != -EEXIST {
+        count(Rare::TableFull);
+    }
+    errno
 }
 
 #[inline(never)]
@@ -145,7 +147,10 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
 
 /// Frees a flow. Both directions and the agent may try at once; whoever removes the first entry does the rest.
 #[inline(never)]
-pub fn close(key: &Tuple, flow: &PacketFlow) {
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_close(key: *const Tuple, flow: *const PacketFlow) -> u32 {
+    // SAFETY: both pointers come from references.
+    let (Some(key), Some(flow)) = (unsafe { (key.as_ref(), flow.as_ref()) }) else { return 0 };
     let (reply, translated) = (flow.wire.reversed(), flow.is_translated());
     if FLOWS.remove(&on_stack(key)).is_ok() {
         let _ = REPLIES.remove(&reply);
@@ -153,6 +158,7 @@ pub fn close(key: &Tuple, flow: &PacketFlow) {
             increment(&mut stats.closed);
         }
     }
+    0
 }
 
 /// Both sides have sent a FIN and had it acknowledged. One FIN alone is a half-close, which may last for ever.
@@ -165,7 +171,15 @@ fn finished(flow: &PacketFlow) -> bool {
 
 /// Follows a segment from the client, and says whether it ends the flow.
 #[inline(never)]
-pub fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_client_sent(flow: *mut PacketFlow, header: *const Header) -> u32 {
+    // SAFETY: both pointers come from references.
+    let (Some(flow), Some(header)) = (unsafe { (flow.as_mut(), header.as_ref()) }) else { return 0 };
+    client_sent(flow, header).into()
+}
+
+#[inline(always)]
+fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     let now = now();
     flow.seen_at = now;
     if header.has(RST) {
@@ -177,9 +191,9 @@ pub fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     if repeated
         && flow.answered != 0
         && flow.is_translated()
-        && stats(&flow.wire.dst).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
+        && stats(&on_stack(&flow.wire.dst)).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
     {
-        report(&flow.wire.dst, Sign::Retransmission);
+        report(&on_stack(&flow.wire.dst), Sign::Retransmission);
     }
     advance(&mut flow.client_end, end);
     if header.has(ACK) {
@@ -191,8 +205,16 @@ pub fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
 
 /// Follows a segment from the backend, and says whether it ends the flow.
 #[inline(never)]
-pub fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
-    if let Some(stats) = stats(&flow.wire.dst) {
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_backend_sent(flow: *mut PacketFlow, header: *const Header) -> u32 {
+    // SAFETY: both pointers come from references.
+    let (Some(flow), Some(header)) = (unsafe { (flow.as_mut(), header.as_ref()) }) else { return 0 };
+    backend_sent(flow, header).into()
+}
+
+#[inline(always)]
+fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
+    if let Some(stats) = stats(&on_stack(&flow.wire.dst)) {
         let now = now();
         // Written seldom, so that CPUs do not fight over the cache line.
         if now > stats.heard_at.wrapping_add(10 * MILLISECOND) {
@@ -206,7 +228,7 @@ pub fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
         }
         if header.has(RST) {
             if flow.is_translated() {
-                report(&flow.wire.dst, Sign::Refusal);
+                report(&on_stack(&flow.wire.dst), Sign::Refusal);
             }
             return true;
         }

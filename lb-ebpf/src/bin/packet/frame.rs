@@ -11,7 +11,10 @@ use aya_ebpf::{
     },
 };
 
-use crate::rewrite::Sum;
+use crate::{
+    parse::{Header, lb_skb_network, lb_xdp_network},
+    rewrite::Sum,
+};
 
 pub trait Frame: Copy {
     /// The start and end of the bytes that can be read without a helper.
@@ -20,6 +23,8 @@ pub trait Frame: Copy {
     /// `T` must be made of integers.
     fn load<T: Default>(self, offset: u32) -> Option<T>;
     fn store<T>(self, offset: u32, value: &T);
+    /// Reads the IP header at `at`, and says whether it is well formed.
+    fn network(self, at: u32, header: &mut Header) -> bool;
     /// Writes new ports, and corrects TCP's checksum for them and for a change of addresses.
     fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum);
 
@@ -97,6 +102,11 @@ impl Skb {
 
 impl Frame for Skb {
     #[inline(always)]
+    fn network(self, at: u32, header: &mut Header) -> bool {
+        lb_skb_network(self.0, at, header) != 0
+    }
+
+    #[inline(always)]
     fn linear(self) -> (usize, usize) {
         // SAFETY: the pointer is the program's context.
         unsafe { ((*self.0).data as usize, (*self.0).data_end as usize) }
@@ -135,6 +145,11 @@ impl Frame for Skb {
 pub struct XdpFrame(pub *mut xdp_md);
 
 impl Frame for XdpFrame {
+    #[inline(always)]
+    fn network(self, at: u32, header: &mut Header) -> bool {
+        lb_xdp_network(self.0, at, header) != 0
+    }
+
     #[inline(always)]
     fn linear(self) -> (usize, usize) {
         // SAFETY: the pointer is the program's context.

@@ -92,7 +92,7 @@ fn from_client(skb: Skb, header: &Header) -> Verdict {
             flow
         }
     };
-    let ends = flows::client_sent(flow, header);
+    let ends = flows::lb_client_sent(flow, header) != 0;
     let verdict = toward_backend(flow);
     if flow.wire != header.tuple {
         rewrite::segment(skb, header, &flow.wire.src, &flow.wire.dst);
@@ -101,7 +101,7 @@ fn from_client(skb: Skb, header: &Header) -> Verdict {
         }
     }
     if ends {
-        flows::close(&header.tuple, flow);
+        flows::lb_close(&header.tuple, flow);
     }
     verdict
 }
@@ -116,7 +116,7 @@ fn give_up(header: &Header, flow: &PacketFlow) -> bool {
         report(&flow.wire.dst, Sign::Retransmission);
         count(Rare::Steered);
     }
-    flows::close(&header.tuple, flow);
+    flows::lb_close(&header.tuple, flow);
     true
 }
 
@@ -196,7 +196,7 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
     if flow.wire.dst != header.tuple.src || flow.wire.src != header.tuple.dst {
         return Verdict::PASS;
     }
-    let ends = flows::backend_sent(flow, header);
+    let ends = flows::lb_backend_sent(flow, header) != 0;
     let verdict = if flow.is_translated() { toward_client(flow.is_floating()) } else { Verdict::PASS };
     if flow.wire != key {
         rewrite::segment(frame, header, &key.dst, &key.src);
@@ -205,7 +205,7 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
         }
     }
     if ends {
-        flows::close(&key, flow);
+        flows::lb_close(&key, flow);
     }
     verdict
 }

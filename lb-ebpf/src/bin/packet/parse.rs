@@ -1,8 +1,9 @@
 //! Reads the headers that translation needs. Whatever is malformed is not ours, and goes on untouched.
 
+use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use lb_common::{Be16, Control, Endpoint, Ip, Tuple};
 
-use crate::frame::Frame;
+use crate::frame::{Frame, Skb, XdpFrame};
 
 pub const ETHERNET: u32 = 14;
 const ETHERTYPE: u32 = 12;
@@ -102,7 +103,7 @@ pub fn parse<F: Frame>(frame: F, header: &mut Header) -> bool {
         Some(IPV6) => false,
         _ => return false,
     };
-    if !network(frame, ETHERNET, header) {
+    if !frame.network(ETHERNET, header) {
         return false;
     }
     // BIG TCP leaves the length at zero.
@@ -126,7 +127,7 @@ pub fn parse<F: Frame>(frame: F, header: &mut Header) -> bool {
 #[inline(always)]
 pub fn quoted<F: Frame>(frame: F, outer: &Header, inner: &mut Header) -> Option<()> {
     inner.v4 = outer.v4;
-    let is_tcp = network(frame, outer.l4 + 8, inner) && inner.protocol == TCP && inner.kind == Kind::Segment;
+    let is_tcp = frame.network(outer.l4 + 8, inner) && inner.protocol == TCP && inner.kind == Kind::Segment;
     if !is_tcp || inner.l4 + 4 > outer.end {
         return None;
     }
@@ -134,9 +135,24 @@ pub fn quoted<F: Frame>(frame: F, outer: &Header, inner: &mut Header) -> Option<
     Some(())
 }
 
+#[inline(always)]
+fn network(frame: impl Frame, at: u32, header: *mut Header) -> u32 {
+    // SAFETY: the pointer comes from a reference.
+    let Some(header) = (unsafe { header.as_mut() }) else { return 0 };
+    if header.v4 { ipv4(frame, at, header) } else { ipv6(frame, at, header) }.is_some().into()
+}
+
+// Exported, so that the verifier checks each once.
 #[inline(never)]
-fn network<F: Frame>(frame: F, at: u32, header: &mut Header) -> bool {
-    if header.v4 { ipv4(frame, at, header) } else { ipv6(frame, at, header) }.is_some()
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_skb_network(skb: *mut __sk_buff, at: u32, header: *mut Header) -> u32 {
+    network(Skb(skb), at, header)
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_xdp_network(xdp: *mut xdp_md, at: u32, header: *mut Header) -> u32 {
+    network(XdpFrame(xdp), at, header)
 }
 
 #[inline(always)]
