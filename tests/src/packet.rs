@@ -16,6 +16,8 @@ pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
+const REPEATS: u32 = 1_000_000;
+
 /// The destination of every frame, and the address of the VIP's interface.
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 21];
 
@@ -214,6 +216,28 @@ impl Programs {
 
     /// The mean time of a million runs.
     pub fn time(&self, hook: Hook, frame: &[u8]) -> Result<Duration> {
-        self.repeat(hook, frame, 1_000_000).map(|(.., time)| time)
+        self.repeat(hook, frame, REPEATS).map(|(.., time)| time)
+    }
+}
+
+impl Hook {
+    /// What [`Programs::time`] gives for a program that only returns, which is the cost of the measurement itself.
+    #[expect(unsafe_code, reason = "aya loads programs only from an object")]
+    pub fn time_of_nothing(self, frame: &[u8]) -> Result<Duration> {
+        const LOAD: i32 = 5;
+        const TEST_RUN: i32 = 10;
+        // `bpf_attr`, as 64-bit words.
+        let bpf = |command: i32, attr: &mut [u64; 8]| {
+            // SAFETY: the pointers in `attr` outlive the call, and the kernel only reads through them.
+            nix::errno::Errno::result(unsafe {
+                libc::syscall(libc::SYS_bpf, command, attr.as_mut_ptr(), size_of_val(attr))
+            })
+        };
+        let (kind, code) = (if self == Self::Xdp { 6 } else { 3 }, [0xb7 | u64::from(self.pass()) << 32, 0x95]);
+        let program = bpf(LOAD, &mut [kind | 2 << 32, code.as_ptr() as u64, c"".as_ptr() as u64, 0, 0, 0, 0, 0])?;
+        let mut run = [program as u64, frame.len() as u64, frame.as_ptr() as u64, 0, REPEATS.into(), 0, 0, 0];
+        let result = bpf(TEST_RUN, &mut run);
+        nix::unistd::close(program as i32)?;
+        Ok(result.map(|_| Duration::from_nanos(run[4] >> 32))?)
     }
 }

@@ -20,7 +20,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup neighbours::what_is_deleted \
     fallback::four_capabilities proxy::bytes floating::it_moves";
 /// These need conntrack for the lab's own masquerading.
-const WITH_CONNTRACK: &str = "resets::every_kind translation::large_transfers";
+const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind";
 
 const FETCH: &str = r#"
     package=$(apt-cache search --names-only "^linux-image-$2\.[0-9].*[0-9]-cloud-amd64-unsigned$" | cut -d' ' -f1 | sort -V | tail -n 1)

@@ -169,12 +169,16 @@ fn crowd(lab: &Lab, table: &mut Table) -> Result<()> {
         // The last round's silence, and the end of its connections, reached every agent.
         contestant.agent.iter().try_for_each(|agent| agent.wait_all_ready(&backends))?;
         let before = contestant.process()?.usage()?;
-        let open = || contestant.host.enter(|| (0..count).map(|_| Ok(StandIn::greeted(contestant.address)?)).collect());
+        // One of nginx's workers may take them all, and it stops at 8,192.
+        let open = || {
+            contestant.host.enter(|| Ok((0..count).map_while(|_| StandIn::greeted(contestant.address).ok()).collect()))
+        };
         let held: Vec<TcpStream> =
             contestant.agent.as_ref().map_or_else(open, |agent| agent.steered(backends[0], open))?;
         sleep(Duration::from_secs(2));
         let added = contestant.process()?.usage()?.anonymous as f64 - before.anonymous as f64;
-        table.add(&format!("Memory added by {count} held connections, MB"), &contestant.name, added / MB);
+        table.add("Connections held", &contestant.name, held.len() as f64);
+        table.add("Memory that they add, MB", &contestant.name, added / MB);
         if let Some(agent) = &contestant.agent {
             let _fault = lab.silence(&servers[0].host)?;
             for mut stream in &held {

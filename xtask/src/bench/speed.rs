@@ -215,8 +215,10 @@ fn foreign_packets() -> Result<()> {
     {
         let frame = Segment::new(from.parse()?, to.parse()?, ACK, 1, 1).frame(Extras::default());
         for hook in Hook::ALL.repeat(5) {
-            let nanoseconds = programs.time(hook, &frame)?.as_nanos() as f64;
-            table.add(&format!("Another's {row} segment, ns"), format!("{hook:?}"), nanoseconds);
+            let [ours, nothing] =
+                [programs.time(hook, &frame)?, hook.time_of_nothing(&frame)?].map(|time| time.as_nanos() as f64);
+            table.add("A program that only returns, ns", format!("{hook:?}"), nothing);
+            table.add(&format!("Ours adds for another's {row} segment, ns"), format!("{hook:?}"), ours - nothing);
         }
     }
     println!("\n{table}");

@@ -11,9 +11,11 @@ use aya_ebpf::{
     },
 };
 
+use lb_common::Ip;
+
 use crate::{
     parse::{Header, lb_skb_network, lb_xdp_network},
-    rewrite::Sum,
+    rewrite::{Sum, lb_skb_addresses, lb_xdp_addresses},
 };
 
 pub trait Frame: Copy {
@@ -25,6 +27,8 @@ pub trait Frame: Copy {
     fn store<T>(self, offset: u32, value: &T);
     /// Reads the IP header at `at`, and says whether it is well formed.
     fn network(self, at: u32, header: &mut Header) -> bool;
+    /// Writes new addresses into the IP header at `at`, and returns what that adds to a pseudo-header.
+    fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum;
     /// Writes new ports, and corrects TCP's checksum for them and for a change of addresses.
     fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum);
 
@@ -102,6 +106,11 @@ impl Skb {
 
 impl Frame for Skb {
     #[inline(always)]
+    fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum {
+        Sum::of(&[lb_skb_addresses(self.0, at, old, src, dst)])
+    }
+
+    #[inline(always)]
     fn network(self, at: u32, header: &mut Header) -> bool {
         lb_skb_network(self.0, at, header) != 0
     }
@@ -145,6 +154,11 @@ impl Frame for Skb {
 pub struct XdpFrame(pub *mut xdp_md);
 
 impl Frame for XdpFrame {
+    #[inline(always)]
+    fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum {
+        Sum::of(&[lb_xdp_addresses(self.0, at, old, src, dst)])
+    }
+
     #[inline(always)]
     fn network(self, at: u32, header: &mut Header) -> bool {
         lb_xdp_network(self.0, at, header) != 0

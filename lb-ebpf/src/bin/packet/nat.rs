@@ -226,7 +226,7 @@ fn later_fragment<F: Frame>(frame: F, header: &Header) -> Verdict {
     // SAFETY: a map value stays allocated until the program returns.
     match unsafe { FRAGMENTS.get(&datagram(header)) } {
         Some(first) if now() < first.at.wrapping_add(FRAGMENT_LIFETIME) => {
-            rewrite::addresses(frame, ETHERNET, header, &first.src, &first.dst);
+            frame.set_addresses(ETHERNET, header, &first.src, &first.dst);
             first.verdict
         }
         _ => Verdict::PASS,

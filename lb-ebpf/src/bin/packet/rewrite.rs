@@ -1,9 +1,10 @@
 //! Changes a packet's bytes and keeps its checksums true.
 
+use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use lb_common::{Endpoint, Ip};
 
 use crate::{
-    frame::{Frame, Skb},
+    frame::{Frame, Skb, XdpFrame},
     parse::{ACK, ETHERNET, Header, RST, TCP},
 };
 
@@ -13,7 +14,7 @@ pub struct Sum(u64);
 
 impl Sum {
     #[inline(always)]
-    fn of(words: &[u32]) -> Self {
+    pub fn of(words: &[u32]) -> Self {
         Self(words.iter().map(|&word| u64::from(word)).sum())
     }
 
@@ -56,9 +57,37 @@ fn ports(src: &Endpoint, dst: &Endpoint) -> u32 {
     u32::from(src.port.0) | u32::from(dst.port.0) << 16
 }
 
-/// Writes new addresses into the IP header at `at`, and returns what that adds to a pseudo-header.
+// Exported, so that the verifier checks each once.
 #[inline(never)]
-pub fn addresses<F: Frame>(frame: F, at: u32, header: &Header, src: &Ip, dst: &Ip) -> Sum {
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_skb_addresses(
+    skb: *mut __sk_buff,
+    at: u32,
+    old: *const Header,
+    src: *const Ip,
+    dst: *const Ip,
+) -> u32 {
+    addresses(Skb(skb), at, old, src, dst)
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_xdp_addresses(
+    xdp: *mut xdp_md,
+    at: u32,
+    old: *const Header,
+    src: *const Ip,
+    dst: *const Ip,
+) -> u32 {
+    addresses(XdpFrame(xdp), at, old, src, dst)
+}
+
+#[inline(always)]
+fn addresses(frame: impl Frame, at: u32, header: *const Header, src: *const Ip, dst: *const Ip) -> u32 {
+    // SAFETY: the pointers come from references.
+    let (Some(header), Some(src), Some(dst)) = (unsafe { (header.as_ref(), src.as_ref(), dst.as_ref()) }) else {
+        return 0;
+    };
     let change = Sum::ip_change(&header.tuple.src.ip, src) + Sum::ip_change(&header.tuple.dst.ip, dst);
     if header.v4 {
         frame.store(at + 12, &[src.0[3], dst.0[3]]);
@@ -67,12 +96,12 @@ pub fn addresses<F: Frame>(frame: F, at: u32, header: &Header, src: &Ip, dst: &I
         frame.store(at + 8, src);
         frame.store(at + 24, dst);
     }
-    change
+    change.fold().into()
 }
 
 #[inline(always)]
 pub fn segment(frame: impl Frame, header: &Header, src: &Endpoint, dst: &Endpoint) {
-    let address_change = addresses(frame, ETHERNET, header, &src.ip, &dst.ip);
+    let address_change = frame.set_addresses(ETHERNET, header, &src.ip, &dst.ip);
     let (old, new) = (ports(&header.tuple.src, &header.tuple.dst), ports(src, dst));
     frame.store_ports(header.l4, new, address_change, Sum::change(old, new));
 }
@@ -81,8 +110,8 @@ pub fn segment(frame: impl Frame, header: &Header, src: &Endpoint, dst: &Endpoin
 /// The quoted TCP checksum stays as it is: it may be cut off, and no receiver reads it.
 #[inline(always)]
 pub fn too_big(frame: impl Frame, outer: &Header, inner: &Header, sender: &Ip, src: &Endpoint, dst: &Endpoint) {
-    let outer_change = addresses(frame, ETHERNET, outer, sender, &src.ip);
-    let inner_change = addresses(frame, outer.l4 + 8, inner, &src.ip, &dst.ip);
+    let outer_change = frame.set_addresses(ETHERNET, outer, sender, &src.ip);
+    let inner_change = frame.set_addresses(outer.l4 + 8, inner, &src.ip, &dst.ip);
     let new = ports(src, dst);
     frame.store(inner.l4, &new);
     let port_change = Sum::change(ports(&inner.tuple.src, &inner.tuple.dst), new);
@@ -98,7 +127,7 @@ pub fn into_reset(skb: Skb, header: &Header) -> bool {
         return false;
     }
     let (src, dst) = (&header.tuple.dst, &header.tuple.src);
-    addresses(skb, ETHERNET, header, &src.ip, &dst.ip);
+    skb.set_addresses(ETHERNET, header, &src.ip, &dst.ip);
     let ip_len = (header.l4 + LEN - ETHERNET) as u16;
     if header.v4 {
         let Some(old) = skb.load::<u16>(ETHERNET + 2) else { return false };
