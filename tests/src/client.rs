@@ -101,6 +101,13 @@ impl Connection {
         Ok(body)
     }
 
+    /// Reads an answer that does not end, such as a watch, up to a line that holds `text`.
+    pub fn read_until(&mut self, text: &str) -> Result<()> {
+        let mut lines = (&mut self.stream).lines();
+        let found = lines.find(|line| line.as_ref().map_or(true, |line| line.contains(text)));
+        Ok(found.context("the connection was closed")?.map(drop)?)
+    }
+
     /// Fails unless the connection still carries a request.
     pub fn check(&mut self) -> Result<()> {
         self.get("/version").map(drop).with_context(|| format!("on a held connection to backend {}", self.backend))

@@ -187,7 +187,7 @@ fn a_vip_with_no_backend_of_its_family_is_unserved(lab: &Lab) -> Result<()> {
     // Refused and not denied, and the kernel program says why through aya-log.
     let error = agent.host.enter(|| Ok(TcpStream::connect(LOOPBACK_VIP).err().map(|error| error.kind())))?;
     same(error, Some(std::io::ErrorKind::ConnectionRefused))?;
-    agent.process()?.wait_for_log("found no backend of its address family")
+    agent.process()?.wait_for_log("a VIP has no backend of its family")
 }
 
 /// Debian resolves a machine's own name to 127.0.1.1.

@@ -29,6 +29,9 @@ fn churn_evicts_nothing_and_direct_connections_go_on(lab: &Lab) -> Result<()> {
         held.push(lab.connect_from(&node, port, to)?);
     }
     check_all(&mut held)?;
+    // An apiserver closes an idle connection after 90 s, unless it holds a watch.
+    let watch = "/api/v1/namespaces?watch=1&fieldSelector=metadata.name=after-the-churn";
+    held.iter_mut().try_for_each(|connection| connection.begin("GET", watch, 0))?;
     node.enter(|| {
         for round in 0..55_000 {
             // One in eleven goes direct, from the same range of ports.
@@ -45,7 +48,8 @@ fn churn_evicts_nothing_and_direct_connections_go_on(lab: &Lab) -> Result<()> {
         }
         Ok(())
     })?;
-    check_all(&mut held)?;
+    cluster.kubectl("create namespace after-the-churn")?;
+    held.iter_mut().try_for_each(|connection| connection.read_until("after-the-churn"))?;
     lab.connect(&node, backend)?.check()?;
     lab.connect_from(&node, 20_003, PACKET_VIP)
         .and_then(|mut first| check_all([&mut lab.connect_from(&node, 20_003, backend)?, &mut first]))?;
