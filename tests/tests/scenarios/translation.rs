@@ -30,8 +30,8 @@ fn churn_evicts_nothing_and_direct_connections_go_on(lab: &Lab) -> Result<()> {
     }
     check_all(&mut held)?;
     // An apiserver closes an idle connection after 90 s, unless it holds a watch.
-    let watch = "/api/v1/namespaces?watch=1&fieldSelector=metadata.name=after-the-churn";
-    held.iter_mut().try_for_each(|connection| connection.begin("GET", watch, 0))?;
+    let watch = "/api/v1/namespaces?watch=1&resourceVersion=0";
+    held.iter_mut().try_for_each(|held| held.begin("GET", watch, 0).and_then(|()| held.read_until("kube-system")))?;
     node.enter(|| {
         for round in 0..55_000 {
             // One in eleven goes direct, from the same range of ports.
