@@ -1,0 +1,25 @@
+//! Every decision that apiserver-lb makes, without sockets, files, threads or a clock.
+//!
+//! **This crate is internal.** It exists for the agent and `lbctl`, and anything in it may change in any release.
+//!
+//! The state machines share one shape. `handle_*` takes an event and the time. `poll` returns the actions that are due,
+//! and `deadline` says when to call it again. The result of an action comes back as an event, so an action that failed
+//! is tried again by the rules that first asked for it.
+//!
+//! | Module | Decides |
+//! | --- | --- |
+//! | [`membership`] | which addresses are backends |
+//! | [`pool`] | which backends get new connections, and whose connections are reset |
+//! | [`vip`] | which dataplane serves each VIP, and whether its path works |
+//! | [`election`] | which node holds the floating VIP |
+//! | [`calico`] | what to write in Calico's ConfigMap |
+//!
+//! Each of them imports [`model`], and none imports another.
+#![forbid(unsafe_code)]
+
+pub mod calico;
+pub mod election;
+pub mod membership;
+pub mod model;
+pub mod pool;
+pub mod vip;

@@ -1,0 +1,20 @@
+//! The types that the state machines exchange with each other and with the agent.
+
+pub mod address;
+mod backend;
+mod dataplane;
+mod reason;
+
+use std::time::Duration;
+
+pub use backend::{BackendState, Binding, Member, OwnApiserver, PlanEntry, Standing};
+pub use dataplane::{Dataplane, VipState};
+pub use reason::BackendReason;
+
+/// The time since the agent started.
+pub type Time = Duration;
+
+/// The pause after the given number of failures in a row. It starts at `first` and doubles up to `longest`.
+pub fn back_off(failures: u32, first: Duration, longest: Duration) -> Duration {
+    (first * (1 << failures.saturating_sub(1).min(16))).min(longest)
+}

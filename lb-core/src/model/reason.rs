@@ -1,0 +1,48 @@
+//! Why a backend is in its state.
+
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BackendReason {
+    Silent,
+    PortClosed,
+    /// The text is the probe's own account of what went wrong.
+    ProbeFailed(String),
+    /// The text says why our CA does not accept the certificate.
+    ForeignCertificate(String),
+    ShuttingDown,
+    Drained,
+    Unlisted,
+    Inherited,
+    Removed,
+    NotProbed,
+    NotYetReady,
+    ClosedProbeConnection,
+    MayBeStarting,
+    Flapping,
+    ConnectionTrouble,
+    ReadinessDenied,
+}
+
+impl fmt::Display for BackendReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Silent => "it does not answer",
+            Self::PortClosed => "its port is closed",
+            Self::ProbeFailed(why) => why,
+            Self::ForeignCertificate(why) => return write!(f, "its certificate is not this cluster's: {why}"),
+            Self::ShuttingDown => "it is shutting down",
+            Self::Drained => "drained by an operator",
+            Self::Unlisted => "the cluster no longer lists it",
+            Self::Inherited => "only the previous agent's plan names it",
+            Self::Removed => "no longer in the pool",
+            Self::NotProbed => "no probe has reached it yet",
+            Self::NotYetReady => "it answers, but is not yet ready",
+            Self::ClosedProbeConnection => "it closed the probe's connection",
+            Self::MayBeStarting => "it may still be starting",
+            Self::Flapping => "held out: it failed again soon after returning",
+            Self::ConnectionTrouble => "a connection to it met a refusal or a retransmission",
+            Self::ReadinessDenied => "readiness unknown: /readyz is denied to us",
+        })
+    }
+}

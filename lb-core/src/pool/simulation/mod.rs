@@ -1,0 +1,6 @@
+//! The pool's tests, on a virtual clock.
+
+mod fleet;
+mod properties;
+mod rules;
+mod world;

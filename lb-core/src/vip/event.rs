@@ -1,0 +1,140 @@
+//! What the lifecycle asks to be done, and the results that come back.
+
+use std::net::SocketAddr;
+
+use super::layout::{Applied, Failure, Layout};
+use crate::model::{Dataplane, PlanEntry};
+
+/// Ties a result to the action that asked for it. A later action has a greater number.
+pub type ActionId = u64;
+
+/// One dataplane must carry out its `Apply` and `Remove` actions in order. It may skip one that has a successor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Make the dataplane serve `layout` by `plan`, and load it first if need be.
+    Apply {
+        id: ActionId,
+        dataplane: Dataplane,
+        layout: Layout,
+        plan: Vec<PlanEntry>,
+    },
+    /// Take the dataplane off the node, and reset each connection that cannot live without it.
+    Remove {
+        id: ActionId,
+        dataplane: Dataplane,
+    },
+    SelfTest(SelfTest),
+    /// Find out which of a VIP's connections on the packet dataplane still work, and reset the others.
+    CheckLeftovers {
+        id: ActionId,
+        vip: SocketAddr,
+    },
+    /// Count this node's connections to and from a VIP. With `from_pods_only`, leave out the host's own.
+    CountConnections {
+        id: ActionId,
+        vip: SocketAddr,
+        from_pods_only: bool,
+    },
+    /// Reset the connections from the LAN, because another node now has the floating VIP.
+    ResetFloating,
+}
+
+/// A real connect through a dataplane. Only that, and not an attached program, makes a VIP ready.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SelfTest {
+    pub id: ActionId,
+    pub dataplane: Dataplane,
+    /// This is the VIP, or a spare port where another process has the VIP.
+    pub target: SocketAddr,
+    /// The connects must come from this port and those after it.
+    pub source_ports: Option<u16>,
+    pub depth: Depth,
+    /// The dataplane will choose among these. If they do not all accept a SYN directly, a failure may be theirs.
+    pub backends: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Finish a TLS handshake.
+    Tls,
+    /// Stop at the SYN-ACK, so that the apiserver's process never sees the connection.
+    Syn,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SelfTestOutcome {
+    Passed,
+    /// The backends answer directly, and not through the dataplane. The text says what happened instead.
+    Broken(String),
+    /// The dataplane refused the connects because its flow table is full.
+    TableFull,
+    /// The backends, the network or a new listener may be the cause.
+    Inconclusive,
+}
+
+/// Whose connections to a VIP the packet dataplane still carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leftovers {
+    None,
+    HostOnly,
+    /// Some belong to pods, or to clients on the LAN.
+    Forwarded,
+}
+
+/// A result is None when the action failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Applied {
+        id: ActionId,
+        dataplane: Dataplane,
+        result: Result<Applied, Failure>,
+    },
+    Removed {
+        id: ActionId,
+        dataplane: Dataplane,
+        ok: bool,
+    },
+    SelfTested {
+        id: ActionId,
+        outcome: SelfTestOutcome,
+    },
+    LeftoversChecked {
+        id: ActionId,
+        result: Option<Leftovers>,
+    },
+    Counted {
+        id: ActionId,
+        result: Option<usize>,
+    },
+    FloatingResetFailed,
+    /// Something that a dataplane had put in place is gone, or a port that it waited for is free.
+    NeedsApply(Dataplane),
+    /// The node's links, addresses, routes or rules have changed in a way that may concern a VIP.
+    NetworkChanged,
+    /// Whether another node is known to hold the floating VIP.
+    FloatingHeldElsewhere(bool),
+}
+
+/// Collects actions, and hands out their ids.
+pub(super) struct Outbox {
+    pub actions: Vec<Action>,
+    pub rng: fastrand::Rng,
+    last_id: ActionId,
+}
+
+impl Outbox {
+    pub fn new(seed: u64) -> Self {
+        Self { actions: Vec::new(), rng: fastrand::Rng::with_seed(seed), last_id: 0 }
+    }
+
+    pub fn push(&mut self, action: impl FnOnce(ActionId) -> Action) -> ActionId {
+        self.last_id += 1;
+        self.actions.push(action(self.last_id));
+        self.last_id
+    }
+
+    /// A port above the range from which the kernel gives out source ports by default.
+    pub fn spare_port(&mut self) -> u16 {
+        self.rng.u16(61_000..65_000)
+    }
+}

@@ -1,0 +1,52 @@
+//! What the lifecycle is told about the configuration and the node.
+
+use std::net::SocketAddr;
+
+use crate::model::{OwnApiserver, address::covers};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DataplaneChoice {
+    /// Use eBPF wherever it works, and the proxy elsewhere.
+    Auto,
+    Ebpf,
+    Proxy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VipKind {
+    NodeLocal,
+    /// A floating VIP whose holder spreads clients over all apiservers.
+    FloatingMasquerade,
+    /// A floating VIP whose holder leaves clients to its own apiserver.
+    FloatingLocal,
+}
+
+/// What an earlier agent left of a dataplane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inheritance {
+    Nothing,
+    /// Nothing forwards, but there may be routes, filters or addresses to remove.
+    Remnants,
+    /// It is pinned, and may be carrying connections.
+    Pinned,
+    /// Its programs forward, but their pins cannot be reached.
+    Hidden,
+}
+
+/// The rest of the node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostView {
+    /// Where other processes listen, or None if that cannot be found out.
+    pub listeners: Option<Vec<SocketAddr>>,
+    pub own_apiserver: Option<OwnApiserver>,
+    /// Cilium runs without its socket balancer. Some of its versions then do not start beside a connect hook.
+    pub cilium_needs_cgroup_hooks: bool,
+    /// Another program has put the floating VIP's address on this node.
+    pub floating_address_is_taken: bool,
+}
+
+impl HostView {
+    pub(super) fn has_listener_on(&self, address: SocketAddr) -> Option<bool> {
+        Some(self.listeners.as_ref()?.iter().any(|&bound| covers(bound, address)))
+    }
+}

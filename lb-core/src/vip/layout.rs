@@ -1,0 +1,96 @@
+//! What a dataplane is asked to serve, and what it answers.
+
+use std::{collections::BTreeMap, fmt, net::SocketAddr};
+
+/// How many source ports a self-test may use, and so how many connects it makes at most.
+pub const SELF_TEST_PORTS: u16 = 6;
+
+/// The addresses that one dataplane is responsible for.
+pub type Layout = Vec<LayoutEntry>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LayoutEntry {
+    pub address: SocketAddr,
+    pub role: Role,
+    /// Only the proxy has any use for this.
+    pub capture: Capture,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Serve,
+    /// Serve it, although it is only a spare port on which a self-test runs.
+    Spare,
+    /// Leave its connections to this node's own apiserver.
+    Yield,
+    /// Carry the connections that it has, and take no new ones.
+    Drain,
+}
+
+/// How connections to a VIP are made to reach the proxy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Capture {
+    /// They do so anyway: the VIP is on loopback, or the election puts it on the node.
+    None,
+    /// The address is put on the node. That takes every connection, so the packet dataplane cannot work beside it.
+    Address,
+    /// Routing rules send new connections to the proxy, and leave the packet dataplane those that it has.
+    Rules {
+        /// The rules take the pods' traffic too, and not only the host's.
+        pods: bool,
+        /// Connections from [`SELF_TEST_PORTS`] source ports, starting at this one, go to the packet dataplane.
+        bypass_ports: Option<u16>,
+    },
+}
+
+/// A dataplane has taken a layout.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Applied {
+    /// A hook or a route had to be added, so earlier self-tests say nothing about the present path.
+    pub path_changed: bool,
+    pub problems: BTreeMap<SocketAddr, Problem>,
+}
+
+/// Why a working dataplane does not serve one of its addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Problem {
+    NoRoute,
+    /// Another process listens on it.
+    PortTaken,
+    /// The text of each of these is the operating system's error.
+    CannotListen(String),
+    CannotAddAddress(String),
+    CannotAddRules(String),
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoRoute => write!(f, "there is no route to any backend"),
+            Self::PortTaken => write!(f, "another process listens on it"),
+            Self::CannotListen(error) => write!(f, "cannot listen on it: {error}"),
+            Self::CannotAddAddress(error) => {
+                write!(f, "cannot put its address on the node, which needs the capability NET_ADMIN: {error}")
+            }
+            Self::CannotAddRules(error) => write!(f, "cannot add the routing rules that lead to the proxy: {error}"),
+        }
+    }
+}
+
+/// A dataplane could not take a layout at all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub kind: FailureKind,
+    /// This names the step that failed, the errno and the likely remedy.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    /// An interface is going down or away, which says nothing about the dataplane.
+    LinkDown,
+    /// The node is short of memory, descriptors or threads.
+    Temporary,
+    /// The kernel refuses, or lacks a feature.
+    Lasting,
+}

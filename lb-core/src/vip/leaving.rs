@@ -1,0 +1,150 @@
+//! When a VIP leaves eBPF, and what becomes of the connections that it has there.
+
+use std::time::Duration;
+
+use tracing::debug;
+
+use super::{
+    event::{Action, ActionId, Leftovers, Outbox},
+    input::DataplaneChoice,
+    layout::{FailureKind, Problem},
+    phase::{CaptureMethod, Cause, Context, Fallback, LeftoverCheck, Phase, Remainder, Retry, Vip},
+    returning::FIRST_RETRY,
+    self_test::Evidence,
+};
+use crate::model::{Dataplane, Time};
+
+const LEFTOVER_CHECK_INTERVAL: Duration = Duration::from_secs(15);
+/// After this long on eBPF, a VIP's earlier failures no longer make it wait longer.
+const FAILURE_MEMORY: Duration = Duration::from_secs(300);
+
+impl Vip {
+    /// Why the VIP cannot stay on eBPF.
+    pub fn ebpf_fault(&self, context: &Context) -> Option<Cause> {
+        let slot = self.ebpf_slot(context);
+        if let Some(failure) = slot.final_failure() {
+            return Some(Cause::Failed(failure.clone()));
+        }
+        if let Evidence::Broken { why, in_a_row } = &self.test.evidence {
+            // A path that may be carrying connections is not given up on the word of one test.
+            let needed = if self.test.has_ever_passed || slot.is_adopted() { 2 } else { 1 };
+            if *in_a_row >= needed {
+                return Some(Cause::PathBroken { dataplane: self.ebpf(), why: format!("eBPF {why}") });
+            }
+        }
+        self.ebpf_blocker(context)
+    }
+
+    /// With `--dataplane ebpf`, the reason for which the agent must exit. It never does once the dataplane has worked.
+    pub fn fatal_fault(&self, context: &Context) -> Option<Cause> {
+        let slot = self.ebpf_slot(context);
+        if context.choice != DataplaneChoice::Ebpf || !matches!(self.phase, Phase::Ebpf { .. }) || slot.is_proven() {
+            return None;
+        }
+        self.ebpf_fault(context).filter(|cause| match cause {
+            Cause::Failed(failure) => failure.kind == FailureKind::Lasting || !slot.is_adopted(),
+            Cause::PathBroken { .. } | Cause::HiddenPins => true,
+            Cause::NoBackendOfFamily { .. } | Cause::Cilium => false,
+        })
+    }
+
+    pub fn leave_ebpf_if_it_fails(&mut self, context: &Context, now: Time) {
+        let Phase::Ebpf { since } = self.phase else { return };
+        let Some(cause) = self.ebpf_fault(context).filter(|_| context.choice == DataplaneChoice::Auto) else { return };
+        if since + FAILURE_MEMORY <= now {
+            self.recent_failures = 0;
+        }
+        let method = match cause {
+            _ if self.needs_no_capture() => CaptureMethod::None,
+            // In these cases eBPF has no connections to keep, and is not expected back soon.
+            Cause::NoBackendOfFamily { .. } => CaptureMethod::Address,
+            _ if cause.is_lasting() && !self.ebpf_slot(context).is_proven() => CaptureMethod::Address,
+            _ => CaptureMethod::Rules,
+        };
+        debug!(vip = %self.address, from = %self.ebpf(), %cause, ?method, "leaving eBPF");
+        let retry = self.wait_to_retry(&cause, now);
+        self.phase = Phase::Fallback(Fallback { cause, method, remainder: Remainder::HandingOver, retry });
+    }
+
+    /// Rules can lead only to our own listener, because another's cannot reply from an address that is not the node's.
+    pub fn use_address_if_rules_cannot_work(&mut self, context: &Context) {
+        let cannot_work = self.is_yielded_on(Dataplane::Proxy, context)
+            || matches!(
+                context.slots.proxy.problem(self.address),
+                Some(Problem::PortTaken | Problem::CannotAddRules(_))
+            );
+        if let Phase::Fallback(fallback) = &mut self.phase
+            && fallback.method == CaptureMethod::Rules
+            && cannot_work
+        {
+            debug!(vip = %self.address, "routing rules cannot lead to the proxy, so the address goes on the node");
+            (fallback.method, fallback.remainder) = (CaptureMethod::Address, Remainder::HandingOver);
+            fallback.abandon_trial();
+        }
+    }
+
+    /// Whether the dataplane that replaces eBPF is taking the VIP's connections.
+    fn replacement_is_in_place(&self, context: &Context) -> bool {
+        let (proxy, entry) = (&context.slots.proxy, self.proxy_entry(context));
+        let can_serve = matches!(proxy.problem(self.address), None | Some(Problem::PortTaken));
+        self.dataplane(context) == Dataplane::Local || (proxy.has(|has| Some(*has) == entry) && can_serve)
+    }
+
+    pub fn finish_handover(&mut self, context: &Context, now: Time) {
+        let (slot, is_in_place) = (self.ebpf_slot(context), self.replacement_is_in_place(context));
+        let floats = self.is_floating();
+        match &mut self.phase {
+            Phase::Chosen { handed_over } => *handed_over |= is_in_place,
+            // The dataplane has loaded after all, so it is better tried than taken away.
+            Phase::Fallback(Fallback { cause: Cause::Failed(_), remainder: Remainder::HandingOver, retry, method })
+                if slot.has(|entry| entry.address == self.address) && *method != CaptureMethod::Address && !floats =>
+            {
+                if let Retry::Waiting { since, until } = retry {
+                    *until = (*until).min(*since + FIRST_RETRY);
+                }
+            }
+            Phase::Fallback(fallback)
+                if fallback.remainder == Remainder::HandingOver && is_in_place && !slot.awaits_takeover() =>
+            {
+                let can_coexist = fallback.method == CaptureMethod::Rules || floats;
+                fallback.remainder = if can_coexist && slot.has_confirmed(self.address) {
+                    Remainder::Connections { forwarded: true, check: LeftoverCheck::Due(now) }
+                } else {
+                    Remainder::Nothing
+                };
+            }
+            Phase::Fallback(_) | Phase::Ebpf { .. } => {}
+        }
+    }
+
+    /// Stuck connections are reset only while the fallback is seen to work, so that their clients find a better path.
+    pub fn check_leftovers_if_due(&mut self, context: &Context, now: Time, outbox: &mut Outbox) {
+        let is_ready = self.is_ready(context) && self.replacement_is_in_place(context);
+        if let Phase::Fallback(Fallback { remainder: Remainder::Connections { check, .. }, .. }) = &mut self.phase
+            && matches!(*check, LeftoverCheck::Due(at) if at <= now)
+            && is_ready
+        {
+            *check = LeftoverCheck::Running(outbox.push(|id| Action::CheckLeftovers { id, vip: self.address }));
+        }
+    }
+
+    pub fn handle_leftovers(&mut self, id: ActionId, result: Option<Leftovers>, now: Time) {
+        let Phase::Fallback(Fallback { remainder, .. }) = &mut self.phase else { return };
+        let Remainder::Connections { forwarded, check } = *remainder else { return };
+        if check != LeftoverCheck::Running(id) {
+            return;
+        }
+        debug!(vip = %self.address, leftovers = ?result, "checked its connections on the packet dataplane");
+        let check = LeftoverCheck::Due(now + LEFTOVER_CHECK_INTERVAL);
+        *remainder = match result {
+            // The pods must have their new path before they lose the old one.
+            Some(Leftovers::None) if forwarded => {
+                Remainder::Connections { forwarded: false, check: LeftoverCheck::Due(now) }
+            }
+            Some(Leftovers::None) => Remainder::Nothing,
+            Some(Leftovers::HostOnly) => Remainder::Connections { forwarded: false, check },
+            // Pods that were once sent to the proxy are not sent back, which would cut them.
+            Some(Leftovers::Forwarded) | None => Remainder::Connections { forwarded, check },
+        };
+    }
+}

@@ -1,0 +1,251 @@
+//! The VIP lifecycle decides which dataplane serves each VIP, proves that path again and again, and moves a VIP whose
+//! path has broken.
+//!
+//! Each VIP is in one [`phase::Phase`], from which follows what it asks of each dataplane. Together those requests are
+//! the dataplane's [`Layout`]. A VIP takes its next step only when the dataplanes have confirmed the last one, so it
+//! always has its new path before it loses the old.
+
+mod event;
+mod input;
+mod layout;
+mod leaving;
+mod phase;
+mod returning;
+mod self_test;
+mod serving;
+#[cfg(test)]
+mod simulation;
+mod slot;
+mod status;
+
+use std::{net::SocketAddr, time::Duration};
+
+use self::{
+    event::Outbox,
+    phase::{Context, Fallback, LeftoverCheck, Phase, Remainder, Retry, Vip},
+    slot::{Slot, Slots},
+};
+pub use self::{
+    event::{Action, ActionId, Depth, Event, Leftovers, SelfTest, SelfTestOutcome},
+    input::{DataplaneChoice, HostView, Inheritance, VipKind},
+    layout::{Applied, Capture, Failure, FailureKind, Layout, LayoutEntry, Problem, Role, SELF_TEST_PORTS},
+    phase::Cause,
+    status::{VipReason, VipStatus},
+};
+use crate::model::{Dataplane, PlanEntry, Time, VipState, back_off};
+
+const DATAPLANES: [Dataplane; 3] = [Dataplane::Proxy, Dataplane::Socket, Dataplane::Packet];
+const FIRST_RESET_RETRY: Duration = Duration::from_millis(500);
+const LONGEST_RESET_RETRY: Duration = Duration::from_secs(30);
+
+pub struct Lifecycle {
+    vips: Vec<Vip>,
+    shared: Shared,
+    /// Nothing is touched until [`Lifecycle::start`].
+    started: bool,
+    floating_reset: FloatingReset,
+    outbox: Outbox,
+}
+
+/// What all VIPs have in common.
+struct Shared {
+    choice: DataplaneChoice,
+    plan: Vec<PlanEntry>,
+    host: HostView,
+    slots: Slots,
+}
+
+impl Shared {
+    fn context(&self) -> Context<'_> {
+        Context { choice: self.choice, plan: &self.plan, host: &self.host, slots: &self.slots }
+    }
+}
+
+/// A former holder resets its clients. Their next segments would be reset by the new one, but an idle client sends none.
+#[derive(Clone, Copy)]
+enum FloatingReset {
+    NotNeeded,
+    Due { at: Time, failures: u32 },
+    Issued { failures: u32 },
+}
+
+fn slots(inheritance: impl Fn(Dataplane) -> Inheritance) -> Slots {
+    let slot = |dataplane| Slot::new(dataplane, inheritance(dataplane));
+    Slots { socket: slot(Dataplane::Socket), packet: slot(Dataplane::Packet), proxy: slot(Dataplane::Proxy) }
+}
+
+impl Lifecycle {
+    pub fn new(vips: &[(SocketAddr, VipKind)], choice: DataplaneChoice, seed: u64) -> Self {
+        let slots = slots(|_| Inheritance::Nothing);
+        Self {
+            vips: vips.iter().map(|&(address, kind)| Vip::new(address, kind, choice)).collect(),
+            shared: Shared { choice, plan: Vec::new(), host: HostView::default(), slots },
+            started: false,
+            floating_reset: FloatingReset::NotNeeded,
+            outbox: Outbox::new(seed),
+        }
+    }
+
+    /// Call this once the plan is good enough to replace the one that an earlier agent left.
+    pub fn start(&mut self, inheritance: impl Fn(Dataplane) -> Inheritance) {
+        (self.shared.slots, self.started) = (slots(inheritance), true);
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.started
+    }
+
+    pub fn set_plan(&mut self, plan: &[PlanEntry]) {
+        if self.shared.plan != plan {
+            self.shared.plan = plan.into();
+            self.request_apply_everywhere();
+        }
+    }
+
+    pub fn set_host(&mut self, host: HostView) {
+        self.shared.host = host;
+    }
+
+    fn request_apply_everywhere(&mut self) {
+        for dataplane in DATAPLANES {
+            self.shared.slots.get_mut(dataplane).request_apply();
+        }
+    }
+
+    pub fn handle_event(&mut self, event: Event, now: Time) {
+        let Self { vips, shared, outbox, .. } = self;
+        match event {
+            Event::Applied { id, dataplane, result } => {
+                if shared.slots.get_mut(dataplane).handle_applied(id, result, now) {
+                    for vip in vips.iter_mut().filter(|vip| vip.test.dataplane == dataplane) {
+                        vip.test.request(now);
+                    }
+                }
+            }
+            Event::Removed { id, dataplane, ok } => shared.slots.get_mut(dataplane).handle_removed(id, ok, now),
+            Event::SelfTested { id, outcome } => {
+                for vip in vips {
+                    if let Some(dataplane) = vip.handle_self_test(id, &outcome, &shared.context(), now, outbox) {
+                        shared.slots.get_mut(dataplane).mark_proven();
+                    }
+                }
+            }
+            Event::LeftoversChecked { id, result } => {
+                for vip in vips {
+                    vip.handle_leftovers(id, result, now);
+                }
+            }
+            Event::Counted { id, result } => {
+                for vip in vips {
+                    vip.handle_count(id, result, now, outbox);
+                }
+            }
+            Event::NeedsApply(dataplane) => shared.slots.get_mut(dataplane).request_apply(),
+            Event::NetworkChanged => {
+                for vip in vips {
+                    vip.test.request(now);
+                    vip.retry_sooner();
+                }
+                self.request_apply_everywhere();
+            }
+            Event::FloatingHeldElsewhere(false) => self.floating_reset = FloatingReset::NotNeeded,
+            Event::FloatingHeldElsewhere(true) => {
+                if let FloatingReset::NotNeeded = self.floating_reset {
+                    self.floating_reset = FloatingReset::Due { at: now, failures: 0 };
+                }
+            }
+            Event::FloatingResetFailed => {
+                if let FloatingReset::Issued { failures } = self.floating_reset {
+                    let at = now + back_off(failures + 1, FIRST_RESET_RETRY, LONGEST_RESET_RETRY);
+                    self.floating_reset = FloatingReset::Due { at, failures: failures + 1 };
+                }
+            }
+        }
+    }
+
+    /// Returns everything that is due. Call it after each event, and at [`Lifecycle::deadline`].
+    pub fn poll(&mut self, now: Time) -> Vec<Action> {
+        if !self.started {
+            return Vec::new();
+        }
+        let (context, outbox) = (self.shared.context(), &mut self.outbox);
+        for vip in &mut self.vips {
+            vip.leave_ebpf_if_it_fails(&context, now);
+            vip.use_address_if_rules_cannot_work(&context);
+            vip.finish_handover(&context, now);
+            vip.advance_retry(&context, now, outbox);
+            vip.prepare_self_test(&context, now, outbox);
+        }
+        for dataplane in DATAPLANES {
+            self.reconcile(dataplane, now);
+        }
+        let (context, outbox) = (self.shared.context(), &mut self.outbox);
+        for vip in &mut self.vips {
+            vip.start_self_test(&context, now, outbox);
+            vip.start_trial_test(&context, now, outbox);
+            vip.check_leftovers_if_due(&context, now, outbox);
+        }
+        if let FloatingReset::Due { at, failures } = self.floating_reset
+            && at <= now
+        {
+            self.floating_reset = FloatingReset::Issued { failures };
+            outbox.actions.push(Action::ResetFloating);
+        }
+        std::mem::take(&mut outbox.actions)
+    }
+
+    fn reconcile(&mut self, dataplane: Dataplane, now: Time) {
+        let context = self.shared.context();
+        let layout: Layout = self.vips.iter().flat_map(|vip| vip.layout_entries(dataplane, &context)).collect();
+        let (handing_over, others): (Vec<_>, Vec<_>) =
+            self.vips.iter().filter(|vip| vip.ebpf() == dataplane).partition(|vip| vip.is_handing_over());
+        let is_wanted = others.iter().any(|vip| !vip.layout_entries(dataplane, &context).is_empty());
+        // A handover neither loads a dataplane nor removes one that an earlier agent left.
+        if handing_over.is_empty() || is_wanted || context.slots.get(dataplane).is_active() {
+            self.shared.slots.get_mut(dataplane).reconcile(layout, &self.shared.plan, now, &mut self.outbox);
+        }
+    }
+
+    /// The next time after `now` at which something is due. Whatever is overdue is waiting for an event.
+    pub fn deadline(&self, now: Time) -> Option<Time> {
+        let mut times = Vec::from(DATAPLANES.map(|dataplane| self.shared.slots.get(dataplane).deadline()));
+        if let FloatingReset::Due { at, .. } = self.floating_reset {
+            times.push(Some(at));
+        }
+        for vip in &self.vips {
+            times.extend(vip.test.deadlines());
+            let Phase::Fallback(Fallback { remainder, retry, .. }) = &vip.phase else { continue };
+            if let Remainder::Connections { check: LeftoverCheck::Due(at), .. } = remainder {
+                times.push(Some(*at));
+            }
+            match retry {
+                Retry::Waiting { until, .. } => times.push(Some(*until)),
+                Retry::Trial { test, .. } => times.extend(test.deadlines()),
+                Retry::Counting(_) | Retry::Switching { .. } => {}
+            }
+        }
+        times.into_iter().flatten().filter(|&at| at > now).min()
+    }
+
+    pub fn status(&self) -> Vec<VipStatus> {
+        let status = |vip: &Vip| {
+            let status = vip.status(&self.shared.context());
+            if self.started {
+                return status;
+            }
+            VipStatus { state: VipState::Unproven, reasons: Vec::new(), installed: false, ready: false, ..status }
+        };
+        self.vips.iter().map(status).collect()
+    }
+
+    /// With `--dataplane ebpf`, why the agent must exit.
+    pub fn fatal_fault(&self) -> Option<Cause> {
+        self.vips.iter().find_map(|vip| vip.fatal_fault(&self.shared.context())).filter(|_| self.started)
+    }
+
+    /// Whether this agent installed the dataplane from nothing. One that it adopted is not its to take away on failure.
+    pub fn installed_afresh(&self, dataplane: Dataplane) -> bool {
+        let slot = self.shared.slots.get(dataplane);
+        slot.is_active() && !slot.is_adopted()
+    }
+}

@@ -1,0 +1,220 @@
+//! A VIP's life.
+//!
+//! ```text
+//!            load fails, path breaks, no backend of its family, Cilium
+//!   Ebpf ──────────────────────────────────────────────────────────────► Fallback
+//!     ▲                                                                     │
+//!     └──── Switching ◄──── Trial ◄──── Counting ◄──── Waiting ◄────────────┘
+//! ```
+
+use std::{fmt, net::SocketAddr};
+
+use super::{
+    event::ActionId,
+    input::{DataplaneChoice, HostView, VipKind},
+    layout::{Failure, FailureKind},
+    self_test::SelfTestState,
+    slot::{Slot, Slots},
+};
+use crate::model::{Binding, Dataplane, PlanEntry, Time};
+
+/// Everything that a VIP's decisions depend on, apart from its own state.
+pub struct Context<'a> {
+    pub choice: DataplaneChoice,
+    pub plan: &'a [PlanEntry],
+    pub host: &'a HostView,
+    pub slots: &'a Slots,
+}
+
+#[derive(Debug)]
+pub struct Vip {
+    pub address: SocketAddr,
+    pub kind: VipKind,
+    pub phase: Phase,
+    /// This is about the dataplane that serves the VIP now.
+    pub test: SelfTestState,
+    /// How often eBPF has failed this VIP, with no long good spell in between.
+    pub recent_failures: u32,
+}
+
+#[derive(Debug)]
+pub enum Phase {
+    Ebpf {
+        since: Time,
+    },
+    /// The operator wants the proxy, or `--forward local`.
+    Chosen {
+        handed_over: bool,
+    },
+    Fallback(Fallback),
+}
+
+/// eBPF cannot serve the VIP for now.
+#[derive(Debug)]
+pub struct Fallback {
+    pub cause: Cause,
+    pub method: CaptureMethod,
+    pub remainder: Remainder,
+    pub retry: Retry,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Failed(Failure),
+    PathBroken { dataplane: Dataplane, why: String },
+    NoBackendOfFamily { ipv4: bool },
+    Cilium,
+    HiddenPins,
+}
+
+/// The kind of [`super::Capture`] that a fallback uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CaptureMethod {
+    None,
+    Address,
+    Rules,
+}
+
+/// What the eBPF dataplane still does for a VIP that has left it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remainder {
+    /// It serves the VIP until the fallback is in place.
+    HandingOver,
+    /// It carries connections from before. `forwarded` means that pods may be among their clients.
+    Connections {
+        forwarded: bool,
+        check: LeftoverCheck,
+    },
+    Nothing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LeftoverCheck {
+    Due(Time),
+    Running(ActionId),
+}
+
+/// The steps back to eBPF. The fallback goes on serving during all of them.
+#[derive(Debug)]
+pub enum Retry {
+    Waiting {
+        since: Time,
+        until: Time,
+    },
+    /// The fallback's connections are being counted, to see whether they would all survive the move.
+    Counting(ActionId),
+    /// eBPF is being tested beside the fallback. The port is a spare one, or the first that the rules let through.
+    Trial {
+        port: u16,
+        test: SelfTestState,
+    },
+    /// eBPF is being given the VIP. `test` has the result of the trial, if there could be one.
+    Switching {
+        test: SelfTestState,
+    },
+}
+
+impl Cause {
+    /// Whether eBPF is unlikely to work until an operator changes something.
+    pub fn is_lasting(&self) -> bool {
+        matches!(self, Self::Failed(Failure { kind: FailureKind::Lasting, .. }))
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed(failure) => f.write_str(&failure.message),
+            Self::PathBroken { dataplane: Dataplane::Socket, why } => {
+                write!(f, "{why}; --cgroup must name the host's root cgroup, which holds this process too")
+            }
+            Self::PathBroken { why, .. } => {
+                write!(
+                    f,
+                    "{why}; look for a firewall rule, a routing rule or another program that takes the VIP's packets"
+                )
+            }
+            Self::NoBackendOfFamily { ipv4 } => {
+                write!(f, "no backend is reachable over IPv{}", if *ipv4 { 4 } else { 6 })
+            }
+            Self::Cilium => {
+                f.write_str("Cilium is here without its socket balancer, and may not start beside a connect hook")
+            }
+            Self::HiddenPins => f.write_str(
+                "an earlier agent's eBPF programs are still attached, but their pins are hidden, probably by a second \
+                 bpffs mounted over the first; unmount that, or grant the capability SYS_ADMIN, and restart the agent",
+            ),
+        }
+    }
+}
+
+impl Vip {
+    pub fn new(address: SocketAddr, kind: VipKind, choice: DataplaneChoice) -> Self {
+        let (phase, dataplane) = match (kind, choice) {
+            (VipKind::FloatingLocal, _) => (Phase::Chosen { handed_over: false }, Dataplane::Local),
+            (_, DataplaneChoice::Proxy) => (Phase::Chosen { handed_over: false }, Dataplane::Proxy),
+            _ => (Phase::Ebpf { since: Time::ZERO }, Dataplane::ebpf_for(address)),
+        };
+        Self { address, kind, phase, test: SelfTestState::new(dataplane), recent_failures: 0 }
+    }
+
+    pub fn ebpf(&self) -> Dataplane {
+        Dataplane::ebpf_for(self.address)
+    }
+
+    pub fn ebpf_slot<'a>(&self, context: &Context<'a>) -> &'a Slot {
+        context.slots.get(self.ebpf())
+    }
+
+    pub fn is_floating(&self) -> bool {
+        self.kind != VipKind::NodeLocal
+    }
+
+    /// Whether the proxy gets this VIP's connections without any help.
+    pub fn needs_no_capture(&self) -> bool {
+        self.address.ip().is_loopback() || self.is_floating()
+    }
+
+    /// The dataplane that gets the VIP's new connections.
+    pub fn dataplane(&self, context: &Context) -> Dataplane {
+        // An apiserver that is yet to start here will want its port on every address.
+        let apiserver_has_port = context.plan.iter().any(|entry| entry.address.port() == self.address.port())
+            && context.host.own_apiserver.is_none_or(|own| own.binding != Binding::Specific);
+        match (&self.phase, self.kind) {
+            (Phase::Ebpf { .. }, _) => self.ebpf(),
+            (_, VipKind::FloatingLocal) => Dataplane::Local,
+            (_, VipKind::FloatingMasquerade) if apiserver_has_port => Dataplane::Local,
+            _ => Dataplane::Proxy,
+        }
+    }
+
+    /// Whether `dataplane` leaves the VIP to this node's own apiserver.
+    pub fn is_yielded_on(&self, dataplane: Dataplane, context: &Context) -> bool {
+        let Some(own) = context.host.own_apiserver.filter(|own| own.address.port() == self.address.port()) else {
+            return false;
+        };
+        match dataplane {
+            // A listener in the way would stop the apiserver from ever starting again, so the proxy yields even when
+            // in doubt, and however long that apiserver has been down.
+            Dataplane::Proxy => own.binding == Binding::Loopback || (own.binding == Binding::Unknown && own.expected),
+            Dataplane::Socket => own.binding == Binding::Loopback && own.expected,
+            Dataplane::Packet | Dataplane::Local => false,
+        }
+    }
+
+    /// A reason to keep off eBPF that is known without trying it.
+    pub fn ebpf_blocker(&self, context: &Context) -> Option<Cause> {
+        let (ebpf, plan) = (self.ebpf(), context.plan);
+        let usable = || plan.iter().filter(|entry| ebpf.can_forward(self.address, entry.address));
+        let only_others_work = plan.iter().any(PlanEntry::works) && usable().all(|entry| !entry.may_be_reachable);
+        if self.ebpf_slot(context).is_hidden() {
+            Some(Cause::HiddenPins)
+        } else if !plan.is_empty() && (usable().count() == 0 || only_others_work) {
+            Some(Cause::NoBackendOfFamily { ipv4: self.address.is_ipv4() })
+        } else if ebpf == Dataplane::Socket && context.host.cilium_needs_cgroup_hooks {
+            (context.choice == DataplaneChoice::Auto).then_some(Cause::Cilium)
+        } else {
+            None
+        }
+    }
+}

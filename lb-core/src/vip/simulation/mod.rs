@@ -1,0 +1,5 @@
+//! The lifecycle's tests, on a virtual clock.
+
+mod node;
+mod properties;
+mod rules;

@@ -1,0 +1,155 @@
+//! What is said about a VIP, and whether it is ready.
+
+use std::{fmt, net::SocketAddr};
+
+use super::{
+    input::VipKind,
+    layout::{Failure, Problem},
+    phase::{Cause, Context, Phase, Vip},
+    self_test::Evidence,
+};
+use crate::model::{Dataplane, VipState};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VipStatus {
+    pub address: SocketAddr,
+    pub dataplane: Dataplane,
+    pub state: VipState,
+    pub reasons: Vec<VipReason>,
+    /// Its dataplane has taken it. Until then, the node must not draw a floating VIP's clients.
+    pub installed: bool,
+    /// A connect went through its dataplane lately, and that has a backend which works.
+    pub ready: bool,
+}
+
+/// Why a VIP is not simply being served by the dataplane that was asked for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum VipReason {
+    NoBackend,
+    /// eBPF cannot serve it, and the operator has ruled the proxy out.
+    NeedsProxy(Cause),
+    DataplaneFailed(Failure),
+    Problem(Problem),
+    NoLocalApiserver {
+        port: u16,
+    },
+    AddressTaken,
+    Yielded,
+    SelfTestFailed(String),
+    TableFull,
+    ProxyCannotSharePort,
+    /// Why it is not on eBPF.
+    Fallback(Cause),
+    /// An earlier agent's programs still carry some of its connections.
+    EarlierProgramsRemain,
+}
+
+impl fmt::Display for VipReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoBackend => f.write_str("no backend is known"),
+            Self::NeedsProxy(cause @ Cause::NoBackendOfFamily { .. }) => {
+                write!(f, "{cause}, and only the proxy can change the family")
+            }
+            Self::NeedsProxy(cause) | Self::Fallback(cause) => cause.fmt(f),
+            Self::DataplaneFailed(failure) => f.write_str(&failure.message),
+            Self::Problem(problem) => problem.fmt(f),
+            Self::NoLocalApiserver { port } => write!(f, "no apiserver here listens on port {port} of every address"),
+            Self::AddressTaken => f.write_str("another program has put the address on this node"),
+            Self::Yielded => f.write_str("this node's own apiserver has the port"),
+            Self::SelfTestFailed(why) => f.write_str(why),
+            Self::TableFull => f.write_str("the flow table is full, so new connections are refused; see `lbctl flows`"),
+            Self::ProxyCannotSharePort => {
+                f.write_str("the proxy cannot share the apiserver's port, so it forwards as with --forward local")
+            }
+            Self::EarlierProgramsRemain => {
+                f.write_str("the earlier agent's programs go on forwarding by its last plan")
+            }
+        }
+    }
+}
+
+impl Vip {
+    /// Why nothing that this agent controls serves the VIP just now.
+    pub fn obstacle(&self, context: &Context) -> Option<VipReason> {
+        let dataplane = self.dataplane(context);
+        if context.plan.is_empty() {
+            return Some(VipReason::NoBackend);
+        }
+        if dataplane == Dataplane::Local {
+            // Where sockets cannot be listed, an apiserver that answers is taken to listen as kubeadm's does.
+            let own = context.host.own_apiserver.map(|own| own.address);
+            let own_answers = context.plan.iter().any(|entry| Some(entry.address) == own && entry.answers());
+            let is_listened_to = context.host.has_listener_on(self.address).unwrap_or(own_answers);
+            return (!is_listened_to).then_some(VipReason::NoLocalApiserver { port: self.address.port() });
+        }
+        if dataplane == self.ebpf() {
+            if let Some(cause) = self.ebpf_blocker(context) {
+                return Some(VipReason::NeedsProxy(cause));
+            }
+            if self.is_floating() && context.host.floating_address_is_taken {
+                return Some(VipReason::AddressTaken);
+            }
+        }
+        let slot = context.slots.get(dataplane);
+        if let Some(failure) = slot.failure() {
+            return Some(VipReason::DataplaneFailed(failure.clone()));
+        }
+        slot.problem(self.address).filter(|problem| **problem != Problem::PortTaken).cloned().map(VipReason::Problem)
+    }
+
+    /// Whether another process listens on the VIP, and so gets its connections.
+    pub fn is_shadowed(&self, context: &Context) -> bool {
+        match self.dataplane(context) {
+            Dataplane::Socket => context.host.has_listener_on(self.address) == Some(true),
+            Dataplane::Proxy => context.slots.proxy.problem(self.address) == Some(&Problem::PortTaken),
+            Dataplane::Packet | Dataplane::Local => false,
+        }
+    }
+
+    fn is_proven(&self, context: &Context) -> bool {
+        let dataplane = self.dataplane(context);
+        dataplane == Dataplane::Local || (self.test.dataplane == dataplane && self.test.is_passing())
+    }
+
+    pub fn is_ready(&self, context: &Context) -> bool {
+        let dataplane = self.dataplane(context);
+        let has_backend = context.plan.iter().any(|e| e.works() && dataplane.can_forward(self.address, e.address));
+        self.is_proven(context) && self.obstacle(context).is_none() && has_backend
+    }
+
+    pub fn status(&self, context: &Context) -> VipStatus {
+        let dataplane = self.dataplane(context);
+        let test_failure = match &self.test.evidence {
+            Evidence::Broken { why, .. } => Some(VipReason::SelfTestFailed(why.clone())),
+            Evidence::TableFull => Some(VipReason::TableFull),
+            Evidence::None | Evidence::Passed { .. } => None,
+        };
+        let (state, mut reasons) = if let Some(obstacle) = self.obstacle(context) {
+            (VipState::Unserved, vec![obstacle])
+        } else if self.is_yielded_on(dataplane, context) {
+            (VipState::Yielded, vec![VipReason::Yielded])
+        } else if self.is_shadowed(context) {
+            (VipState::Shadowed, vec![VipReason::Problem(Problem::PortTaken)])
+        } else if self.is_proven(context) {
+            (VipState::Serving, Vec::new())
+        } else {
+            (VipState::Unproven, Vec::new())
+        };
+        if state != VipState::Unserved {
+            reasons.extend(test_failure);
+        }
+        if dataplane == Dataplane::Local && self.kind == VipKind::FloatingMasquerade {
+            reasons.push(VipReason::ProxyCannotSharePort);
+        }
+        if let Phase::Fallback(fallback) = &self.phase {
+            reasons.push(VipReason::Fallback(fallback.cause.clone()));
+        }
+        let slot = self.ebpf_slot(context);
+        if slot.awaits_takeover() && (slot.is_hidden() || slot.failure().is_some()) {
+            reasons.push(VipReason::EarlierProgramsRemain);
+        }
+        let installed = dataplane == Dataplane::Local || context.slots.get(dataplane).has_confirmed(self.address);
+        VipStatus { address: self.address, dataplane, state, reasons, installed, ready: self.is_ready(context) }
+    }
+}
