@@ -23,7 +23,7 @@ spec:
         readOnlyRootFilesystem: true
         capabilities:
           drop: [ALL]
-          add: [BPF, NET_ADMIN]
+          add: [BPF, NET_ADMIN, NET_RAW]
         seLinuxOptions:
           type: spc_t
       volumeMounts:

@@ -16,9 +16,12 @@ pub use address::{Be16, Endpoint, Ip, Tuple};
 pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key, tier_from_lan};
 pub use flow::{FlowKind, PACKET_FLOWS, PacketFlow, SOCKET_FLOWS, SocketFlow, SocketStage};
 pub use plan::{
-    BACKEND_SLOTS, Control, Home, MAX_BACKENDS, MAX_VIPS, Note, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
+    BACKEND_SLOTS, BackendInfo, Control, Home, MAX_BACKENDS, MAX_VIPS, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
 };
-pub use report::{Counter, Event, Rare, Sign, Stats};
+pub use report::{Counter, CounterKind, Event, Stats, TroubleKind};
+
+// These are the names under which the same types were first released.
+pub use self::{BackendInfo as Note, CounterKind as Rare, TroubleKind as Sign};
 
 /// Checks each type's size, and lets aya read and write it.
 macro_rules! map_types {
@@ -36,7 +39,7 @@ map_types! {
     Tuple = 40,
     Plan = 8 + 24 * MAX_VIPS + 24 * MAX_BACKENDS,
     Control = 40 + 2 * 28 + 8192,
-    Note = 40,
+    BackendInfo = 40,
     Stats = 40,
     Counter = 16,
     Event = 24,

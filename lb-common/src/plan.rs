@@ -19,6 +19,16 @@ pub struct Plan {
     pub backends: [PlannedBackend; MAX_BACKENDS],
 }
 
+impl Plan {
+    pub fn vips(&self) -> &[PlannedVip] {
+        &self.vips[..MAX_VIPS.min(self.vip_count as usize)]
+    }
+
+    pub fn backends(&self) -> &[PlannedBackend] {
+        &self.backends[..MAX_BACKENDS.min(self.backend_count as usize)]
+    }
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PlannedVip {
@@ -103,7 +113,7 @@ impl Home {
 /// overwrites the other.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Note {
+pub struct BackendInfo {
     /// Evidence against the backend from before this time (`CLOCK_MONOTONIC`, ns) is void.
     pub cleared_at: u64,
     /// Flows that the agent removed, which the kernel therefore never counted as closed.

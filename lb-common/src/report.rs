@@ -1,6 +1,6 @@
 //! What the kernel writes and the agent reads. Times are `CLOCK_MONOTONIC` in nanoseconds.
 
-use crate::{Endpoint, Note, PASS_OVER_NS};
+use crate::{BackendInfo, Endpoint, PASS_OVER_NS};
 
 /// The kernel's half of a backend's record.
 #[repr(C)]
@@ -18,20 +18,20 @@ pub struct Stats {
 
 impl Stats {
     #[inline(always)]
-    pub fn connections(&self, note: &Note) -> u64 {
-        self.opened.saturating_sub(self.closed.wrapping_add(note.reaped))
+    pub fn connections(&self, info: &BackendInfo) -> u64 {
+        self.opened.saturating_sub(self.closed.wrapping_add(info.reaped))
     }
 
     #[inline(always)]
-    pub fn passed_over(&self, note: &Note, now: u64) -> bool {
-        self.marked_at > note.cleared_at && now < self.marked_at.wrapping_add(PASS_OVER_NS)
+    pub fn passed_over(&self, info: &BackendInfo, now: u64) -> bool {
+        self.marked_at > info.cleared_at && now < self.marked_at.wrapping_add(PASS_OVER_NS)
     }
 }
 
 /// A sign of trouble that the kernel saw on a client's connection.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sign {
+pub enum TroubleKind {
     Refusal = 1,
     Retransmission = 2,
 }
@@ -40,14 +40,14 @@ pub enum Sign {
 #[derive(Clone, Copy, Debug)]
 pub struct Event {
     pub backend: Endpoint,
-    /// A [`Sign`].
+    /// A [`TroubleKind`].
     pub sign: u32,
 }
 
 /// Things that the data path counts. The value is the index in the counters map, so only append.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rare {
+pub enum CounterKind {
     TableFull,
     NoBackend,
     Shadowed,
@@ -56,7 +56,7 @@ pub enum Rare {
     Steered,
 }
 
-impl Rare {
+impl CounterKind {
     pub const SLOTS: u32 = 16;
     pub const ALL: [(Self, &str); 6] = [
         (Self::TableFull, "table_full"),

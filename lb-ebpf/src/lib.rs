@@ -15,8 +15,8 @@ use aya_ebpf::{
     maps::{Array, HashMap, RingBuf},
 };
 use lb_common::{
-    BACKEND_SLOTS, Control, Counter, Endpoint, Event, MAX_BACKENDS, MAX_VIPS, Note, PLAN_SLOTS, Plan, Rare, Sign,
-    Stats, choice_key, tier_from_lan,
+    BACKEND_SLOTS, BackendInfo, Control, Counter, CounterKind, Endpoint, Event, MAX_BACKENDS, MAX_VIPS, PLAN_SLOTS,
+    Plan, Stats, TroubleKind, choice_key, tier_from_lan,
 };
 
 #[map(name = "lb_control")]
@@ -24,17 +24,17 @@ static CONTROL: Array<Control> = Array::with_max_entries(1, 0);
 #[map(name = "lb_plans")]
 static PLANS: Array<Plan> = Array::with_max_entries(PLAN_SLOTS, 0);
 #[map(name = "lb_notes")]
-static NOTES: HashMap<Endpoint, Note> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
+static BACKEND_INFO: HashMap<Endpoint, BackendInfo> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
 #[map(name = "lb_stats")]
 static STATS: HashMap<Endpoint, Stats> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
 #[map(name = "lb_counters")]
-static COUNTERS: Array<Counter> = Array::with_max_entries(Rare::SLOTS, 0);
+static COUNTERS: Array<Counter> = Array::with_max_entries(CounterKind::SLOTS, 0);
 #[map(name = "lb_events")]
 static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 
 pub const MILLISECOND: u64 = 1_000_000;
-const REPORT_EVERY: u64 = 50 * MILLISECOND;
-const LOG_EVERY: u64 = 60_000 * MILLISECOND;
+const REPORT_INTERVAL: u64 = 50 * MILLISECOND;
+const LOG_INTERVAL: u64 = 60_000 * MILLISECOND;
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -70,8 +70,8 @@ pub fn control() -> Option<&'static Control> {
 }
 
 #[inline(always)]
-pub fn note(backend: &Endpoint) -> Option<&'static Note> {
-    entry(&NOTES, backend).map(|note| &*note)
+pub fn backend_info(backend: &Endpoint) -> Option<&'static BackendInfo> {
+    entry(&BACKEND_INFO, backend).map(|info| &*info)
 }
 
 #[inline(always)]
@@ -147,18 +147,18 @@ extern "C" fn lb_key(slot: u32, index: u32, families: u32, from_lan: u32, now: u
         return u64::MAX;
     }
     let Some(stats) = stats(&backend.address) else { return u64::MAX };
-    let Some(note) = note(&backend.address) else { return u64::MAX };
+    let Some(info) = backend_info(&backend.address) else { return u64::MAX };
     let tier = if from_lan == 0 { backend.tier } else { tier_from_lan(backend.tier) };
-    choice_key(tier, stats.passed_over(note, now), stats.connections(note), backend.weight, random()) | index as u64
+    choice_key(tier, stats.passed_over(info, now), stats.connections(info), backend.weight, random()) | index as u64
 }
 
 /// Passes over a backend for a while, and tells the agent if there is one.
 #[inline(never)]
-pub fn report(backend: &Endpoint, sign: Sign) {
+pub fn report(backend: &Endpoint, sign: TroubleKind) {
     let Some(stats) = stats(backend) else { return };
     let now = now();
     stats.marked_at = now;
-    if now.wrapping_sub(stats.reported_at) >= REPORT_EVERY {
+    if now.wrapping_sub(stats.reported_at) >= REPORT_INTERVAL {
         stats.reported_at = now;
         // The ring fills only while no agent reads it, and the mark above needs no agent.
         let _ = EVENTS.output::<Event>(&Event { backend: *backend, sign: sign as u32 }, 0);
@@ -167,16 +167,16 @@ pub fn report(backend: &Endpoint, sign: Sign) {
 
 /// Counts a rare event. Those that an operator must hear of also reach the log, once a minute at most.
 #[inline(always)]
-pub fn count(what: Rare) {
+pub fn count(what: CounterKind) {
     let Some(counter) = COUNTERS.get_ptr_mut(what as u32) else { return };
     // SAFETY: an array's value lives as long as the map.
     let counter = unsafe { &mut *counter };
     increment(&mut counter.count);
-    if matches!(what, Rare::TableFull | Rare::NoBackend) {
+    if matches!(what, CounterKind::TableFull | CounterKind::NoBackend) {
         let now = now();
-        if counter.logged_at == 0 || now.wrapping_sub(counter.logged_at) >= LOG_EVERY {
+        if counter.logged_at == 0 || now.wrapping_sub(counter.logged_at) >= LOG_INTERVAL {
             counter.logged_at = now;
-            if what == Rare::TableFull {
+            if what == CounterKind::TableFull {
                 lb_log_table_full()
             } else {
                 lb_log_no_backend()

@@ -74,6 +74,7 @@ fn arguments(config: &Config) -> Vec<String> {
         health_addr,
         cgroup,
         log_format,
+        log_level,
         dirs,
     } = config;
     let usual = Dirs::from(DirFlags::default());
@@ -91,6 +92,7 @@ fn arguments(config: &Config) -> Vec<String> {
         ("forward", choice(forward)),
         ("health-addr", (*health_addr != config::HEALTH_ADDR).then(|| health_addr.to_string())),
         ("log-format", choice(log_format)),
+        ("log-level", choice(log_level)),
         ("cgroup", path(cgroup.as_ref())),
         ("pin-dir", path(Some(&dirs.pins).filter(|&pins| *pins != usual.pins))),
         ("state-dir", path(Some(&dirs.state).filter(|&state| *state != usual.state))),
@@ -257,7 +259,7 @@ mod tests {
         let all = "run --vip 127.0.0.1:443,[::1]:443 --backend cp1,[2001:db8::12]:1 --kubeconfig /k/c --discovery off \
             --dataplane ebpf --ingress-hook xdp --interface bond0 --dead-after 1500ms --calico-configmap never \
             --floating-vip 192.0.2.250:6443 --forward local --health-addr 0.0.0.0:1 --log-format json --cgroup /c \
-            --pin-dir /b/p --state-dir /s";
+            --log-level debug --pin-dir /b/p --state-dir /s";
         for config in [all, "run --backend cp1"].map(|words| parsed(words.split_whitespace())) {
             assert_eq!(parsed(arguments(&config).iter().map(String::as_str)), config);
             let pod = static_pod(&config, "image");

@@ -2,9 +2,13 @@
 //!
 //! It is installed as a user would install it, by `cargo install --git` with no LLVM in reach.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
+use sha2::Digest;
 
 use crate::{
     ebpf,
@@ -17,7 +21,7 @@ const CHANGES: [(&str, &str, &str); 6] = [
     ("lb-common/src/lib.rs", "SocketFlow = 72", "SocketFlow = 76"),
     ("lb-common/src/lib.rs", "PacketFlow = 72", "PacketFlow = 80"),
     ("lb-ebpf/src/bin/packet/flows.rs", "seen_at: 0,", "seen_at: 0, added: 1,"),
-    ("lb-userspace/src/dataplane/ebpf/maps.rs", "(\"lb_flows\", 1)", "(\"lb_flows\", 2)"),
+    ("lb-userspace/src/dataplane/ebpf/pins.rs", "(\"lb_flows\", 1)", "(\"lb_flows\", 2)"),
 ];
 
 const COPY: &str = r#"
@@ -31,7 +35,18 @@ const COPY: &str = r#"
     done"#;
 const COMMIT: &str = "git init -q; git add .; git -c user.name=next -c user.email=next@example.com commit -qm next";
 
+/// The next release and the previous one have nearly the same dependencies, which are built once.
+pub fn other_releases_target_dir() -> PathBuf {
+    root().join("target/next-build")
+}
+
 pub fn install(bin_dir: &Path) -> Result<()> {
+    let sources =
+        ebpf::hash_sources(&["Cargo.toml", "Cargo.lock", "lb-common", "lb-core", "lb-ebpf", "lb-userspace", file!()])?;
+    let (stamp, sources) = (bin_dir.join("next/sources.sha256"), format!("{:x}", sources.finalize()));
+    if fs::read_to_string(&stamp).is_ok_and(|installed| installed == sources) {
+        return Ok(());
+    }
     let (dir, source) = (root().join("target/next"), root().join("target/next/source"));
     run(command("sh").args(["-ec", COPY, "sh"]).arg(&dir))?;
     for (file, from, to) in CHANGES {
@@ -39,12 +54,13 @@ pub fn install(bin_dir: &Path) -> Result<()> {
         ensure!(text.contains(from), "{file} no longer has `{from}`: bring {} up to date", file!());
         fs::write(source.join(file), text.replace(from, to))?;
     }
-    ebpf::compile(&source)?;
+    ebpf::replace_objects(&source)?;
     run(command("sh").current_dir(&source).args(["-ec", COMMIT]))?;
     let mut install = cargo();
     install.env("PATH", format!("{}/no-llvm:{}", dir.display(), search_path())).env("CARGO_HOME", dir.join("cargo"));
     install
         .args(["install", "--quiet", "--debug", "--locked", "--force", "lb-userspace", "--git"])
         .arg(format!("file://{}", source.display()));
-    run(install.arg("--root").arg(bin_dir.join("next")).arg("--target-dir").arg(root().join("target/next-build")))
+    run(install.arg("--root").arg(bin_dir.join("next")).arg("--target-dir").arg(other_releases_target_dir()))?;
+    Ok(fs::write(stamp, sources)?)
 }

@@ -15,6 +15,10 @@ use crate::model::{BackendState, Dataplane, PlanEntry, Time, VipState};
 
 pub type Mac = [u8; 6];
 
+pub fn format_mac(mac: Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
 const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }

@@ -95,9 +95,12 @@ impl Membership {
         self.listing
     }
 
-    /// The cache, if the disk may not hold it as it is.
-    pub fn unsaved(&self) -> Option<&Cache> {
-        (self.cache != self.storage.saved || self.storage.forced_at.is_some()).then_some(&self.cache)
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    pub fn has_unsaved_changes(&self) -> bool {
+        self.cache != self.storage.saved || self.storage.forced_at.is_some()
     }
 
     /// The released names of the places that an address came from.

@@ -107,8 +107,10 @@ pub enum Event {
         result: Option<usize>,
     },
     FloatingResetFailed,
-    /// Something that a dataplane had put in place is gone, or a port that it waited for is free.
+    /// A dataplane has found one of its hooks gone, or a port that it waited for free.
     NeedsApply(Dataplane),
+    /// A route, a rule, an address or a filter that some dataplane put in place may be gone.
+    SomethingDeleted,
     /// The node's links, addresses, routes or rules have changed in a way that may concern a VIP.
     NetworkChanged,
     /// Whether another node is known to hold the floating VIP.

@@ -141,6 +141,7 @@ impl Lifecycle {
                 }
             }
             Event::NeedsApply(dataplane) => shared.slots.get_mut(dataplane).request_apply(),
+            Event::SomethingDeleted => self.request_apply_everywhere(),
             Event::NetworkChanged => {
                 for vip in vips {
                     vip.test.request(now);

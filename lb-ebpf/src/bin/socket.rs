@@ -16,7 +16,7 @@ use aya_ebpf::{
     maps::HashMap,
     programs::{SockAddrContext, SockOpsContext},
 };
-use lb_common::{Be16, Endpoint, Ip, Rare, SOCKET_FLOWS, Sign, SocketFlow, SocketStage};
+use lb_common::{Be16, CounterKind, Endpoint, Ip, SOCKET_FLOWS, SocketFlow, SocketStage, TroubleKind};
 use lb_ebpf::{Families, choose, control, count, entry, increment, is_vip, report, socket_state, stats};
 
 #[map(name = "lb_flows")]
@@ -125,11 +125,11 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
     // A real listener wins: an apiserver's calls to itself must never reach a peer.
     // SAFETY: `raw` is this program's context.
     if unsafe { socket_state(raw.cast(), &Endpoint::new(vip.ip, Be16(0)), &vip) } == BPF_TCP_LISTEN {
-        count(Rare::Shadowed);
+        count(CounterKind::Shadowed);
         return None;
     }
     let Some(&backend) = choose(control, if V6 { Families::Both } else { Families::V4 }, false) else {
-        count(Rare::NoBackend);
+        count(CounterKind::NoBackend);
         return None;
     };
     let flow = SocketFlow { vip, backend, stage: SocketStage::Chosen as u32, ..SocketFlow::default() };
@@ -140,7 +140,7 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
     }
     // With the table full the connection still works; it only goes unwatched.
     if FLOWS.insert(&cookie, &flow, 0).is_err() {
-        count(Rare::TableFull);
+        count(CounterKind::TableFull);
     }
     set_address::<V6>(ctx, &backend);
     Some(())
@@ -178,14 +178,14 @@ fn watch(ctx: &SockOpsContext) -> Option<()> {
     if closing {
         // The client giving up is the same change of state, but without a segment from the peer.
         if ctx.arg(0) == BPF_TCP_SYN_SENT && get!(ops, segs_in) > 0 {
-            report(&backend, Sign::Refusal);
+            report(&backend, TroubleKind::Refusal);
         }
         let counted = flow.stage != SocketStage::Chosen as u32;
         if FLOWS.remove(&cookie).is_ok() && counted {
             increment(&mut stats(&backend)?.closed);
         }
     } else if op == BPF_SOCK_OPS_RETRANS_CB {
-        report(&backend, Sign::Retransmission);
+        report(&backend, TroubleKind::Retransmission);
     } else if op == BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB {
         flow.receive_base = get!(ops, rcv_nxt).wrapping_sub(get!(ops, bytes_received) as u32);
         flow.stage = SocketStage::Established as u32;

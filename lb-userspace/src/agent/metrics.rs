@@ -2,20 +2,19 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use lb_core::model::{BackendState as State, VipState};
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
 };
 
-use crate::{
-    pool::State,
-    report::{CounterRow, Status, TableUse, VipState},
-};
+use crate::control::schema::{CounterRow, Status, TableUse};
 
 fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("apiserver_lb")
 }
 
-/// What accumulates. Everything else is read from the dataplanes at each scrape.
+/// These accumulate. Everything else is read from the dataplanes at each scrape.
+#[derive(Clone)]
 pub struct Metrics {
     failovers: IntCounterVec,
     resets: IntCounterVec,
@@ -34,26 +33,28 @@ impl Metrics {
             probes: HistogramVec::new(probes.buckets(vec![0.001, 0.005, 0.025, 0.1, 0.5, 2.5]), &["backend"])?,
         };
         // A rate needs the zero that comes before the first event.
-        [State::Dead, State::Refusing, State::Unready]
-            .iter()
-            .for_each(|state| metrics.failovers.with_label_values(&[state.to_string()]).reset());
-        [State::Dead, State::Unready].into_iter().for_each(|state| metrics.reset(state, 0));
+        for state in [State::Dead, State::Refusing, State::Unready] {
+            metrics.failovers.with_label_values(&[state.to_string()]).reset();
+        }
+        for state in [State::Dead, State::Unready] {
+            metrics.count_resets(state, 0);
+        }
         Ok(metrics)
     }
 
-    pub fn failover(&self, reason: State) {
+    pub fn count_failover(&self, reason: State) {
         self.failovers.with_label_values(&[reason.to_string()]).inc();
     }
 
-    pub fn reset(&self, reason: State, connections: u64) {
+    pub fn count_resets(&self, reason: State, connections: u64) {
         self.resets.with_label_values(&[reason.to_string()]).inc_by(connections);
     }
 
-    pub fn probed(&self, backend: SocketAddr, took: Duration) {
+    pub fn observe_probe(&self, backend: SocketAddr, took: Duration) {
         self.probes.with_label_values(&[backend.to_string()]).observe(took.as_secs_f64());
     }
 
-    pub fn forget(&self, backend: SocketAddr) {
+    pub fn forget_backend(&self, backend: SocketAddr) {
         // It has no series if no probe was ever answered.
         let _ = self.probes.remove_label_values(&[backend.to_string()]);
     }
@@ -62,7 +63,9 @@ impl Metrics {
         let registry = Registry::new();
         let gauge = |name, help, labels: &[&str], rows: Vec<(Vec<String>, u64)>| {
             let family = IntGaugeVec::new(opts(name, help), labels)?;
-            rows.iter().for_each(|(labels, value)| family.with_label_values(labels).set(*value as i64));
+            for (labels, value) in rows {
+                family.with_label_values(&labels).set(value as i64);
+            }
             registry.register(Box::new(family))
         };
         gauge("build_info", "The agent's version.", &["version"], vec![(vec![env!("CARGO_PKG_VERSION").into()], 1)])?;
@@ -103,9 +106,9 @@ impl Metrics {
             opts("dataplane_events_total", "Rare events on the data path."),
             &["dataplane", "reason"],
         )?;
-        counters
-            .iter()
-            .for_each(|row| events.with_label_values(&[&row.dataplane.to_string(), &row.name]).inc_by(row.count));
+        for row in counters {
+            events.with_label_values(&[&row.dataplane.to_string(), &row.name]).inc_by(row.count);
+        }
         let kept: [Box<dyn Collector>; 4] = [
             Box::new(events),
             Box::new(self.failovers.clone()),

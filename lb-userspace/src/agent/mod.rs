@@ -1,92 +1,92 @@
-//! The agent: one loop that feeds the pool what happens, and has the dataplanes do what it decides.
+//! The agent: one loop that tells `lb-core` what has happened, and has what it decides carried out.
+//!
+//! Nothing in the loop blocks. Whatever waits for the kernel, the disk or the network runs in a task or on a thread,
+//! and its result comes back as a [`Message`].
 
-pub mod control;
-mod health;
+pub mod cli;
+mod control_server;
+mod discovery;
+mod effects;
+mod health_server;
+mod journal;
+mod log;
+mod message;
 mod metrics;
-mod roster;
-pub mod start;
+mod probers;
+mod queries;
+mod start;
 mod status;
 
-use std::{collections::HashMap, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, bail};
+use lb_core::{
+    membership::{self, Membership, NotABackend},
+    model::{Member, PlanEntry, Time},
+    pool::{self, Pool},
+    vip::{self, Lifecycle, SelfTestOutcome},
+};
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    task::AbortHandle,
     time::{Instant, sleep_until},
 };
-use tracing::warn;
 
-use self::{health::Page, metrics::Metrics, roster::Roster, status::Journal};
+use self::{
+    discovery::Sources,
+    journal::Journal,
+    message::{Inbox, Message, Query},
+    metrics::Metrics,
+    probers::Probers,
+};
 use crate::{
-    calico::Offer,
-    config::{Config, Discovery, Seed},
-    dataplane::{Dataplanes, Signal, Surroundings, Whose},
-    discovery::{
-        api::changed,
-        credentials::Current,
-        endpoints::{self, Method},
-    },
-    floating::{News, Stance},
-    pool::{Action, Entry, Event, Outcome, Pool, Time},
-    probe::{self, sentinel::Sentinel},
-    report::{self, Dataplane, Request},
-    sys::{diag, raw},
+    config::Config,
+    control::schema::{DiscoveryMethod, Floating},
+    dataplane::{self, Dataplanes, Environment, inventory::Inventory},
+    floating::{self, Candidacy},
+    host::{Change, HostEvent, HostMonitor, HostState},
+    kube::{access::changed, calico::keeper::ProvenVips, credentials::CurrentCredentials},
+    probe::readyz,
+    state::cache,
 };
 
-/// How often the node is compared with what it should be.
-const TICK: Duration = Duration::from_secs(4);
-const TICK_UNTIL_READY: Duration = Duration::from_secs(1);
-const SWEEP_EVERY: Duration = Duration::from_secs(30);
 /// How long the first plan may wait for the first probes.
-const SETTLE: Duration = Duration::from_secs(1);
-
-enum Message {
-    Pool(SocketAddr, Event),
-    Resolved(String, Vec<SocketAddr>),
-    Discovered(endpoints::Report),
-    Dataplane(Signal),
-    Calico(String),
-    Floating(News),
-    Request(Request, oneshot::Sender<Result<serde_json::Value>>),
-    Page(Page, oneshot::Sender<Result<String, String>>),
-}
-
-#[derive(Clone)]
-struct Inbox(mpsc::UnboundedSender<Message>);
-
-impl Inbox {
-    /// A message to an agent that is stopping is dropped.
-    fn send(&self, message: Message) {
-        let _ = self.0.send(message);
-    }
-}
+const FIRST_PLAN_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Agent {
     config: Config,
     started: Instant,
     inbox: Inbox,
-    credentials: Current,
-    roster: Roster,
+
+    membership: Membership,
     pool: Pool,
-    sentinels: HashMap<SocketAddr, (mpsc::UnboundedSender<Time>, AbortHandle)>,
+    lifecycle: Lifecycle,
+
+    credentials: CurrentCredentials,
+    /// There are credentials to discover with, now or later.
+    follows_api: bool,
+    sources: Sources,
+    probers: Probers,
+    host: HostMonitor,
     dataplanes: Dataplanes,
-    around: Surroundings,
-    plan: watch::Sender<Vec<Entry>>,
-    /// The dataplanes have had their first plan.
-    serving: bool,
-    /// They must be brought in line even if the plan has not changed.
-    stale: bool,
-    offer: watch::Sender<Option<Offer>>,
-    calico: Option<String>,
-    stance: watch::Sender<Stance>,
-    floating: Option<report::Floating>,
-    /// Another node has the floating VIP, and this one's connections to it have been reset.
-    floated_away: bool,
-    /// Whether there are credentials to discover with, now or later.
-    discovers: bool,
+    environment: Environment,
+    cache_writer: cache::Writer,
     journal: Journal,
     metrics: Metrics,
+
+    /// These are the members that the pool was last given.
+    members: Vec<Member>,
+    /// These two are None until they have first been read.
+    inventory: Option<Inventory>,
+    host_state: Option<HostState>,
+    floating: Option<Floating>,
+    calico_summary: Option<String>,
+    /// These drains are answered when the next write of the cache has finished.
+    drain_replies: Vec<oneshot::Sender<Result<()>>>,
+    saves_in_flight: usize,
+
+    plan: watch::Sender<Vec<PlanEntry>>,
+    proven_vips: watch::Sender<Option<ProvenVips>>,
+    candidacy: watch::Sender<Candidacy>,
 }
 
 impl Agent {
@@ -94,196 +94,148 @@ impl Agent {
         self.started.elapsed()
     }
 
+    /// Returns only when `--dataplane ebpf` cannot be had.
     async fn run(&mut self, mut messages: mpsc::UnboundedReceiver<Message>) -> Result<()> {
-        self.take_credentials();
-        let (mut tick_at, mut sweep_at) = (self.started + SETTLE, self.started + SWEEP_EVERY);
+        self.handle_new_credentials();
         loop {
-            self.advance()?;
-            let deadline = self.pool.deadline(self.now()).and_then(|at| self.started.checked_add(at));
+            let now = self.now();
+            self.advance(now);
+            if let Some(cause) = self.lifecycle.fatal_fault() {
+                bail!("{cause}");
+            }
+            let wake_at = self.deadline(now).and_then(|at| self.started.checked_add(at));
             tokio::select! {
                 biased;
-                Some(message) = messages.recv() => self.handle(message)?,
-                () = changed(&mut self.credentials) => self.take_credentials(),
-                () = sleep_until(deadline.map_or(tick_at, |at| at.min(tick_at))) => {}
-            }
-            let now = Instant::now();
-            if now >= tick_at {
-                tick_at = now + if self.is_ready() { TICK } else { TICK_UNTIL_READY };
-                self.update_members();
-                self.dataplanes.retry();
-                if self.dataplanes.is_crowded() {
-                    sweep_at = now;
-                }
-                self.look_around();
-                self.stale = true;
-            }
-            if now >= sweep_at {
-                sweep_at = now + SWEEP_EVERY;
-                let result = self.dataplanes.sweep();
-                self.journal.trouble("cannot sweep the flow table", result);
-                raw::release_memory();
+                Some(message) = messages.recv() => self.handle_message(message),
+                () = changed(&mut self.credentials) => self.handle_new_credentials(),
+                () = sleep_until(wake_at.unwrap_or(self.started)), if wake_at.is_some() => {}
             }
         }
     }
 
-    fn take_credentials(&mut self) {
+    fn deadline(&self, now: Time) -> Option<Time> {
+        let first_plan = (now < FIRST_PLAN_TIMEOUT).then_some(FIRST_PLAN_TIMEOUT);
+        let deadlines = [self.membership.deadline(), self.pool.deadline(now), self.lifecycle.deadline(now), first_plan];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn handle_new_credentials(&mut self) {
         let server = self.credentials.borrow_and_update().as_ref().and_then(|credentials| credentials.server.clone());
-        // Where the operator has named the backends, it adds nothing with discovery off, or if it is some local proxy.
-        let is_local = |seed: &Seed| seed.host == "localhost" || seed.address().is_some_and(|a| a.ip().is_loopback());
-        let adds =
-            |seed: &Seed| self.config.seeds.is_empty() || (self.config.discovery == Discovery::Auto && !is_local(seed));
-        self.roster.set_server(server.filter(adds));
-        self.update_members();
+        if let Some(event) = self.sources.set_server(server, &self.config) {
+            self.membership.handle_event(event, self.now());
+        }
         self.pool.probe_all(self.now());
     }
 
-    fn update_members(&mut self) {
-        self.roster.refresh();
-        let members = &self.roster.current;
-        self.pool.set_members(members, self.now());
-        self.pool.set_polling(self.roster.method == Some(Method::PollEndpoints));
-        for (address, (_, task)) in
-            self.sentinels.extract_if(|address, _| members.iter().all(|m| m.address != *address))
-        {
-            task.abort();
-            self.metrics.forget(address);
-        }
-    }
-
-    fn look_around(&mut self) {
-        // Without sock_diag nothing is known to listen. The hook still lets a real listener win.
-        let listeners: Vec<_> = diag::listeners().unwrap_or_default().iter().map(|socket| socket.local).collect();
-        let proxied = self.dataplanes.listening();
-        let own = self.roster.own_apiserver(&self.plan.borrow(), &listeners, &proxied);
-        let around = Surroundings { listeners, own };
-        self.stale |= around != self.around;
-        self.around = around;
-    }
-
-    fn handle(&mut self, message: Message) -> Result<()> {
+    fn handle_message(&mut self, message: Message) {
         let now = self.now();
         match message {
-            Message::Pool(backend, event) => {
-                if let Event::Probed { started, outcome, .. } = &event
-                    && !matches!(outcome, Outcome::Refused | Outcome::Unreachable)
-                    && self.sentinels.contains_key(&backend)
+            Message::Probe(backend, report) => self.handle_probe_report(backend, report, now),
+            Message::Membership(event) => {
+                if let membership::Event::Saved { .. } = event {
+                    self.saves_in_flight -= 1;
+                }
+                self.membership.handle_event(event, now);
+            }
+            Message::Endpoints(report) => {
+                self.membership.handle_event(self.sources.handle_report(report), now);
+                self.sources.log_listing(self.membership.listing());
+                self.pool.set_discovery_polls(self.sources.method == Some(DiscoveryMethod::PollEndpoints));
+            }
+            Message::Host(event) => self.handle_host_event(event, now),
+            Message::Inventory(inventory) => {
+                let (planned, connected) = (inventory.planned.clone(), inventory.connected.clone());
+                self.membership.handle_event(membership::Event::Inherited { planned, connected }, now);
+                self.inventory = Some(inventory);
+                self.watch_members();
+            }
+            Message::Dataplane(dataplane::Report::ConnectionTrouble(backend)) => {
+                self.pool.handle_event(backend, pool::Event::ConnectionTrouble, now);
+            }
+            Message::Dataplane(dataplane::Report::Lifecycle(event)) => {
+                if let vip::Event::SelfTested { outcome: SelfTestOutcome::Inconclusive, .. } = event {
+                    // A new listener on the VIP may be the cause.
+                    self.host.poll_now();
+                }
+                self.lifecycle.handle_event(event, now);
+            }
+            Message::ResetFinished { backend, state, outcome } => {
+                self.metrics.count_resets(state, outcome.count);
+                self.journal.record_reset(backend, state, &outcome);
+                if outcome.error.is_some() {
+                    self.pool.handle_event(backend, pool::Event::ResetFailed, now);
+                }
+            }
+            Message::Floating(report) => self.handle_floating_report(report, now),
+            Message::CalicoSummary(summary) => self.calico_summary = Some(summary),
+            Message::Query(query) => self.handle_query(query, now),
+        }
+    }
+
+    fn handle_probe_report(&mut self, backend: SocketAddr, report: readyz::Report, now: Time) {
+        // A prober's last words may arrive after its backend has been forgotten.
+        if self.members.iter().all(|member| member.address != backend) {
+            return;
+        }
+        match report {
+            readyz::Report::Certificates(chain) => {
+                let vips = self.lifecycle.status().into_iter().map(|vip| vip.address.ip());
+                self.probers.record_certificate(backend, &chain, vips);
+            }
+            readyz::Report::Evidence(event) => {
+                if let pool::Event::Probed { started, outcome, .. } = &event
+                    && outcome.connected()
                 {
-                    self.metrics.probed(backend, now.saturating_sub(*started));
+                    self.metrics.observe_probe(backend, now.saturating_sub(*started));
                 }
-                self.pool.observe(backend, event, now);
+                self.pool.handle_event(backend, event, now);
             }
-            Message::Dataplane(Signal::Trouble(backend)) => self.pool.observe(backend, Event::Trouble, now),
-            Message::Dataplane(Signal::Changed) => self.stale = true,
-            Message::Dataplane(Signal::Tested(test)) => {
-                self.look_around();
-                self.dataplanes.conclude(test, &self.around)?;
-                self.stale = true;
-            }
-            Message::Resolved(seed, addresses) => {
-                self.roster.resolved(seed, addresses);
-                self.update_members();
-            }
-            Message::Discovered(report) => {
-                self.roster.discovered(report);
-                self.update_members();
-            }
-            Message::Calico(summary) => self.calico = Some(summary),
-            Message::Floating(News::Standing(standing)) => {
-                self.journal.floating(&standing);
-                self.floating = Some(standing);
-                self.stale = true;
-            }
-            Message::Floating(News::Alarm) => {
-                let others = self.roster.current.iter().filter(|member| !member.own);
-                others.for_each(|member| self.pool.observe(member.address, Event::Trouble, now));
-            }
-            Message::Request(request, reply) => self.answer(request, reply)?,
-            Message::Page(page, reply) => drop(reply.send(self.page(page))),
         }
-        Ok(())
     }
 
-    /// Does whatever is due. The plan goes first, so that a client which is reset finds a better backend.
-    fn advance(&mut self) -> Result<()> {
-        let now = self.now();
-        let actions = self.pool.poll(now);
-        let plan = self.pool.plan(now);
-        if *self.plan.borrow() != plan {
-            self.journal.backends(&plan, &self.metrics);
-            let own_changed = |member: &crate::pool::Member| {
-                let state =
-                    |plan: &[Entry]| plan.iter().find(|entry| entry.address == member.address).map(|entry| entry.state);
-                member.own && state(&plan) != state(&self.plan.borrow())
-            };
-            let look = self.roster.current.iter().any(own_changed) || self.around.own.is_some();
-            self.plan.send_replace(plan.clone());
-            self.stale = true;
-            if look {
-                self.look_around();
+    fn handle_host_event(&mut self, event: HostEvent, now: Time) {
+        match event {
+            HostEvent::State(state) => {
+                let (localities, listeners) = (state.localities.clone(), state.listeners.clone());
+                self.membership.handle_event(membership::Event::Host { localities, listeners }, now);
+                self.host_state = Some(state);
             }
+            HostEvent::Changed(Change::Network) => self.lifecycle.handle_event(vip::Event::NetworkChanged, now),
+            HostEvent::Changed(Change::Deletion) => self.lifecycle.handle_event(vip::Event::SomethingDeleted, now),
         }
-        if !self.serving && (self.pool.is_settled() || now >= SETTLE) {
-            self.serving = true;
-            self.look_around();
-            self.stale = true;
-        }
-        if self.serving && std::mem::take(&mut self.stale) {
-            self.dataplanes.apply(&plan, &self.around)?;
-            let vips = self.dataplanes.vips();
-            if self.dataplanes.is_ready(&plan) {
-                let proxied = vips.iter().any(|vip| vip.dataplane == Dataplane::Proxy);
-                let offer = Some(Offer { vips: vips.iter().map(|vip| vip.address).collect(), proxied });
-                self.offer.send_if_modified(|current| std::mem::replace(current, offer.clone()) != offer);
-            }
-            if let Some(vip) = vips.iter().find(|vip| Some(vip.address) == self.config.floating_vip) {
-                let own = self.roster.current.iter().find(|member| member.own).map(|member| member.address);
-                self.stance.send_replace(Stance::of(vip, &plan, own));
-            }
-            // Their next segments would go to the new holder and be reset there, but an idle client sends none.
-            let is_elsewhere =
-                self.floating.as_ref().is_some_and(|floating| !floating.held && floating.holder.is_some());
-            if !std::mem::replace(&mut self.floated_away, is_elsewhere) && is_elsewhere {
-                self.dataplanes.reset(Whose::Floating);
-            }
-            self.journal.vips(vips, self.dataplanes.warnings());
-        }
-        actions.into_iter().for_each(|(backend, action)| self.perform(backend, action, now));
-        Ok(())
     }
 
-    fn perform(&mut self, backend: SocketAddr, action: Action, now: Time) {
-        let inbox = self.inbox.clone();
-        let report = move |event| inbox.send(Message::Pool(backend, event));
-        match action {
-            Action::Probe => {
-                let (requests, _) = self.sentinels.entry(backend).or_insert_with(|| {
-                    let (requests, received) = mpsc::unbounded_channel();
-                    let sentinel = Sentinel::new(backend, self.credentials.clone(), report);
-                    (requests, tokio::spawn(sentinel.run(received)).abort_handle())
-                });
-                if requests.send(now).is_err() {
-                    warn!("the sentinel of {backend} has stopped");
+    fn handle_floating_report(&mut self, report: floating::Report, now: Time) {
+        match report {
+            floating::Report::Status(status) => {
+                let is_elsewhere = !status.held && status.holder.is_some();
+                self.lifecycle.handle_event(vip::Event::FloatingHeldElsewhere(is_elsewhere), now);
+                self.journal.record_floating(&status);
+                self.floating = Some(status);
+            }
+            floating::Report::HolderSilent => {
+                for member in self.members.iter().filter(|member| !member.own) {
+                    self.pool.handle_event(member.address, pool::Event::ConnectionTrouble, now);
                 }
             }
-            Action::HangUp => self.sentinels.remove(&backend).into_iter().for_each(|(_, task)| task.abort()),
-            Action::Knock => drop(tokio::spawn(async move {
-                probe::knock(backend)
-                    .await
-                    .into_iter()
-                    .for_each(|accepted| report(Event::Knocked { sent: now, accepted }));
-            })),
-            Action::Audit { since } => {
-                report(Event::Audited { heard: self.dataplanes.heard(backend, self.now() - since) })
+        }
+    }
+
+    /// Whoever asked may have gone, so no reply can fail.
+    fn handle_query(&mut self, query: Query, now: Time) {
+        match query {
+            Query::Ping(reply) => drop(reply.send(())),
+            Query::Status(reply) => {
+                // Evidence may have expired since the loop last woke.
+                self.advance(now);
+                drop(reply.send(self.status_draft()));
             }
-            Action::Clear => {
-                let result = self.dataplanes.clear(backend);
-                self.journal.trouble("cannot clear a backend", result);
-            }
-            Action::Reset(state) => {
-                let count = self.dataplanes.reset(Whose::Backend(backend));
-                self.metrics.reset(state, count);
-                self.journal.reset(backend, state, count);
-            }
+            Query::Drain { backend, drain, reply } => match self.membership.set_drained(backend, drain, now) {
+                Ok(()) => self.drain_replies.push(reply),
+                Err(NotABackend) => {
+                    drop(reply.send(Err(anyhow!("{backend} is not a backend; `lbctl backends` lists them"))))
+                }
+            },
         }
     }
 }

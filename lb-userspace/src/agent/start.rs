@@ -1,109 +1,52 @@
-//! `apiserver-lb`: the command line, and starting and stopping the agent.
+//! Starting and stopping the agent.
 
-use std::{
-    collections::HashMap, fs::DirBuilder, io::Write, os::unix::fs::DirBuilderExt, path::PathBuf, process::ExitCode,
-    sync::Arc, time::Duration,
+use std::{fs, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use lb_core::{
+    membership::{self, Cache, Membership},
+    pool::Pool,
 };
-
-use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
-    task::JoinSet,
-    time::{Instant, sleep},
+    task::spawn_local,
+    time::{Instant, interval, sleep},
 };
-use tracing::{Level, error, info, warn};
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing::{info, warn};
 
-use super::{Agent, Inbox, Message, control, health, metrics::Metrics, roster::Roster, status::Journal};
+use super::{
+    Agent, control_server,
+    discovery::Sources,
+    health_server,
+    journal::Journal,
+    message::{Inbox, Message},
+    metrics::Metrics,
+    probers::Probers,
+    queries::Queries,
+};
 use crate::{
-    calico::Keeper,
-    config::{CalicoMode, Config, DataplaneChoice, Discovery, LogFormat, Settings},
-    dataplane::{Dataplanes, Surroundings, ebpf::load::prepare_pins},
-    discovery::{api::Access, cache, credentials::Source, endpoints},
-    floating::{Candidate, Stance},
-    lock::Lock,
-    manifest,
-    pool::Pool,
+    config::{CalicoMode, Config, DataplaneChoice, Discovery},
+    control,
+    dataplane::{Dataplanes, Environment, Inspector, Pinning, Scope, ebpf::pins, inventory::Inventory},
+    floating,
+    host::{HostMonitor, own::OwnObjects},
+    kube::{
+        access::ApiAccess,
+        calico::keeper::Keeper,
+        credentials::{CredentialSource, Credentials},
+        endpoints,
+    },
+    state::{
+        cache,
+        lock::{Lock, create_private_dir},
+    },
+    sys::{raw, thread::RuntimeThread},
 };
 
-const EXAMPLES: &str = "\
-Examples:
-  Serve 127.0.0.1:6443 from three seeds, and follow the cluster with kubelet's credentials:
-    apiserver-lb run --backend 192.0.2.11,192.0.2.12,192.0.2.13 --kubeconfig /etc/kubernetes/kubelet.conf
-  Serve pods too, at an address of your choice:
-    apiserver-lb run --backend cp1.example.com --vip 127.0.0.1:6443 --vip 198.51.100.1:6443";
+const RELEASE_MEMORY_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A node-local load balancer for the Kubernetes apiserver
-#[derive(Parser)]
-#[command(name = "apiserver-lb", version, args_override_self = true, after_help = EXAMPLES)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run the agent
-    #[command(after_help = EXAMPLES)]
-    Run(Settings),
-    /// Print a static pod or a systemd unit that runs the agent with these settings
-    #[command(after_help = manifest::EXAMPLES)]
-    Manifest {
-        #[command(flatten)]
-        form: manifest::Form,
-        #[command(flatten)]
-        settings: Settings,
-    },
-}
-
-pub fn main() -> ExitCode {
-    let (Settings { flags, dirs }, form) = match Cli::parse().command {
-        Command::Run(settings) => (settings, None),
-        Command::Manifest { form, settings } => (settings, Some(form)),
-    };
-    let config = match Config::load(flags, dirs).and_then(has_a_start) {
-        Ok(config) => config,
-        Err(error) => return crate::usage_error(&error),
-    };
-    if let Some(form) = form {
-        let printed = form.render(&config).and_then(|text| Ok(std::io::stdout().write_all(text.as_bytes())?));
-        return printed.map_or_else(|error| crate::usage_error(&error), |()| ExitCode::SUCCESS);
-    }
-    start_log(config.log_format);
-    match crate::block_on(run(config)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            error!("{error:#}");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn has_a_start(config: Config) -> Result<Config> {
-    let cached = || cache::read(&config.dirs.state).is_ok_and(|cache| !cache.backends.is_empty());
-    let discoverable = config.discovery == Discovery::Auto && (Source::find(None).is_some() || cached());
-    ensure!(
-        !config.seeds.is_empty() || config.kubeconfig.is_some() || discoverable,
-        "no backend to start from: expected --backend HOST[:PORT] or --kubeconfig FILE"
-    );
-    Ok(config)
-}
-
-fn start_log(format: LogFormat) {
-    // The libraries' own lines would repeat ours, less clearly.
-    let ours = Targets::new().with_targets([("lb_userspace", Level::INFO), ("lb_ebpf", Level::INFO)]);
-    let registry = tracing_subscriber::registry().with(ours);
-    let layer =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    match format {
-        LogFormat::Text => registry.with(layer).init(),
-        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
-    }
-}
-
-async fn run(config: Config) -> Result<()> {
+pub async fn run(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop = std::pin::pin!(async {
         tokio::select! {
@@ -112,106 +55,168 @@ async fn run(config: Config) -> Result<()> {
         }
     });
     let dirs = config.dirs.clone();
-    let (_lock, pins) = tokio::select! {
-        lock = wait_for_turn(&config) => lock,
+    let (_lock, pinning) = tokio::select! {
+        lock = wait_for_lock(&config) => lock,
         () = &mut stop => return Ok(()),
     };
     info!("apiserver-lb {} is starting", env!("CARGO_PKG_VERSION"));
     let (sender, messages) = mpsc::unbounded_channel();
-    let (mut agent, mut election) = assemble(config, pins, Inbox(sender)).await?;
+    let (current, source) = (watch::Sender::new(None), CredentialSource::find(config.kubeconfig.as_deref()));
+    let (mut agent, _host_thread) = new_agent(config, pinning, Inbox(sender), &current, source.is_some())?;
+    start_servers(&agent);
+    let election = start_election(&agent, source.is_some())?;
+    if let Some(source) = source {
+        start_api_users(&agent, source, current).await;
+    }
+    tokio::spawn(release_memory());
     let result = tokio::select! {
         result = agent.run(messages) => result,
         () = stop => Ok(()),
     };
-    election.shutdown().await;
-    agent.roster.flush();
-    agent.dataplanes.stop();
+    // The floating VIP is handed over first, while this node can still serve it.
+    drop(election);
+    agent.stop(result.is_err()).await;
     // Either may be absent, and the pin directory stays while it holds anything.
-    let _ = std::fs::remove_file(dirs.state.join(control::SOCKET));
-    let _ = std::fs::remove_dir(&dirs.pins);
+    let _ = fs::remove_file(dirs.state.join(control::SOCKET));
+    let _ = fs::remove_dir(&dirs.pins);
     result.inspect(|()| info!("stopped"))
 }
 
-/// Gives the node's lock, and the pin directory if there can be one.
-async fn wait_for_turn(config: &Config) -> (Lock, Option<PathBuf>) {
+async fn wait_for_lock(config: &Config) -> (Lock, Pinning) {
     let dirs = &config.dirs;
-    let mut waiting = false;
+    let mut has_logged = false;
     loop {
         // If this fails, so does binding the control socket, which says so.
-        let _ = DirBuilder::new().recursive(true).mode(0o700).create(&dirs.state);
-        let can_pin = config.dataplane != DataplaneChoice::Proxy && prepare_pins(&dirs.pins).is_ok();
-        if let Some(lock) = Lock::take(&[&dirs.state, &dirs.pins]) {
-            return (lock, can_pin.then(|| dirs.pins.clone()));
+        let _ = create_private_dir(&dirs.state);
+        let can_pin = config.dataplane != DataplaneChoice::Proxy && pins::prepare(&dirs.pins).is_ok();
+        if let Some(lock) = Lock::take(dirs) {
+            let root = dirs.pins.clone();
+            return (lock, if can_pin { Pinning::Pinned(root) } else { Pinning::Unpinned(Some(root)) });
         }
-        if !std::mem::replace(&mut waiting, true) {
-            info!("another agent runs on this node; waiting for it to stop");
+        if !std::mem::replace(&mut has_logged, true) {
+            info!("another agent, or lbctl, is working on this node; waiting for it to stop");
         }
         sleep(Duration::from_millis(50)).await;
     }
 }
 
-/// Gives the agent, and the task that stands for the floating VIP.
-async fn assemble(config: Config, pins: Option<PathBuf>, inbox: Inbox) -> Result<(Agent, JoinSet<()>)> {
-    let journal = Journal::new();
-    match control::bind(&config.dirs.state) {
-        Ok(listener) => drop(tokio::spawn(control::serve(listener, inbox.clone(), journal.changes.clone()))),
-        Err(error) => {
-            warn!("cannot write in {}: {error}; lbctl will see only the pinned maps", config.dirs.state.display())
-        }
-    }
-    tokio::spawn(health::serve(config.health_addr, inbox.clone()));
+/// Returns the agent, and the thread on which it watches the host.
+fn new_agent(
+    config: Config,
+    pinning: Pinning,
+    inbox: Inbox,
+    credentials: &watch::Sender<Option<Arc<Credentials>>>,
+    has_credentials: bool,
+) -> Result<(Agent, RuntimeThread)> {
+    let environment = Environment {
+        config: config.clone(),
+        pinning,
+        scope: Scope::Everything,
+        own: OwnObjects::default(),
+        inspector: Inspector::default(),
+        report: Arc::new(inbox.reporter(Message::Dataplane)),
+        runtime: tokio::runtime::Handle::current(),
+    };
+    let (for_inventory, report) = (environment.clone(), inbox.reporter(Message::Inventory));
+    tokio::task::spawn_blocking(move || report(Inventory::take(&for_inventory)));
 
-    let (current, credentials) = watch::channel(None);
-    let (plan, offer) = (watch::Sender::new(Vec::new()), watch::Sender::new(None));
-    let source = Source::find(config.kubeconfig.as_deref());
-    let discovers = source.is_some() && config.discovery == Discovery::Auto;
-    let (stance, mut election) = (watch::Sender::new(Stance::default()), JoinSet::new());
-    let access = Access { credentials: credentials.clone(), plan: plan.subscribe() };
-    if let Some(vip) = config.floating_vip {
-        let (inbox, api) = (inbox.clone(), source.is_some().then(|| access.clone()));
-        let tell = move |news| inbox.send(Message::Floating(news));
-        election.spawn_local(Candidate::new(vip, config.interface.clone(), stance.subscribe(), api, tell).run());
+    let discovery = match config.discovery {
+        Discovery::Off => membership::Discovery::Off,
+        Discovery::Auto if has_credentials => membership::Discovery::Api,
+        Discovery::Auto => membership::Discovery::CacheOnly,
+    };
+    let cache = cache::read(&config.dirs.state).unwrap_or_else(|error| {
+        warn!("{error:#}; starting from the seeds");
+        Cache::default()
+    });
+    let (mut membership, sources) = (Membership::new(config.vips(), discovery, cache), Sources::new(inbox.clone()));
+    for seed in &config.seeds {
+        membership.handle_event(sources.add_seed(seed.to_string(), seed).0, Duration::ZERO);
     }
-    if let Some(mut source) = source {
-        // Before the first probe, so that no backend is trusted for want of the CA.
-        source.refresh(&current).await;
-        tokio::spawn(source.follow(current));
-        if discovers {
-            let inbox = inbox.clone();
-            tokio::task::spawn_local(endpoints::follow(access.clone(), move |report| {
-                inbox.send(Message::Discovered(report))
-            }));
-        }
-        if config.calico != CalicoMode::Never {
-            let inbox = inbox.clone();
-            let tell = move |summary| inbox.send(Message::Calico(summary));
-            tokio::task::spawn_local(
-                Keeper::new(access, offer.subscribe(), config.calico == CalicoMode::Always, tell).run(),
-            );
-        }
-    }
-    let signals = inbox.clone();
+    let (host, host_thread) = HostMonitor::start(&config, environment.own.clone(), inbox.reporter(Message::Host))?;
     let agent = Agent {
         started: Instant::now(),
-        roster: Roster::new(&config, inbox.clone())?,
+        membership,
         pool: Pool::new(config.dead_after, fastrand::u64(..)),
-        sentinels: HashMap::new(),
-        dataplanes: Dataplanes::new(&config, pins, Arc::new(move |signal| signals.send(Message::Dataplane(signal)))),
-        around: Surroundings::default(),
-        serving: false,
-        stale: false,
-        calico: None,
+        lifecycle: config.lifecycle(),
+        credentials: credentials.subscribe(),
+        follows_api: discovery == membership::Discovery::Api,
+        sources,
+        probers: Probers::new(inbox.clone(), credentials.subscribe()),
+        host,
+        dataplanes: Dataplanes::start(environment.clone())?,
+        environment,
+        cache_writer: cache::Writer::start(config.dirs.state.clone())?,
+        journal: Journal::new(),
         metrics: Metrics::new()?,
+        members: Vec::new(),
+        inventory: None,
+        host_state: None,
+        floating: None,
+        calico_summary: None,
+        drain_replies: Vec::new(),
+        saves_in_flight: 0,
+        plan: watch::Sender::default(),
+        proven_vips: watch::Sender::default(),
+        candidacy: watch::Sender::default(),
         config,
         inbox,
-        credentials,
-        plan,
-        offer,
-        discovers,
-        journal,
-        stance,
-        floating: None,
-        floated_away: false,
     };
-    Ok((agent, election))
+    Ok((agent, host_thread))
+}
+
+fn start_servers(agent: &Agent) {
+    let Config { dirs, health_addr, .. } = &agent.config;
+    let queries = Queries {
+        inbox: agent.inbox.clone(),
+        host: agent.host.clone(),
+        inspector: agent.environment.inspector.clone(),
+        metrics: agent.metrics.clone(),
+        pin_root: dirs.pins.clone(),
+    };
+    match control_server::bind(&dirs.state) {
+        Ok(listener) => {
+            drop(tokio::spawn(control_server::serve(listener, queries.clone(), agent.journal.changes.clone())))
+        }
+        Err(error) => warn!("cannot write in {}: {error}; lbctl will see only the pinned maps", dirs.state.display()),
+    }
+    tokio::spawn(health_server::serve(*health_addr, queries));
+}
+
+fn api_access(agent: &Agent) -> ApiAccess {
+    ApiAccess { credentials: agent.credentials.clone(), plan: agent.plan.subscribe() }
+}
+
+fn start_election(agent: &Agent, has_credentials: bool) -> Result<Option<RuntimeThread>> {
+    let Some(vip) = agent.config.floating_vip else { return Ok(None) };
+    let (api, report) = (has_credentials.then(|| api_access(agent)), agent.inbox.reporter(Message::Floating));
+    Ok(Some(floating::start(vip, agent.config.interface.clone(), agent.candidacy.subscribe(), api, report)?))
+}
+
+async fn start_api_users(
+    agent: &Agent,
+    mut source: CredentialSource,
+    current: watch::Sender<Option<Arc<Credentials>>>,
+) {
+    // They are read before the first probe, so that no backend is trusted for want of the CA.
+    source.refresh(&current).await;
+    tokio::spawn(source.follow(current));
+    if agent.follows_api {
+        spawn_local(endpoints::follow(api_access(agent), agent.inbox.reporter(Message::Endpoints)));
+    }
+    if agent.config.calico != CalicoMode::Never {
+        let (always, report) =
+            (agent.config.calico == CalicoMode::Always, agent.inbox.reporter(Message::CalicoSummary));
+        spawn_local(Keeper::new(api_access(agent), agent.proven_vips.subscribe(), always, report).run());
+    }
+}
+
+/// A burst of connections, or a dump of a flow table, leaves freed memory behind.
+async fn release_memory() {
+    let mut ticks = interval(RELEASE_MEMORY_INTERVAL);
+    ticks.tick().await;
+    loop {
+        ticks.tick().await;
+        let _ = tokio::task::spawn_blocking(raw::release_memory).await;
+    }
 }

@@ -145,7 +145,8 @@ mod tests {
     #[test]
     fn no_mutation_of_a_file_panics() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let rejected = (0..500).filter(|_| parse(&crate::mutated(CLEAN.as_bytes(), &mut rng)).is_err()).count();
+        let rejected =
+            (0..500).filter(|_| parse(&crate::mutation::mutated(CLEAN.as_bytes(), &mut rng)).is_err()).count();
         assert!((1..500).contains(&rejected));
     }
 }

@@ -12,6 +12,7 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use lb_common::{MAX_BACKENDS, MAX_VIPS};
+use lb_core::{model::address::covers, vip};
 pub use values::Seed;
 
 use crate::sys::network;
@@ -55,6 +56,16 @@ pub enum LogFormat {
     #[default]
     Text,
     Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+    Trace,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -124,6 +135,9 @@ pub struct Flags {
     /// The form of the log on standard error [default: text]
     #[arg(long, env = "APISERVER_LB_LOG_FORMAT", ignore_case = true)]
     log_format: Option<LogFormat>,
+    /// How much to log; `debug` adds the evidence behind each decision [default: info]
+    #[arg(long, env = "APISERVER_LB_LOG_LEVEL", ignore_case = true)]
+    log_level: Option<LogLevel>,
 }
 
 /// Everything that the agent takes.
@@ -152,7 +166,7 @@ impl From<DirFlags> for Dirs {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
-    /// Empty when none was given: see [`Config::local_vips`].
+    /// This is empty when none was given: see [`Config::local_vips`].
     pub given_vips: Vec<SocketAddr>,
     pub seeds: Vec<Seed>,
     pub kubeconfig: Option<PathBuf>,
@@ -167,6 +181,7 @@ pub struct Config {
     pub health_addr: SocketAddr,
     pub cgroup: Option<PathBuf>,
     pub log_format: LogFormat,
+    pub log_level: LogLevel,
     pub dirs: Dirs,
 }
 
@@ -188,6 +203,7 @@ impl Config {
             health_addr: flags.health_addr.or(file.health_addr).unwrap_or(HEALTH_ADDR),
             cgroup: flags.cgroup.or(file.cgroup),
             log_format: flags.log_format.or(file.log_format).unwrap_or_default(),
+            log_level: flags.log_level.or(file.log_level).unwrap_or_default(),
             dirs: Dirs::from(DirFlags {
                 pin_dir: dirs.pin_dir.or(file_dirs.pin_dir),
                 state_dir: dirs.state_dir.or(file_dirs.state_dir),
@@ -200,6 +216,22 @@ impl Config {
     /// The node-local VIPs, then the floating one.
     pub fn vips(&self) -> Vec<SocketAddr> {
         self.local_vips().into_iter().chain(self.floating_vip).collect()
+    }
+
+    /// The decisions about these VIPs, with nothing yet known about the node.
+    pub fn lifecycle(&self) -> vip::Lifecycle {
+        let kind = |address| match self.forward {
+            _ if self.floating_vip != Some(address) => vip::VipKind::NodeLocal,
+            Forward::Masquerade => vip::VipKind::FloatingMasquerade,
+            Forward::Local => vip::VipKind::FloatingLocal,
+        };
+        let choice = match self.dataplane {
+            DataplaneChoice::Auto => vip::DataplaneChoice::Auto,
+            DataplaneChoice::Ebpf => vip::DataplaneChoice::Ebpf,
+            DataplaneChoice::Proxy => vip::DataplaneChoice::Proxy,
+        };
+        let vips: Vec<_> = self.vips().into_iter().map(|address| (address, kind(address))).collect();
+        vip::Lifecycle::new(&vips, choice, fastrand::u64(..))
     }
 
     pub fn local_vips(&self) -> Vec<SocketAddr> {
@@ -237,7 +269,7 @@ impl Config {
         }
         let health = self.health_addr;
         ensure!(
-            !vips.iter().any(|&vip| crate::sys::diag::covers(health, vip)),
+            !vips.iter().any(|&vip| covers(health, vip)),
             "invalid value '{health}' for '--health-addr': expected an address and port that no VIP uses"
         );
         Ok(())

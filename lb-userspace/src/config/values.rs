@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use lb_core::model::address::is_unicast;
+
 const DEFAULT_PORT: u16 = 6443;
 
 /// A backend given by the operator, by address or by name.
@@ -28,19 +30,6 @@ impl fmt::Display for Seed {
             None => write!(f, "{}:{}", self.host, self.port),
         }
     }
-}
-
-/// Whether a connection can be addressed to `ip` without naming an interface.
-pub fn is_unicast(ip: IpAddr) -> bool {
-    let special = match ip {
-        IpAddr::V4(v4) => v4.is_broadcast(),
-        IpAddr::V6(v6) => v6.is_unicast_link_local(),
-    };
-    !(special || ip.is_unspecified() || ip.is_multicast())
-}
-
-pub fn is_localhost(ip: IpAddr) -> bool {
-    ip == std::net::Ipv4Addr::LOCALHOST || ip == std::net::Ipv6Addr::LOCALHOST
 }
 
 fn port(text: &str) -> Result<u16, String> {

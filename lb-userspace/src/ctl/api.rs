@@ -5,11 +5,11 @@ use std::{net::SocketAddr, path::Path, sync::Arc};
 use anyhow::{Context, Result, bail};
 
 use crate::{
-    discovery::{
-        credentials::{Credentials, Source},
-        endpoints, seeds,
+    host::resolver,
+    kube::{
+        credentials::{CredentialSource, Credentials, service_address},
+        endpoints, tls,
     },
-    probe::tls,
 };
 
 pub struct Cluster {
@@ -18,17 +18,21 @@ pub struct Cluster {
 }
 
 pub async fn credentials(kubeconfig: Option<&Path>) -> Result<Arc<Credentials>> {
-    Source::find(kubeconfig).context("there are no credentials: give --kubeconfig FILE")?.load().await.map(Arc::new)
+    CredentialSource::find(kubeconfig)
+        .context("there are no credentials: give --kubeconfig FILE")?
+        .load()
+        .await
+        .map(Arc::new)
 }
 
 impl Cluster {
     /// Uses the first address that answers as this cluster: the kubeconfig's server, then `others`.
     pub async fn connect(credentials: Arc<Credentials>, others: &[SocketAddr]) -> Result<Self> {
         let mut addresses = match &credentials.server {
-            Some(server) => seeds::resolve(server).await.unwrap_or_default(),
+            Some(server) => resolver::resolve(server).await.unwrap_or_default(),
             None => Vec::new(),
         };
-        addresses.extend(others.iter().copied().chain(crate::discovery::credentials::service_address()));
+        addresses.extend(others.iter().copied().chain(service_address()));
         let answers = futures_util::future::join_all(addresses.iter().map(|&address| tls::fetch(address))).await;
         let ours = |chain| credentials.authority.as_ref().is_none_or(|authority| authority.verify(chain).is_ok());
         match addresses.iter().zip(&answers).find(|(_, answer)| answer.as_ref().is_ok_and(ours)) {

@@ -4,6 +4,7 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, Subcommand};
+use lb_core::calico::{self as decision, Decision, NAME, Policy};
 use serde::Serialize;
 
 use super::{
@@ -11,12 +12,11 @@ use super::{
     node,
 };
 use crate::{
-    calico::{
-        cluster,
-        decision::{self, Decision, NAME, Policy},
-    },
     config::{Dirs, values},
-    discovery::api::{explain, status_of},
+    kube::{
+        access::{explain, status_of},
+        calico::config_map,
+    },
 };
 
 #[derive(Args)]
@@ -88,28 +88,29 @@ async fn attempt(
     backends: &[SocketAddr],
 ) -> Result<Outcome> {
     let client = &cluster.client;
-    let calico = cluster::detect(client).await?;
-    let map = cluster::read(client, calico).await?;
+    let calico = config_map::detect(client).await?;
+    let map = config_map::read(client, calico).await?;
+    let contents = map.as_ref().map(config_map::contents);
     let place = format!("{}/{NAME}", calico.namespace());
     let unchanged = |message| Ok(Outcome { changed: false, message });
-    let message = match policy.map(|policy| decision::decide(policy, calico, map.as_ref())) {
+    let message = match policy.map(|policy| decision::decide(policy, calico, contents.as_ref())) {
         Some(Decision::Fine(message)) => return unchanged(message),
         Some(Decision::Report(message)) => bail!("{}", message.replace("--calico-configmap always", "--always")),
         Some(Decision::Write(vips)) => {
             let mut backends = [backends, &cluster.listed().await].concat();
             backends.sort();
             backends.dedup();
-            let (host, port) = cluster::verify(&vips, &backends, cluster.credentials.authority.as_ref()).await?;
+            let (host, port) = config_map::verify(&vips, &backends, cluster.credentials.authority.as_ref()).await?;
             if dry_run {
                 format!("{place} would name {host}, port {port}")
             } else {
-                cluster::publish(client, calico, map.as_ref(), &host, port).await?
+                config_map::publish(client, calico, map.as_ref(), &host, port).await?
             }
         }
-        None => match map.as_ref().and_then(decision::restored) {
+        None => match map.as_ref().zip(contents.as_ref().and_then(decision::restored)) {
             None => return unchanged(format!("{place} holds nothing that apiserver-lb wrote")),
             Some(_) if dry_run => format!("{place} would be put back as it was"),
-            Some((before, delete)) => cluster::restore(client, calico, &before, delete).await?,
+            Some((map, (before, delete))) => config_map::restore(client, calico, map, before, delete).await?,
         },
     };
     Ok(Outcome { changed: true, message })

@@ -5,11 +5,13 @@ use std::{fs, io, path::Path};
 use anyhow::{Context, Result};
 
 use crate::{
-    agent::control, config::Dirs, dataplane::ebpf, discovery::cache, lock::Lock, report::Dataplane,
-    sys::address::VipAddress,
+    config::Dirs,
+    control,
+    dataplane::inventory,
+    state::{cache, lock::Lock},
 };
 
-/// Says what was removed.
+/// Returns a description of each thing that was removed.
 pub fn run(dirs: &Dirs) -> Result<Vec<String>> {
     for dir in [&dirs.state, &dirs.pins] {
         if let Err(error) = fs::read_dir(dir)
@@ -18,17 +20,8 @@ pub fn run(dirs: &Dirs) -> Result<Vec<String>> {
             return Err(error).with_context(|| format!("cannot look in {}; run as root", dir.display()));
         }
     }
-    let _lock = Lock::take(&[&dirs.state, &dirs.pins])
-        .context("an agent is running; stop it first, or it would put everything back")?;
-    let mut removed = Vec::new();
-    for kind in [Dataplane::Socket, Dataplane::Packet] {
-        if ebpf::remove(kind, &dirs.pins)? > 0 {
-            removed.push(format!("the {kind} dataplane"));
-        }
-    }
-    if VipAddress::remove_all(|_| false).context("cannot take a VIP off the node")? > 0 {
-        removed.push("the VIPs' addresses".into());
-    }
+    let _lock = Lock::take(dirs).context("an agent is running; stop it first, or it would put everything back")?;
+    let mut removed = inventory::remove_everything(&dirs.pins)?;
     let mut remove = |path: &Path, result: io::Result<()>| match result {
         Ok(()) => {
             removed.push(path.display().to_string());

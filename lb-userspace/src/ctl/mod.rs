@@ -20,8 +20,12 @@ use serde_json::json;
 
 use crate::{
     config::{Config, DirFlags, Dirs, Flags, Seed, values},
-    discovery::seeds,
-    report::{Change, Request, Status},
+    control::{
+        client,
+        schema::{Change, Request, Status},
+    },
+    host::resolver,
+    process::{block_on, usage_error},
 };
 
 const EXAMPLES: &str = "\
@@ -99,9 +103,9 @@ pub fn main() -> ExitCode {
     let Cli { dirs, output, command } = Cli::parse();
     let result = match command {
         Command::Doctor(flags) => match Config::load(*flags, dirs) {
-            Ok(config) => crate::block_on(doctor::run(config))
+            Ok(config) => block_on(doctor::run(config))
                 .and_then(|report| output.print(&report, &report.to_string()).map(|()| report.ok)),
-            Err(error) => return crate::usage_error(&error),
+            Err(error) => return usage_error(&error),
         },
         command => run(command, &dirs.into(), output),
     };
@@ -119,7 +123,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Says whether all is well.
+/// Returns whether all is well.
 fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
     match command {
         Command::Status => {
@@ -140,7 +144,7 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
         Command::Drain { backend } => drain(dirs, &backend, true, output),
         Command::Undrain { backend } => drain(dirs, &backend, false, output),
         Command::Calico(command) => {
-            let outcome = crate::block_on(calico::run(command, dirs))?;
+            let outcome = block_on(calico::run(command, dirs))?;
             output.print(&outcome, &format!("{}\n", outcome.message))
         }
         Command::Cleanup => {
@@ -163,26 +167,28 @@ fn watch(dirs: &Dirs, output: Output) -> Result<()> {
         Output::Table => output.print(&change, &show::change(&change)),
         Output::Json => Ok(writeln!(io::stdout(), "{}", json!(change))?),
     };
-    let mut conversation = node::Conversation::start(dirs, &Request::Watch)?;
-    let status: Status = conversation.next()?;
+    let mut connection = client::Connection::open(&dirs.state, &Request::Watch)?;
+    let status: Status = connection.recv()?;
     status.vips.into_iter().try_for_each(|vip| print(Change::now("vip", vip.address, &vip.state, vip.reason)))?;
     status.backends.into_iter().try_for_each(|b| print(Change::now("backend", b.address, &b.state, b.reason)))?;
-    status.floating.iter().try_for_each(|f| print(Change::now("floating", f.address, &f.role(), Some(f.detail()))))?;
-    conversation.wait_for_ever()?;
+    if let Some(floating) = status.floating {
+        print(Change::now("floating", floating.address, &floating.role(), Some(floating.detail())))?;
+    }
+    connection.disable_timeout()?;
     loop {
-        print(conversation.next()?)?;
+        print(connection.recv()?)?;
     }
 }
 
 fn drain(dirs: &Dirs, seed: &Seed, drain: bool, output: Output) -> Result<()> {
-    let status: Status = node::ask(dirs, &Request::Status)?;
-    let named = crate::block_on(async {
-        seeds::resolve(seed).await.map_err(|error| anyhow::anyhow!("cannot resolve {seed}: {error}"))
+    let status: Status = client::request(&dirs.state, &Request::Status)?;
+    let named = block_on(async {
+        resolver::resolve(seed).await.map_err(|error| anyhow::anyhow!("cannot resolve {seed}: {error}"))
     })?;
     let known: Vec<SocketAddr> =
         named.iter().copied().filter(|&a| status.backends.iter().any(|b| b.address == a)).collect();
     for &backend in if known.is_empty() { &named } else { &known } {
-        node::ask::<()>(dirs, &Request::Drain { backend, drain })?;
+        client::request::<()>(&dirs.state, &Request::Drain { backend, drain })?;
     }
     run(Command::Backends, dirs, output).map(drop)
 }

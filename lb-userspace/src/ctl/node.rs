@@ -1,114 +1,88 @@
-//! Where `lbctl` gets its facts: from the agent, or from the pinned maps when there is none.
+//! Where `lbctl` gets its facts: from the agent, or from the pinned maps when none answers.
 
-use std::{
-    io::{self, BufRead, BufReader, Write},
-    net::SocketAddr,
-    os::unix::net::UnixStream,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::SocketAddr};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, bail};
+use lb_core::model::{BackendState, Dataplane, PlanEntry, VipState};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    agent::control,
     config::Dirs,
+    control::{
+        client::{self, TimedOut},
+        schema::{Backend, Flow, KernelReport, Request, Status, Vip},
+    },
     dataplane::{ebpf::maps::Maps, kernel_report},
-    pool::State,
-    report::{Backend, Flow, Kernel, Request, Status, Vip, VipState},
+    state::lock::Lock,
 };
 
-const PATIENCE: Duration = Duration::from_secs(5);
-
-pub struct Conversation(BufReader<UnixStream>);
-
-impl Conversation {
-    pub fn start(dirs: &Dirs, request: &Request) -> Result<Self> {
-        let mut stream = control::with_path(&dirs.state, UnixStream::connect).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => {
-                anyhow!("only root may use the control socket in {}", dirs.state.display())
-            }
-            _ => anyhow!("no agent answers in {}", dirs.state.display()),
-        })?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        // An agent that will not listen has already said why, and closed.
-        let _ = writeln!(stream, "{}", serde_json::to_string(request)?);
-        Ok(Self(BufReader::new(stream)))
-    }
-
-    pub fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let mut line = String::new();
-        if self.0.read_line(&mut line).context("the agent does not answer")? == 0 {
-            bail!("the agent has stopped");
-        }
-        serde_json::from_str::<Result<T, String>>(&line)
-            .context("cannot understand the agent")?
-            .map_err(|why| anyhow!(why))
-    }
-
-    pub fn wait_for_ever(&self) -> io::Result<()> {
-        self.0.get_ref().set_read_timeout(None)
-    }
+fn pinned_maps(dirs: &Dirs) -> Result<Vec<Maps>> {
+    Dataplane::EBPF.into_iter().filter_map(|dataplane| Maps::open_pinned(&dirs.pins, dataplane).transpose()).collect()
 }
 
-pub fn ask<T: DeserializeOwned>(dirs: &Dirs, request: &Request) -> Result<T> {
-    Conversation::start(dirs, request)?.next()
-}
-
-fn ask_or<T: DeserializeOwned>(
+fn from_agent_or_maps<T: DeserializeOwned>(
     dirs: &Dirs,
     request: &Request,
-    from_maps: impl FnOnce(Vec<Maps>, String) -> Result<T>,
+    from_maps: impl FnOnce(Vec<Maps>) -> Result<T>,
 ) -> Result<T> {
-    ask(dirs, request).or_else(|silence| match Maps::pinned(&dirs.pins)? {
+    client::request(&dirs.state, request).or_else(|silence| match pinned_maps(dirs)? {
         maps if maps.is_empty() => bail!("{silence:#}, and nothing is pinned in {}", dirs.pins.display()),
-        maps => from_maps(maps, format!("{silence:#}")),
+        maps => from_maps(maps),
     })
 }
 
 pub fn status(dirs: &Dirs) -> Result<Status> {
-    ask_or(dirs, &Request::Status, |all, silence| {
-        let mut status =
-            Status { warnings: vec![format!("{silence}; this is the last plan that one left")], ..Status::default() };
-        for maps in &all {
-            let plan = maps.plan()?;
-            let vips = plan.vips.iter().take(plan.vip_count as usize).filter(|vip| vip.spare == 0);
-            let vip = |address| Vip { address, dataplane: maps.kind, state: VipState::Unattended, reason: None };
-            status.vips.extend(vips.map(|planned| vip(planned.address.into())));
-            for planned in plan.backends.iter().take(plan.backend_count as usize) {
-                let address = SocketAddr::from(planned.address);
-                if status.backends.iter().all(|backend| backend.address != address) {
-                    let state = State::ALL.get(usize::from(planned.state)).copied().unwrap_or(State::Suspect);
-                    status.backends.push(Backend {
-                        address,
-                        state,
-                        connections: 0,
-                        weight: planned.weight,
-                        reason: None,
-                        sources: vec![],
-                    });
-                }
-            }
+    let silence = match client::request(&dirs.state, &Request::Status) {
+        Ok(status) => return Ok(status),
+        Err(silence) => silence,
+    };
+    let all = pinned_maps(dirs)?;
+    if all.is_empty() && !silence.is::<TimedOut>() {
+        bail!("{silence:#}, and nothing is pinned in {}", dirs.pins.display());
+    }
+    // An agent that cannot write its state directory has no socket, but still holds the lock.
+    let unresponsive = silence.is::<TimedOut>() || Lock::is_held(dirs);
+    let warning = match all.is_empty() {
+        true => format!("{silence:#}"),
+        false => format!("{silence:#}; this is the last plan that an agent left"),
+    };
+    let mut status = Status { unresponsive, warnings: vec![warning], ..Status::default() };
+    let mut connections = BTreeMap::new();
+    for maps in &all {
+        add_plan(&mut status, maps)?;
+        for (backend, count) in maps.connections()? {
+            *connections.entry(backend).or_default() += count;
         }
-        for maps in &all {
-            for (address, count) in maps.connections()?.into_iter().filter(|&(_, count)| count > 0) {
-                match status.backends.iter_mut().find(|backend| backend.address == address) {
-                    Some(backend) => backend.connections += count,
-                    None => status.backends.push(Backend::removed(address, count)),
-                }
-            }
+    }
+    status.add_connections(connections);
+    Ok(status)
+}
+
+fn add_plan(status: &mut Status, maps: &Maps) -> Result<()> {
+    let plan = maps.plan()?;
+    for planned in plan.vips().iter().filter(|vip| vip.spare == 0) {
+        let (address, dataplane) = (planned.address.into(), maps.dataplane);
+        status.vips.push(Vip { address, dataplane, state: VipState::Unattended, reason: None });
+    }
+    for planned in plan.backends() {
+        let address = SocketAddr::from(planned.address);
+        if status.backends.iter().all(|backend| backend.address != address) {
+            let state = BackendState::ALL.get(usize::from(planned.state)).copied().unwrap_or(BackendState::Suspect);
+            status
+                .backends
+                .push(Backend::new(&PlanEntry { state, weight: planned.weight, ..PlanEntry::ready(address) }, vec![]));
         }
-        Ok(status)
-    })
+    }
+    Ok(())
 }
 
 pub fn flows(dirs: &Dirs) -> Result<Vec<Flow>> {
-    let mut flows =
-        ask_or(dirs, &Request::Flows, |all, _| Ok(all.iter().map(Maps::flows).collect::<Result<Vec<_>>>()?.concat()))?;
+    let from_maps = |all: Vec<Maps>| Ok(all.iter().map(Maps::flows).collect::<Result<Vec<_>>>()?.concat());
+    let mut flows = from_agent_or_maps(dirs, &Request::Flows, from_maps)?;
     flows.sort_by_key(|flow| (flow.backend, flow.client));
     Ok(flows)
 }
 
-pub fn kernel(dirs: &Dirs) -> Result<Kernel> {
-    ask_or(dirs, &Request::Maps, |all, _| kernel_report(&all, &dirs.pins))
+pub fn kernel(dirs: &Dirs) -> Result<KernelReport> {
+    from_agent_or_maps(dirs, &Request::Maps, |all| kernel_report(&all, &dirs.pins))
 }

@@ -4,12 +4,14 @@ use std::{fmt::Display, io::IsTerminal};
 
 use comfy_table::{Table, presets::NOTHING};
 
-use crate::report::{Backend, Change, Flow, Kernel, Status};
+use crate::control::schema::{Backend, Change, Flow, KernelReport, Status, Vip};
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_preset(NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt() + "\n"
 }
 
@@ -29,6 +31,10 @@ pub fn coloured(text: &str) -> String {
         _ => None,
     };
     let line = |line: &str| {
+        // That line's "not" is no state.
+        if line.starts_with("Cgroup ") {
+            return line.to_owned();
+        }
         let mut words: Vec<String> = line.split(' ').map(Into::into).collect();
         if let Some((code, word)) = words.iter_mut().find_map(|word| Some((colour(word.trim_end())?, word))) {
             *word = format!("\x1b[{code}m{word}\x1b[0m");
@@ -39,32 +45,40 @@ pub fn coloured(text: &str) -> String {
 }
 
 pub fn status(status: &Status) -> String {
-    let mut text = match &status.agent {
-        None => "Agent      not running\n".to_owned(),
+    let mut lines = Vec::new();
+    match &status.agent {
+        None if status.unresponsive => lines.push(("Agent", "not answering".into())),
+        None => lines.push(("Agent", "not running".into())),
         Some(agent) => {
             let uptime = humantime::format_duration(std::time::Duration::from_secs(agent.uptime_seconds));
             let ready = if status.ready { "ready" } else { "not ready" };
+            lines.push(("Agent", format!("{ready} (version {}, up {uptime})", agent.version)));
             let discovery = match (agent.discovery, agent.sync_age_seconds) {
                 (Some(method), _) => method.to_string(),
                 (None, Some(age)) => format!("no answer from the API for {age} s"),
                 (None, None) => "off".into(),
             };
-            let calico = agent.calico.iter().map(|summary| format!("Calico     {summary}\n")).collect::<String>();
-            let floating =
-                status.floating.iter().map(|f| format!("Floating   {} {}: {}\n", f.address, f.role(), f.detail()));
-            let floating: String = floating.collect();
-            format!(
-                "Agent      {ready} (version {}, up {uptime})\nDiscovery  {discovery}\n{calico}{floating}",
-                agent.version
-            )
+            lines.push(("Discovery", discovery));
+            if let Some(cgroup) = &agent.covered_cgroup {
+                lines.push(("Cgroup", cgroup.to_string()));
+            }
+            if let Some(summary) = &agent.calico {
+                lines.push(("Calico", summary.clone()));
+            }
         }
-    };
-    let vips = status
-        .vips
-        .iter()
-        .map(|v| [v.address.to_string(), v.dataplane.to_string(), v.state.to_string(), or_dash(v.reason.as_ref())]);
-    text += &format!("\n{}\n{}", table(["VIP", "DATAPLANE", "STATE", "REASON"], vips), backends(&status.backends));
-    status.warnings.iter().fold(text, |text, warning| format!("{text}\nwarning: {warning}\n"))
+    }
+    if let Some(floating) = &status.floating {
+        lines.push(("Floating", format!("{} {}: {}", floating.address, floating.role(), floating.detail())));
+    }
+    let mut text: String = lines.iter().map(|(label, value)| format!("{label:11}{value}\n")).collect();
+    let row =
+        |v: &Vip| [v.address.to_string(), v.dataplane.to_string(), v.state.to_string(), or_dash(v.reason.as_ref())];
+    let vips = table(["VIP", "DATAPLANE", "STATE", "REASON"], status.vips.iter().map(row));
+    text += &format!("\n{vips}\n{}", backends(&status.backends));
+    for warning in &status.warnings {
+        text += &format!("\nwarning: {warning}\n");
+    }
+    text
 }
 
 pub fn backends(backends: &[Backend]) -> String {
@@ -97,7 +111,7 @@ pub fn flows(flows: &[Flow]) -> String {
     table(["CLIENT", "VIP", "BACKEND", "SEEN AS", "DATAPLANE", "STATE"], flows.iter().map(row))
 }
 
-pub fn kernel(kernel: &Kernel) -> String {
+pub fn kernel(kernel: &KernelReport) -> String {
     if kernel.maps.is_empty() {
         return "No eBPF dataplane is in use.\n".into();
     }

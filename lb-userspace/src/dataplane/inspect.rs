@@ -1,34 +1,41 @@
-//! What the dataplanes hold, for the status, the metrics and the health check. Nothing here changes them.
+//! Reading what the dataplanes hold, from any thread. Nothing here changes them.
+//!
+//! Apart from the lookups that a self-test makes, these calls walk tables, and must not be made on the agent's loop.
 
-use std::{collections::BTreeMap, net::SocketAddr, path::Path, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use anyhow::Result;
+use lb_core::model::Dataplane;
 
 use super::{
-    Dataplanes,
-    ebpf::{self, Ebpf, maps::Maps},
-    vip::Proof,
+    ebpf::{links, maps::Maps, pins},
+    proxy::table::Shared,
 };
 use crate::{
-    config::DataplaneChoice,
-    pool::Entry,
-    report::{self, CounterRow, Dataplane, Flow, Kernel, LinkRow, TableUse},
+    control::schema::{CounterRow, CoveredCgroup, Flow, KernelReport, LinkRow, TableUse},
     sys::{diag, filter::Filter, monotonic_ns, network},
 };
 
 /// The maps, the attachments and the counters of the eBPF dataplanes.
-pub fn kernel_report<'a>(all: impl IntoIterator<Item = &'a Maps>, pins: &Path) -> Result<Kernel> {
-    let mut report = Kernel::default();
+pub fn kernel_report<'a>(all: impl IntoIterator<Item = &'a Maps>, pin_root: &Path) -> Result<KernelReport> {
+    let mut report = KernelReport::default();
     for maps in all {
-        let dataplane = maps.kind;
+        let dataplane = maps.dataplane;
         report.maps.extend(maps.rows()?);
-        report.counters.extend(counters(maps));
-        let mut links = ebpf::links::inspect(&ebpf::maps::pin_dir(pins, dataplane));
+        report.counters.extend(maps.counters());
+        let mut links = links::inspect(&pins::dir(pin_root, dataplane));
         if dataplane == Dataplane::Packet {
             for interface in network::interfaces()? {
                 for (ingress, hook) in [(true, "ingress"), (false, "egress")] {
-                    let exists = Filter { ifindex: interface.index, ingress }.exists();
-                    links.extend(exists.then(|| (format!("tc filter, {} {hook}", interface.name), true)));
+                    if (Filter { ifindex: interface.index, ingress }).exists() {
+                        links.push((format!("tc filter, {} {hook}", interface.name), true));
+                    }
                 }
             }
         }
@@ -37,96 +44,102 @@ pub fn kernel_report<'a>(all: impl IntoIterator<Item = &'a Maps>, pins: &Path) -
     Ok(report)
 }
 
-fn counters(maps: &Maps) -> impl Iterator<Item = CounterRow> {
-    maps.counters().into_iter().map(|(name, count)| CounterRow { dataplane: maps.kind, name: name.into(), count })
+#[derive(Clone, Default)]
+pub struct Inspector(Arc<Mutex<Views>>);
+
+/// Each dataplane's worker keeps its own part of this current.
+#[derive(Default)]
+pub(super) struct Views {
+    pub maps: BTreeMap<Dataplane, Arc<Maps>>,
+    /// These are the socket dataplane's former maps, which still describe connections.
+    pub retired: Vec<Arc<Maps>>,
+    pub proxy: Option<Arc<Shared>>,
+    pub cgroup: Option<CoveredCgroup>,
 }
 
-impl Dataplanes {
-    fn ebpf(&self) -> impl Iterator<Item = &Ebpf> {
-        self.slots.iter().filter_map(|slot| slot.ebpf.as_ref())
+impl Inspector {
+    pub(super) fn views(&self) -> MutexGuard<'_, Views> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn vips(&self) -> Vec<report::Vip> {
-        self.vips.iter().map(super::vip::Vip::report).collect()
+    pub(super) fn maps(&self, dataplane: Dataplane) -> Option<Arc<Maps>> {
+        self.views().maps.get(&dataplane).cloned()
     }
 
-    /// Every VIP has proved its path, and has a backend that works.
-    pub fn is_ready(&self, plan: &[Entry]) -> bool {
-        self.vips
-            .iter()
-            .all(|vip| vip.is_ready() && plan.iter().any(|e| e.works() && vip.can_use(vip.dataplane, e.address)))
+    fn all_maps(&self) -> Vec<Arc<Maps>> {
+        self.views().maps.values().cloned().collect()
     }
 
-    /// The addresses on which the proxy listens.
-    pub fn listening(&self) -> Vec<SocketAddr> {
-        let all = self.proxy.iter().flat_map(|proxy| proxy.shared.table().listening.clone());
-        all.filter(|(_, state)| state.is_ok()).map(|(address, _)| address).collect()
+    pub(super) fn proxy(&self) -> Option<Arc<Shared>> {
+        self.views().proxy.clone()
     }
 
-    pub fn is_testing(&self) -> bool {
-        self.vips.iter().any(|vip| matches!(vip.proof, Proof::Running(_)))
+    pub fn uses_ebpf(&self) -> bool {
+        !self.views().maps.is_empty()
     }
 
-    pub fn warnings(&self) -> Vec<String> {
-        let unnamed = self.vips.iter().filter(|vip| vip.unnamed && !vip.yielded).map(|vip| {
-            let ip = vip.address.ip();
-            format!("the apiservers' certificates do not name {ip}, so clients will reject it: add {ip} to apiServer.certSANs")
-        });
-        let unpinned =
-            self.pins.is_none() && self.config.dataplane != DataplaneChoice::Proxy && self.ebpf().next().is_some();
-        let unpinned = unpinned.then(|| {
-            let dir = self.config.dirs.pins.display();
-            format!("nothing can be pinned in {dir}, so forwarding will end with this process: mount a bpffs there")
-        });
-        unnamed.chain(unpinned).collect()
+    pub fn covered_cgroup(&self) -> Option<CoveredCgroup> {
+        self.views().cgroup.clone()
     }
 
-    pub fn connections(&self) -> BTreeMap<SocketAddr, u64> {
-        let proxied = self.proxy.iter().flat_map(|proxy| proxy.shared.table().counts.clone());
+    pub fn connections(&self) -> Result<BTreeMap<SocketAddr, u64>> {
         let mut total = BTreeMap::new();
-        for (backend, count) in self.ebpf().flat_map(|ebpf| ebpf.maps.connections().unwrap_or_default()).chain(proxied)
-        {
-            *total.entry(backend).or_default() += count;
+        if let Some(proxy) = self.proxy() {
+            total.extend(&proxy.table().counts);
         }
-        total
+        for maps in self.all_maps() {
+            for (backend, count) in maps.connections()? {
+                *total.entry(backend).or_default() += count;
+            }
+        }
+        Ok(total)
+    }
+
+    /// The backends that have any connection which we could reset.
+    pub fn connected_backends(&self) -> Result<BTreeSet<SocketAddr>> {
+        let mut counts = Vec::from_iter(self.connections()?);
+        let retired = self.views().retired.clone();
+        for maps in retired {
+            counts.extend(maps.connections()?);
+        }
+        Ok(counts.into_iter().filter(|&(_, count)| count > 0).map(|(backend, _)| backend).collect())
     }
 
     pub fn flows(&self) -> Result<Vec<Flow>> {
-        let mut flows = self.proxy.as_ref().map(|proxy| proxy.shared.table().flows()).unwrap_or_default();
-        for ebpf in self.ebpf() {
-            flows.extend(ebpf.maps.flows()?);
+        let mut flows = self.proxy().map(|proxy| proxy.table().flows()).unwrap_or_default();
+        for maps in self.all_maps() {
+            flows.extend(maps.flows()?);
         }
         Ok(flows)
     }
 
-    pub fn kernel(&self) -> Result<Kernel> {
-        kernel_report(self.ebpf().map(|ebpf| &ebpf.maps), &self.config.dirs.pins)
+    pub fn kernel(&self, pin_root: &Path) -> Result<KernelReport> {
+        kernel_report(self.all_maps().iter().map(|maps| &**maps), pin_root)
     }
 
     pub fn counters(&self) -> Vec<CounterRow> {
-        let proxied = self.proxy.iter().flat_map(|proxy| {
-            let table = proxy.shared.table();
-            [("table_full", table.refused_at_limit), ("no_backend", table.no_backend), ("steered", table.steered)]
-        });
-        let proxied = proxied.map(|(name, count)| CounterRow { dataplane: Dataplane::Proxy, name: name.into(), count });
-        self.ebpf().flat_map(|ebpf| counters(&ebpf.maps)).chain(proxied).collect()
+        let mut rows: Vec<_> = self.all_maps().iter().flat_map(|maps| maps.counters()).collect();
+        if let Some(proxy) = self.proxy() {
+            rows.extend(proxy.table().counters());
+        }
+        rows
     }
 
     pub fn table_use(&self) -> Vec<TableUse> {
-        let proxied = self.proxy.iter().map(|proxy| TableUse {
-            dataplane: Dataplane::Proxy,
-            used: proxy.shared.table().connections.len() as u64,
-            capacity: proxy.shared.limit,
-        });
-        self.ebpf().filter_map(|ebpf| ebpf.maps.table_use().ok()).chain(proxied).collect()
+        let mut tables: Vec<_> = self.all_maps().iter().filter_map(|maps| maps.table_use().ok()).collect();
+        if let Some(proxy) = self.proxy() {
+            let used = proxy.table().connections.len() as u64;
+            tables.push(TableUse { dataplane: Dataplane::Proxy, used, capacity: proxy.limit });
+        }
+        tables
     }
 
     /// Whether any connection of this node, or of a pod through a packet VIP, has had a segment from a backend lately.
-    pub fn heard(&self, backend: SocketAddr, within: Duration) -> bool {
+    pub fn has_recent_traffic(&self, backend: SocketAddr, within: Duration) -> bool {
         let since = monotonic_ns().saturating_sub(within.as_nanos() as u64);
         // A pending connect has heard nothing, whatever its timestamps say.
         let sockets = diag::connected_to(backend).unwrap_or_default();
         sockets.iter().any(|socket| !socket.connecting && socket.quiet < within)
-            || self.ebpf().any(|ebpf| ebpf.heard_at(backend) > since)
+            || self.all_maps().iter().any(|maps| maps.heard_at(backend) > since)
     }
 }

@@ -1,251 +1,153 @@
 //! Holding the floating VIP: runs the election on the LAN, and answers for the address while this node has it.
 //!
-//! What becomes of the connections that then arrive is the dataplanes' business.
+//! It has a thread of its own, because a holder that is slow to answer is taken for dead. What becomes of the
+//! connections that arrive is the dataplanes' business.
 
-mod election;
-mod frames;
-pub mod lease;
-#[cfg(test)]
-mod tests;
-mod wire;
+pub mod l2;
+mod session;
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, time::Duration};
 
+use lb_core::election::{Action, Eligibility, Event, Mac, format_mac};
 use tokio::{
     sync::{mpsc, watch},
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until},
 };
 
 use self::{
-    election::{Action, Election, Event, Fitness, Mac},
-    frames::{Heard, Word},
-    wire::Wire,
+    l2::Outgoing,
+    session::{ElectionSession, RENEW_INTERVAL},
 };
 use crate::{
-    discovery::api::{Access, changed},
-    pool::{Entry, State},
-    report::{self, Dataplane, VipState},
+    control::schema::Floating,
+    kube::{
+        access::{ApiAccess, changed},
+        lease,
+    },
     sys::{
-        address::{self, Lan, VipAddress},
-        network,
+        address::{self, VipAddress},
+        thread::RuntimeThread,
     },
 };
 
-/// An address on the node outlives a killed agent by no more than this.
-const LIFETIME: Duration = Duration::from_secs(2);
-const RENEW_EVERY: Duration = Duration::from_millis(500);
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// How often the interface is looked up again, and an election that could not start is retried.
+const INTERFACE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What the rest of the agent tells the election.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stance {
-    fitness: Fitness,
-    /// A process takes the connections, so the holder needs the address on the node. eBPF needs it not to be.
-    on_node: bool,
+pub struct Candidacy {
+    pub eligibility: Eligibility,
+    /// A process takes the connections, so the holder needs the address on the node. eBPF needs it not to be there.
+    pub needs_address: bool,
 }
 
-impl Stance {
-    /// `own` is this node's own apiserver.
-    pub fn of(vip: &report::Vip, plan: &[Entry], own: Option<SocketAddr>) -> Self {
-        let served = !matches!(vip.state, VipState::Unserved | VipState::Shadowed);
-        let another_is_ready = plan.iter().any(|entry| Some(entry.address) != own && entry.state == State::Ready);
-        let fitness = match plan.iter().find(|entry| Some(entry.address) == own) {
-            _ if vip.dataplane != Dataplane::Local => {
-                if served {
-                    Fitness::Fit
-                } else {
-                    Fitness::Unfit
-                }
-            }
-            _ if !another_is_ready => Fitness::Fit,
-            Some(own) if served && own.works() && own.state != State::Draining => Fitness::Fit,
-            Some(own) if served && matches!(own.state, State::Unready | State::Suspect) => Fitness::Doubtful,
-            _ => Fitness::Unfit,
-        };
-        Self { fitness, on_node: vip.dataplane != Dataplane::Packet }
-    }
+pub enum Report {
+    Status(Floating),
+    /// The holder has stopped answering, and its apiserver has probably gone with it.
+    HolderSilent,
 }
 
-pub enum News {
-    Standing(report::Floating),
-    /// The holder has stopped answering.
-    Alarm,
-}
-
-fn shown(mac: Mac) -> String {
-    mac.map(|byte| format!("{byte:02x}")).join(":")
-}
-
-/// The MAC address that answers for `vip`, if any does within a second.
-pub async fn who_has(vip: IpAddr, lan: Lan) -> Result<Option<String>, String> {
-    let wire = Wire::open(vip, lan)?;
-    for _ in 0..5 {
-        wire.say(Word::Probe).map_err(|error| format!("cannot send on {}: {error}", wire.lan.name))?;
-        let answer = async {
-            loop {
-                if let Heard::Held(mac) = wire.hear().await {
-                    return mac;
-                }
-            }
-        };
-        if let Ok(mac) = timeout(Duration::from_millis(200), answer).await {
-            return Ok(Some(shown(mac)));
-        }
-    }
-    Ok(None)
-}
-
-/// This node in one election. However that ends, dropping it hands the address over.
-struct Seat {
-    wire: Wire,
-    election: Election,
-    address: VipAddress,
-    /// When the address was last put on the node, while it is there.
-    renewed: Option<Instant>,
-}
-
-impl Seat {
-    fn set_address(&mut self, wanted: bool) -> Result<(), String> {
-        let VipAddress { ip } = self.address;
-        if wanted && self.renewed.is_none_or(|at| at.elapsed() >= RENEW_EVERY / 2) {
-            let failed = |error| format!("cannot put {ip} on the node, which needs the capability NET_ADMIN: {error}");
-            self.address.put(Some(LIFETIME)).map_err(failed)?;
-            self.renewed = Some(Instant::now());
-        } else if !wanted && self.renewed.take().is_some() {
-            self.address.remove().map_err(|error| format!("cannot take {ip} off the node: {error}"))?;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        // If these fail, the address expires and the others notice the silence.
-        let _ = self.set_address(false);
-        if self.election.holds() {
-            let _ = self.wire.say(Word::Farewell);
-        }
-    }
-}
-
-pub struct Candidate<F> {
+/// Takes part in the election for as long as the returned thread is kept. With `api`, it keeps the Lease too.
+pub fn start(
     vip: SocketAddr,
     interface: Option<String>,
-    stance: watch::Receiver<Stance>,
-    holding: watch::Sender<Option<Mac>>,
-    named: mpsc::UnboundedReceiver<Mac>,
-    standing: Option<report::Floating>,
-    tell: F,
+    candidacy: watch::Receiver<Candidacy>,
+    api: Option<ApiAccess>,
+    report: impl Fn(Report) + Send + 'static,
+) -> io::Result<RuntimeThread> {
+    let (holding, (sender, lease_holders)) = (watch::Sender::new(None), mpsc::unbounded_channel());
+    if let Some(access) = api {
+        tokio::task::spawn_local(lease::keep(access, holding.subscribe(), sender));
+    }
+    let candidate = Candidate { vip, interface, candidacy, holding, lease_holders, reported: None, report };
+    let thread = RuntimeThread::start("election")?;
+    thread.handle.spawn(candidate.run());
+    Ok(thread)
 }
 
-impl<F: Fn(News)> Candidate<F> {
-    pub fn new(
-        vip: SocketAddr,
-        interface: Option<String>,
-        stance: watch::Receiver<Stance>,
-        api: Option<Access>,
-        tell: F,
-    ) -> Self {
-        let (holding, (sender, named)) = (watch::Sender::new(None), mpsc::unbounded_channel());
-        if let Some(access) = api {
-            tokio::task::spawn_local(lease::keep(access, holding.subscribe(), sender));
-        }
-        Self { vip, interface, stance, holding, named, standing: None, tell }
-    }
+struct Candidate<F> {
+    vip: SocketAddr,
+    interface: Option<String>,
+    candidacy: watch::Receiver<Candidacy>,
+    /// This has the node's MAC address while it is the holder.
+    holding: watch::Sender<Option<Mac>>,
+    lease_holders: mpsc::UnboundedReceiver<Mac>,
+    reported: Option<Floating>,
+    report: F,
+}
 
-    pub async fn run(mut self) {
-        // What a killed agent left would look like another program's. Failing this, it expires.
+impl<F: Fn(Report)> Candidate<F> {
+    async fn run(mut self) {
+        // What a killed agent left would look like another program's. If this fails, the address expires.
         let _ = VipAddress::remove_all(|address| address.ip != self.vip.ip());
         loop {
-            let result = self.take_part().await;
+            let result = self.run_election().await;
             self.holding.send_replace(None);
             if let Err(problem) = result {
-                self.report(None, Some(problem));
-                sleep(LOOK_EVERY).await;
+                self.report_status(None, Some(problem));
+                sleep(INTERFACE_CHECK_INTERVAL).await;
             }
         }
     }
 
-    fn report(&mut self, seat: Option<&Seat>, problem: Option<String>) {
-        let standing = report::Floating {
+    fn report_status(&mut self, session: Option<&ElectionSession>, problem: Option<String>) {
+        let status = Floating {
             address: self.vip,
-            held: seat.is_some_and(|seat| seat.election.holds()),
-            holder: seat.and_then(|seat| seat.election.holder()).map(shown),
-            interface: seat.map(|seat| seat.wire.lan.name.clone()),
+            held: session.is_some_and(|session| session.election.holds()),
+            holder: session.and_then(|session| session.election.holder()).map(format_mac),
+            interface: session.map(|session| session.socket.lan.name.clone()),
             problem,
         };
-        if self.standing.replace(standing.clone()).as_ref() != Some(&standing) {
-            (self.tell)(News::Standing(standing));
+        if self.reported.as_ref() != Some(&status) {
+            self.reported = Some(status.clone());
+            (self.report)(Report::Status(status));
         }
     }
 
-    /// Lasts as long as the interface stays as it is.
-    async fn take_part(&mut self) -> Result<(), String> {
-        let (ip, started) = (self.vip.ip(), Instant::now());
-        let lan = address::lan(ip, self.interface.as_deref())?;
-        let (election, address) = (Election::new(lan.mac, Duration::ZERO, fastrand::u64(..)), VipAddress { ip });
-        let mut seat = Seat { wire: Wire::open(ip, lan)?, election, address, renewed: None };
-        let mut look_at = started + LOOK_EVERY;
+    /// Runs for as long as the interface stays as it is.
+    async fn run_election(&mut self) -> Result<(), String> {
+        let ip = self.vip.ip();
+        let mut session = ElectionSession::open(ip, address::lan(ip, self.interface.as_deref())?)?;
+        let mut check_at = Instant::now() + INTERFACE_CHECK_INTERVAL;
         loop {
-            let stance = *self.stance.borrow_and_update();
-            seat.election.observe(Event::Fitness(stance.fitness), started.elapsed());
-            // No probe finds an address that is on this node.
-            if seat.renewed.is_none() && network::is_local(ip) {
-                return Err("another program has put the address on this node".into());
-            }
-            let actions = seat.election.poll(started.elapsed());
-            let holds = seat.election.holds();
-            seat.set_address(holds && stance.on_node)?;
-            let me = holds.then_some(seat.wire.lan.mac);
-            self.holding.send_if_modified(|holding| std::mem::replace(holding, me) != me);
-            for action in actions {
-                let sent = match action {
-                    Action::Probe => seat.wire.has_link().and_then(|()| seat.wire.say(Word::Probe)),
-                    Action::Announce => seat.wire.say(Word::Announce),
-                    Action::Farewell => seat.wire.say(Word::Farewell),
-                    Action::ReadLease => {
-                        self.holding.send_modify(|_| {});
-                        continue;
-                    }
-                    Action::Alarm => {
-                        (self.tell)(News::Alarm);
-                        continue;
-                    }
-                };
-                if sent.is_err() {
-                    seat.election.observe(Event::Deaf, started.elapsed());
-                }
-            }
-            self.report(Some(&seat), None);
-            if Instant::now() >= look_at {
-                look_at = Instant::now() + LOOK_EVERY;
+            self.perform_due_actions(&mut session)?;
+            if Instant::now() >= check_at {
+                check_at = Instant::now() + INTERFACE_CHECK_INTERVAL;
                 let lan = address::lan(ip, self.interface.as_deref())?;
-                if (lan.ifindex, lan.mac) != (seat.wire.lan.ifindex, seat.wire.lan.mac) {
+                if (lan.ifindex, lan.mac) != (session.socket.lan.ifindex, session.socket.lan.mac) {
                     return Ok(());
                 }
-                seat.wire.lan = lan;
+                session.socket.lan = lan;
             }
-            let wake_at = (started + seat.election.deadline()).min(Instant::now() + RENEW_EVERY);
-            let event = tokio::select! {
-                            heard = seat.wire.hear() => match heard {
-                                Heard::Held(mac) => Event::Held(mac),
-                                Heard::Farewell => Event::Farewell,
-                                Heard::Asked(mac, asker) => {
-                                    // A client that gets no answer asks again.
-            if holds {
-                                        let _ = seat.wire.say(Word::Answer(mac, asker));
-                                    }
-                                    continue;
-                                }
-                            },
-                            Some(named) = self.named.recv() => Event::Lease(named),
-                            () = changed(&mut self.stance) => continue,
-                            () = sleep_until(wake_at) => continue,
-                        };
-            seat.election.observe(event, started.elapsed());
+            let wake_at = (session.started + session.election.deadline()).min(Instant::now() + RENEW_INTERVAL);
+            tokio::select! {
+                message = session.socket.recv() => session.handle_message(message),
+                Some(holder) = self.lease_holders.recv() => session.handle_event(Event::Lease(holder)),
+                () = changed(&mut self.candidacy) => {}
+                () = sleep_until(wake_at) => {}
+            }
         }
+    }
+
+    fn perform_due_actions(&mut self, session: &mut ElectionSession) -> Result<(), String> {
+        let candidacy = *self.candidacy.borrow_and_update();
+        session.handle_event(Event::Eligibility(candidacy.eligibility));
+        session.check_address_is_free()?;
+        let actions = session.election.poll(session.started.elapsed());
+        let holds = session.election.holds();
+        session.set_address_on_node(holds && candidacy.needs_address)?;
+        let own_mac = holds.then_some(session.socket.lan.mac);
+        self.holding.send_if_modified(|holding| std::mem::replace(holding, own_mac) != own_mac);
+        for action in actions {
+            match action {
+                Action::Probe => session.send(Outgoing::Probe),
+                Action::Announce => session.send(Outgoing::Announce),
+                Action::Resign => session.send(Outgoing::Resign),
+                Action::ReadLease => self.holding.send_modify(|_| {}),
+                Action::SuspectBackends => (self.report)(Report::HolderSilent),
+            }
+        }
+        self.report_status(Some(session), None);
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{io, net::IpAddr, time::Duration};
 
+use lb_core::model::address::common_prefix_len;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
@@ -9,12 +10,10 @@ use netlink_packet_route::{
 };
 
 use super::{
-    netlink::{ask, tell},
-    network::{self, GONE, METRIC, family},
+    netlink::{execute, query},
+    network::{self, ALREADY_GONE, LOOPBACK_INDEX, METRIC, family},
     tolerate,
 };
-
-const LOOPBACK: u32 = 1;
 
 /// A VIP on the loopback interface, where a process can listen on it. On another, kubelet or a CNI might take it for
 /// the node's own address.
@@ -27,7 +26,7 @@ impl VipAddress {
     fn message(self) -> AddressMessage {
         let mut message = AddressMessage::default();
         (message.header.family, message.header.prefix_len) = family(self.ip);
-        message.header.index = LOOPBACK;
+        message.header.index = LOOPBACK_INDEX;
         message.attributes = vec![AddressAttribute::Local(self.ip), AddressAttribute::Address(self.ip)];
         message
     }
@@ -35,7 +34,7 @@ impl VipAddress {
     /// Adds the address for good, or else adds or renews it for a lifetime after which the kernel removes it.
     ///
     /// Host scope and a preferred lifetime of zero keep it from becoming the node's source address.
-    pub fn put(self, lifetime: Option<Duration>) -> io::Result<()> {
+    pub fn add(self, lifetime: Option<Duration>) -> io::Result<()> {
         let mut message = self.message();
         message.header.scope = AddressScope::Host;
         message.attributes.push(AddressAttribute::RoutePriority(METRIC));
@@ -48,14 +47,14 @@ impl VipAddress {
             message.attributes.push(AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute));
         }
         let flags = NLM_F_CREATE | if lifetime.is_some() { NLM_F_REPLACE } else { NLM_F_EXCL };
-        tolerate(tell(Message::NewAddress(message), flags), &[libc::EEXIST])
+        tolerate(execute(Message::NewAddress(message), flags), &[libc::EEXIST])
     }
 
     pub fn remove(self) -> io::Result<()> {
-        tolerate(tell(Message::DelAddress(self.message()), 0), GONE)
+        tolerate(execute(Message::DelAddress(self.message()), 0), ALREADY_GONE)
     }
 
-    /// Removes our addresses, except those to keep, and says how many went.
+    /// Removes our addresses, except those to keep, and returns how many went.
     pub fn remove_all(keep: impl Fn(&Self) -> bool) -> io::Result<usize> {
         let stale: Vec<_> = Self::all()?.into_iter().filter(|address| !keep(address)).collect();
         stale.iter().try_for_each(|address| address.remove())?;
@@ -68,13 +67,13 @@ impl VipAddress {
     }
 }
 
-fn is_ours(message: &AddressMessage) -> bool {
-    message.header.index == LOOPBACK && message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
+pub fn is_ours(message: &AddressMessage) -> bool {
+    message.header.index == LOOPBACK_INDEX && message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
 }
 
 /// The interface that holds one of this node's addresses.
-pub fn holder(ip: IpAddr) -> Option<u32> {
-    addresses().ok()?.into_iter().find(|(held, _)| *held == ip).map(|(_, message)| message.header.index)
+pub fn interface_with(ip: IpAddr) -> io::Result<Option<u32>> {
+    Ok(addresses()?.into_iter().find(|(held, _)| *held == ip).map(|(_, message)| message.header.index))
 }
 
 /// Where this node meets a floating VIP's clients.
@@ -89,14 +88,10 @@ pub struct Lan {
 
 /// The Ethernet interface that has a name, or else the one whose subnet fits the VIP most closely.
 pub fn lan(vip: IpAddr, name: Option<&str>) -> Result<Lan, String> {
-    let bits = |ip| match ip {
-        IpAddr::V4(v4) => u128::from(v4.to_bits()) << 96,
-        IpAddr::V6(v6) => v6.to_bits(),
-    };
     let mut candidates = addresses().map_err(|error| format!("cannot list the node's addresses: {error}"))?;
     candidates.retain(|(ip, _)| ip.is_ipv4() == vip.is_ipv4() && *ip != vip);
     let fit = |(ip, message): &(IpAddr, AddressMessage)| {
-        Some(message.header.prefix_len).filter(|&len| (bits(*ip) ^ bits(vip)).leading_zeros() >= len.into())
+        Some(message.header.prefix_len).filter(|&len| common_prefix_len(*ip, vip) >= Some(len.into()))
     };
     candidates.sort_by_key(|candidate| std::cmp::Reverse(fit(candidate)));
     let named = name.map(|name| nix::net::if_::if_nametoindex(name).unwrap_or(0));
@@ -120,5 +115,5 @@ fn addresses() -> io::Result<Vec<(IpAddr, AddressMessage)>> {
         })?;
         Some((ip, message))
     };
-    Ok(ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
+    Ok(query(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
 }

@@ -1,6 +1,11 @@
 //! The node's TCP sockets, as `sock_diag` lists them.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{
+    io,
+    mem::offset_of,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_sock_diag::{
@@ -25,10 +30,10 @@ pub struct TcpSocket {
 
 impl From<&InetResponse> for TcpSocket {
     fn from(response: &InetResponse) -> Self {
-        // `tcp_info` grows with each kernel, so fields are read by their fixed offsets.
-        const LAST_DATA_RECV: usize = 52;
-        const LAST_ACK_RECV: usize = 56;
-        const BYTES_RECEIVED: usize = 128;
+        // `tcp_info` grows with each kernel, so the reply may be shorter or longer than libc's struct.
+        const LAST_DATA_RECV: usize = offset_of!(libc::tcp_info, tcpi_last_data_recv);
+        const LAST_ACK_RECV: usize = offset_of!(libc::tcp_info, tcpi_last_ack_recv);
+        const BYTES_RECEIVED: usize = offset_of!(libc::tcp_info, tcpi_bytes_received);
         let info = response.nlas.iter().find_map(|nla| if let Nla::TcpInfo(info) = nla { Some(info) } else { None });
         let field = |offset| info.and_then(|info| info.get(offset..));
         let millis = |offset| field(offset).and_then(<[u8]>::first_chunk).map_or(u32::MAX, |b| u32::from_ne_bytes(*b));
@@ -65,16 +70,19 @@ pub fn listeners() -> io::Result<Vec<TcpSocket>> {
     list(StateFlags::LISTEN, 0)
 }
 
-/// Whether a listener bound to `bound` takes connections to `address`. The IPv6 wildcard counts for both families.
-pub fn covers(bound: SocketAddr, address: SocketAddr) -> bool {
-    let wildcard = bound.ip().is_unspecified() && (bound.is_ipv6() || address.is_ipv4());
-    bound.port() == address.port() && (wildcard || bound.ip() == address.ip())
+fn open_states() -> StateFlags {
+    StateFlags::all() - StateFlags::LISTEN - StateFlags::TIME_WAIT - StateFlags::SYN_RECV - StateFlags::CLOSE
 }
 
 pub fn connected_to(remote: SocketAddr) -> io::Result<Vec<TcpSocket>> {
-    let states =
-        StateFlags::all() - StateFlags::LISTEN - StateFlags::TIME_WAIT - StateFlags::SYN_RECV - StateFlags::CLOSE;
-    let mut sockets = list(states, remote.port())?;
+    let mut sockets = list(open_states(), remote.port())?;
     sockets.retain(|socket| socket.remote == remote);
+    Ok(sockets)
+}
+
+/// The connections that have either end at `ip`.
+pub fn connections_of(ip: IpAddr) -> io::Result<Vec<TcpSocket>> {
+    let mut sockets = list(open_states(), 0)?;
+    sockets.retain(|socket| socket.local.ip() == ip || socket.remote.ip() == ip);
     Ok(sockets)
 }

@@ -12,12 +12,12 @@ use netlink_packet_route::{
 };
 
 use super::{
-    netlink::{ask, tell},
+    netlink::{execute, query},
     tolerate,
 };
 
 const NAME: &str = "apiserver-lb";
-/// First, as the CNI's own filters commonly end the chain.
+/// Ours comes first, because the CNI's own filters commonly end the chain.
 const PRIORITY: u32 = 1;
 const ETH_P_ALL: u16 = 3;
 const HANDLE: u32 = 0x6443;
@@ -30,13 +30,14 @@ pub struct Filter {
     pub ingress: bool,
 }
 
-pub struct Listed {
+pub struct ListedFilter {
     handle: u32,
     /// The program's name, or the classifier's kind.
     pub name: String,
+    pub program_id: Option<u32>,
 }
 
-impl Listed {
+impl ListedFilter {
     pub fn is_ours(&self) -> bool {
         self.name == NAME
     }
@@ -71,17 +72,20 @@ impl Filter {
     }
 
     /// Every filter on this hook, ours and others'.
-    pub fn list(self) -> io::Result<Vec<Listed>> {
+    pub fn list(self) -> io::Result<Vec<ListedFilter>> {
         let parse = |reply| {
             let Message::NewTrafficFilter(filter) = reply else { return None };
-            let mut listed = Listed { handle: filter.header.handle.into(), name: String::new() };
+            let mut listed =
+                ListedFilter { handle: filter.header.handle.into(), name: String::new(), program_id: None };
             for attribute in filter.attributes {
                 match attribute {
                     TcAttribute::Kind(kind) => listed.name = kind,
                     TcAttribute::Options(options) => {
                         for option in options {
-                            if let TcOption::Bpf(TcFilterBpfOption::ProgName(name)) = option {
-                                listed.name = name;
+                            match option {
+                                TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => listed.name = name,
+                                TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => listed.program_id = Some(id),
+                                _ => {}
                             }
                         }
                     }
@@ -90,11 +94,11 @@ impl Filter {
             }
             (listed.handle != 0).then_some(listed)
         };
-        Ok(ask(Message::GetTrafficFilter(self.message()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
+        Ok(query(Message::GetTrafficFilter(self.message()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
     }
 
     fn our_handle(self) -> io::Result<Option<u32>> {
-        Ok(self.list()?.into_iter().find(Listed::is_ours).map(|filter| filter.handle))
+        Ok(self.list()?.into_iter().find(ListedFilter::is_ours).map(|filter| filter.handle))
     }
 
     pub fn exists(self) -> bool {
@@ -102,8 +106,8 @@ impl Filter {
     }
 
     /// Adds our filter, or swaps its program in one step.
-    pub fn put(self, program: BorrowedFd<'_>) -> io::Result<()> {
-        let created = match tell(Message::NewQueueDiscipline(self.qdisc()), NLM_F_CREATE | NLM_F_EXCL) {
+    pub fn add(self, program: BorrowedFd<'_>) -> io::Result<()> {
+        let created = match execute(Message::NewQueueDiscipline(self.qdisc()), NLM_F_CREATE | NLM_F_EXCL) {
             Ok(()) => true,
             Err(error) if error.raw_os_error() == Some(libc::EEXIST) => false,
             Err(error) => return Err(error),
@@ -116,19 +120,19 @@ impl Filter {
             TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
         ];
         message.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
-        let result = tell(Message::NewTrafficFilter(message), NLM_F_CREATE);
+        let result = execute(Message::NewTrafficFilter(message), NLM_F_CREATE);
         if result.is_err() && created {
-            tell(Message::DelQueueDiscipline(self.qdisc()), 0)?;
+            execute(Message::DelQueueDiscipline(self.qdisc()), 0)?;
         }
         result
     }
 
-    /// Removes our filter, and says whether there was one.
+    /// Removes our filter, and returns whether there was one.
     pub fn remove(self) -> io::Result<bool> {
         let Some(handle) = self.our_handle()? else { return Ok(false) };
-        tolerate(tell(Message::DelTrafficFilter(self.addressed(handle)), 0), &[libc::ENOENT, libc::ENODEV])?;
+        tolerate(execute(Message::DelTrafficFilter(self.addressed(handle)), 0), &[libc::ENOENT, libc::ENODEV])?;
         if handle == HANDLE_WITH_QDISC && self.list()?.is_empty() && self.opposite().list()?.is_empty() {
-            tell(Message::DelQueueDiscipline(self.qdisc()), 0)?;
+            execute(Message::DelQueueDiscipline(self.qdisc()), 0)?;
         }
         Ok(true)
     }

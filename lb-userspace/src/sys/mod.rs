@@ -1,4 +1,4 @@
-//! The doors to the kernel. All of the agent's `unsafe` is in `bpf` and `raw`.
+//! Thin wrappers of the kernel's interfaces. All of the agent's `unsafe` is in `bpf` and `raw`.
 
 pub mod address;
 pub mod bpf;
@@ -7,6 +7,8 @@ pub mod filter;
 pub mod netlink;
 pub mod network;
 pub mod raw;
+pub mod rules;
+pub mod thread;
 
 use std::{
     fs::File,
@@ -16,12 +18,12 @@ use std::{
 
 use nix::time::{ClockId, clock_gettime};
 
-/// The clock of the kernel programs, in nanoseconds.
+/// Reads the clock that the kernel programs use, in nanoseconds.
 pub fn monotonic_ns() -> u64 {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
 }
 
-/// Reads a file that has no business being large, without reading more than the limit of one that is.
+/// Reads a file that should be small. One that is not is an error, and is not read to its end.
 pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
     const LIMIT: u64 = 1_000_000;
     let mut bytes = Vec::new();

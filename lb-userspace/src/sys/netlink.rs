@@ -1,4 +1,4 @@
-//! One netlink request and its replies. The kernel answers within the call that sends, so blocking costs nothing.
+//! Netlink requests and their replies. A request can wait for the kernel's RTNL lock, so none is made on the agent's loop.
 
 use std::io;
 
@@ -9,7 +9,7 @@ use netlink_packet_core::{
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
-/// Calls `each` for every reply. Replies that the netlink crates cannot parse are about things that are not ours.
+/// Calls `each` for every reply.
 pub fn request<T>(protocol: isize, message: T, flags: u16, mut each: impl FnMut(T)) -> io::Result<()>
 where
     T: NetlinkSerializable + NetlinkDeserializable,
@@ -31,29 +31,38 @@ where
     loop {
         buffer.clear();
         socket.recv(&mut buffer, 0)?;
-        let mut rest = buffer.as_slice();
-        while let Some(len) = rest.first_chunk().map(|len| u32::from_ne_bytes(*len) as usize) {
-            let bytes = rest.get(..len).filter(|_| len > 0).ok_or_else(|| io::Error::other("short netlink reply"))?;
-            match NetlinkMessage::<T>::deserialize(bytes).map(|reply| reply.payload) {
-                Ok(NetlinkPayload::InnerMessage(reply)) => each(reply),
-                Ok(NetlinkPayload::Done(done)) if done.code < 0 => {
-                    return Err(io::Error::from_raw_os_error(-done.code));
-                }
-                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
-                Ok(NetlinkPayload::Done(_) | NetlinkPayload::Error(_)) => return Ok(()),
+        for payload in parse::<T>(&buffer) {
+            match payload {
+                NetlinkPayload::InnerMessage(reply) => each(reply),
+                NetlinkPayload::Done(done) if done.code < 0 => return Err(io::Error::from_raw_os_error(-done.code)),
+                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                NetlinkPayload::Done(_) | NetlinkPayload::Error(_) => return Ok(()),
                 _ => {}
             }
-            rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
         }
     }
 }
 
-pub fn ask(message: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<RouteNetlinkMessage>> {
+/// The messages in one datagram. Those that the netlink crates cannot parse are about things that are not ours.
+pub fn parse<T: NetlinkDeserializable>(mut datagram: &[u8]) -> Vec<NetlinkPayload<T>> {
+    let mut payloads = Vec::new();
+    while let Some(len) = datagram.first_chunk().map(|len| u32::from_ne_bytes(*len) as usize)
+        && let Some(bytes) = datagram.get(..len).filter(|_| len > 0)
+    {
+        if let Ok(message) = NetlinkMessage::<T>::deserialize(bytes) {
+            payloads.push(message.payload);
+        }
+        datagram = datagram.get(len.next_multiple_of(4)..).unwrap_or_default();
+    }
+    payloads
+}
+
+pub fn query(message: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<RouteNetlinkMessage>> {
     let mut replies = Vec::new();
     request(NETLINK_ROUTE, message, flags, |reply| replies.push(reply))?;
     Ok(replies)
 }
 
-pub fn tell(message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
+pub fn execute(message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
     request(NETLINK_ROUTE, message, flags, drop)
 }

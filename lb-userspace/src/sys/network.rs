@@ -14,16 +14,18 @@ use netlink_packet_route::{
 };
 
 use super::{
-    netlink::{ask, tell},
+    netlink::{execute, query},
     tolerate,
 };
 
-/// The protocol number on our routes and neighbour entries. No routing daemon has registered it.
-const PROTOCOL: RouteProtocol = RouteProtocol::Other(164);
+/// The protocol number on our routes, rules and neighbour entries. No routing daemon has registered it.
+pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(164);
 /// The metric on our routes and addresses.
 pub(super) const METRIC: u32 = 6443;
 
-pub(super) const GONE: &[i32] = &[libc::ESRCH, libc::ENOENT, libc::ENODEV, libc::EADDRNOTAVAIL];
+pub(super) const LOOPBACK_INDEX: u32 = 1;
+
+pub(super) const ALREADY_GONE: &[i32] = &[libc::ESRCH, libc::ENOENT, libc::ENODEV, libc::EADDRNOTAVAIL];
 
 pub(super) fn family(ip: IpAddr) -> (AddressFamily, u8) {
     if ip.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) }
@@ -37,6 +39,11 @@ fn route_ip(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
+/// The default route has no destination.
+pub fn route_destination(route: &RouteMessage) -> Option<IpAddr> {
+    route.attributes.iter().find_map(|a| if let RouteAttribute::Destination(ip) = a { route_ip(ip) } else { None })
+}
+
 pub fn has_ipv6() -> bool {
     std::net::UdpSocket::bind("[::1]:0").is_ok()
 }
@@ -45,7 +52,7 @@ pub fn has_ipv6() -> bool {
 pub struct Interface {
     pub index: u32,
     pub name: String,
-    /// None unless the interface carries Ethernet frames.
+    /// This is None unless the interface carries Ethernet frames.
     pub mac: Option<[u8; 6]>,
     pub mtu: u32,
     /// It is up, and has a carrier.
@@ -82,7 +89,7 @@ fn links(message: LinkMessage, flags: u16) -> io::Result<Vec<Interface>> {
         }
         Some(interface)
     };
-    Ok(ask(Message::GetLink(message), flags)?.into_iter().filter_map(parse).collect())
+    Ok(query(Message::GetLink(message), flags)?.into_iter().filter_map(parse).collect())
 }
 
 /// How this node reaches an address.
@@ -94,41 +101,54 @@ pub struct Path {
     pub local: bool,
 }
 
-fn lookup(to: IpAddr, through: Option<u32>, flags: RouteFlags) -> Option<RouteMessage> {
+/// Returns None when the kernel says that there is no route, and an error when it could not be asked.
+fn lookup(to: IpAddr, through: Option<u32>, flags: RouteFlags) -> io::Result<Option<RouteMessage>> {
+    // The last three are the answers for a blackhole, a prohibited and a thrown route.
+    const NO_ROUTE: [i32; 7] = [
+        libc::ENETUNREACH,
+        libc::EHOSTUNREACH,
+        libc::ENODEV,
+        libc::EOPNOTSUPP,
+        libc::EINVAL,
+        libc::EACCES,
+        libc::EAGAIN,
+    ];
     let mut message = RouteMessage::default();
     (message.header.address_family, message.header.destination_prefix_length) = family(to);
     message.header.flags = flags;
     message.attributes.push(RouteAttribute::Destination(to.into()));
     message.attributes.extend(through.map(RouteAttribute::Oif));
-    match ask(Message::GetRoute(message), 0).ok()?.pop()? {
-        Message::NewRoute(route) => Some(route),
-        _ => None,
+    match query(Message::GetRoute(message), 0).map(|mut replies| replies.pop()) {
+        Ok(Some(Message::NewRoute(route))) => Ok(Some(route)),
+        Ok(_) => Ok(None),
+        Err(error) if error.raw_os_error().is_some_and(|errno| NO_ROUTE.contains(&errno)) => Ok(None),
+        Err(error) => Err(error),
     }
 }
 
-/// None when there is no route.
-pub fn path(to: IpAddr, through: Option<u32>) -> Option<Path> {
-    let route = lookup(to, through, RouteFlags::empty())?;
+/// Returns None when there is no route.
+pub fn path(to: IpAddr, through: Option<u32>) -> io::Result<Option<Path>> {
+    let Some(route) = lookup(to, through, RouteFlags::empty())? else { return Ok(None) };
     let mut path = Path { ifindex: 0, source: to, local: route.header.kind == RouteType::Local };
     for attribute in &route.attributes {
         match attribute {
             RouteAttribute::Oif(index) => path.ifindex = *index,
-            RouteAttribute::PrefSource(source) => path.source = route_ip(source)?,
+            RouteAttribute::PrefSource(source) => path.source = route_ip(source).unwrap_or(to),
             _ => {}
         }
     }
-    (path.local || path.source != to).then_some(path)
+    Ok((path.local || path.source != to).then_some(path))
 }
 
-pub fn is_local(ip: IpAddr) -> bool {
-    path(ip, None).is_some_and(|path| path.local)
+pub fn is_local(ip: IpAddr) -> io::Result<bool> {
+    Ok(path(ip, None)?.is_some_and(|path| path.local))
 }
 
 /// The interfaces of the route to an address, where it has several: replies may come back by any of them.
-pub fn multipath(to: IpAddr) -> Vec<u32> {
-    let attributes = lookup(to, None, RouteFlags::FibMatch).map(|route| route.attributes).unwrap_or_default();
+pub fn multipath(to: IpAddr) -> io::Result<Vec<u32>> {
+    let attributes = lookup(to, None, RouteFlags::FibMatch)?.map(|route| route.attributes).unwrap_or_default();
     let hops = attributes.into_iter().filter_map(|a| if let RouteAttribute::MultiPath(h) = a { Some(h) } else { None });
-    hops.flatten().map(|hop| hop.interface_index).collect()
+    Ok(hops.flatten().map(|hop| hop.interface_index).collect())
 }
 
 /// The route that leads a packet VIP's traffic to our egress program.
@@ -156,15 +176,15 @@ impl VipRoute {
         message
     }
 
-    pub fn put(&self) -> io::Result<()> {
+    pub fn add(&self) -> io::Result<()> {
         let mut message = self.message();
         message.attributes.push(RouteAttribute::PrefSource(self.source.into()));
         message.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Mtu(self.mtu)]));
-        tell(Message::NewRoute(message), NLM_F_CREATE | NLM_F_REPLACE)
+        execute(Message::NewRoute(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        tolerate(tell(Message::DelRoute(self.message()), 0), GONE)
+        tolerate(execute(Message::DelRoute(self.message()), 0), ALREADY_GONE)
     }
 
     fn parse(route: &RouteMessage) -> Option<Self> {
@@ -189,15 +209,15 @@ impl VipRoute {
     }
 
     /// Our route for one VIP, without a walk through a table that may hold a route for every node of the cluster.
-    pub fn of(vip: IpAddr) -> Option<Self> {
-        Self::parse(&lookup(vip, None, RouteFlags::FibMatch)?)
+    pub fn of(vip: IpAddr) -> io::Result<Option<Self>> {
+        Ok(lookup(vip, None, RouteFlags::FibMatch)?.as_ref().and_then(Self::parse))
     }
 
     pub fn all() -> io::Result<Vec<Self>> {
         let mut message = RouteMessage::default();
         message.header.protocol = PROTOCOL;
         let parse = |reply| if let Message::NewRoute(route) = reply { Self::parse(&route) } else { None };
-        Ok(ask(Message::GetRoute(message), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
+        Ok(query(Message::GetRoute(message), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
     }
 }
 
@@ -221,41 +241,48 @@ impl VipNeighbour {
         message
     }
 
-    pub fn put(&self) -> io::Result<()> {
+    pub fn add(&self) -> io::Result<()> {
         let mut message = self.message();
         message.header.state = NeighbourState::Permanent;
         message.attributes.push(NeighbourAttribute::LinkLayerAddress(self.mac.to_vec()));
         message.attributes.push(NeighbourAttribute::Protocol(PROTOCOL));
-        tell(Message::NewNeighbour(message), NLM_F_CREATE | NLM_F_REPLACE)
+        execute(Message::NewNeighbour(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        tolerate(tell(Message::DelNeighbour(self.message()), 0), GONE)
+        tolerate(execute(Message::DelNeighbour(self.message()), 0), ALREADY_GONE)
+    }
+
+    /// The address that any neighbour entry is about.
+    pub fn address_of(entry: &NeighbourMessage) -> Option<IpAddr> {
+        entry.attributes.iter().find_map(|attribute| match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some(IpAddr::from(*ip)),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => Some(IpAddr::from(*ip)),
+            _ => None,
+        })
+    }
+
+    pub fn is_ours(entry: &NeighbourMessage) -> bool {
+        entry.header.state == NeighbourState::Permanent
+            && entry.attributes.contains(&NeighbourAttribute::Protocol(PROTOCOL))
     }
 
     fn parse(reply: Message) -> Option<Self> {
         let Message::NewNeighbour(entry) = reply else { return None };
-        let (mut vip, mut mac) = (None, None);
-        for attribute in &entry.attributes {
-            match attribute {
-                NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => vip = Some(IpAddr::from(*ip)),
-                NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => vip = Some(IpAddr::from(*ip)),
-                NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.as_slice().try_into().ok(),
-                _ => {}
-            }
-        }
-        let ours = entry.header.state == NeighbourState::Permanent
-            && entry.attributes.contains(&NeighbourAttribute::Protocol(PROTOCOL));
-        ours.then_some(Self { vip: vip?, ifindex: entry.header.ifindex, mac: mac? })
+        let mac = entry.attributes.iter().find_map(|attribute| match attribute {
+            NeighbourAttribute::LinkLayerAddress(bytes) => bytes.as_slice().try_into().ok(),
+            _ => None,
+        })?;
+        Self::is_ours(&entry).then_some(Self { vip: Self::address_of(&entry)?, ifindex: entry.header.ifindex, mac })
     }
 
     pub fn exists(&self) -> bool {
-        let replies = ask(Message::GetNeighbour(self.message()), 0).unwrap_or_default();
+        let replies = query(Message::GetNeighbour(self.message()), 0).unwrap_or_default();
         replies.into_iter().filter_map(Self::parse).any(|entry| entry == *self)
     }
 
     pub fn all() -> io::Result<Vec<Self>> {
-        let replies = ask(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
+        let replies = query(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
         Ok(replies.into_iter().filter_map(Self::parse).collect())
     }
 }

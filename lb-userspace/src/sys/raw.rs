@@ -30,10 +30,9 @@ pub fn tcp_info(socket: impl AsFd) -> io::Result<libc::tcp_info> {
 
 /// The cookie by which the kernel programs know this process's network namespace.
 pub fn namespace_cookie() -> io::Result<u64> {
-    const SO_NETNS_COOKIE: i32 = 71;
     let socket = std::os::unix::net::UnixDatagram::unbound()?;
     // SAFETY: the option is an integer.
-    unsafe { option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE) }
+    unsafe { option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE) }
 }
 
 /// Gives freed memory back to the system. Loading programs parses the kernel's BTF, which leaves 15 MB behind.
@@ -42,6 +41,15 @@ pub fn release_memory() {
     // SAFETY: the call has no preconditions.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// Has all threads share one heap. By default each gets its own, which then holds freed memory of its own.
+pub fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 
@@ -76,6 +84,7 @@ pub fn bind_to_link(socket: &socket2::Socket, ifindex: u32, ethertype: u16) -> i
 /// A type that keeps one descriptor open for as long as it lives.
 pub trait OwnsDescriptor: AsRawFd {}
 impl OwnsDescriptor for socket2::Socket {}
+impl OwnsDescriptor for netlink_sys::Socket {}
 impl OwnsDescriptor for aya::maps::RingBuf<aya::maps::MapData> {}
 impl<T> OwnsDescriptor for aya_log::EbpfLogger<T> {}
 

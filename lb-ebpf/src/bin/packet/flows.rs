@@ -9,7 +9,7 @@ use aya_ebpf::{
     macros::map,
     maps::HashMap,
 };
-use lb_common::{Be16, Endpoint, FlowKind, Ip, PACKET_FLOWS, PacketFlow, Rare, Sign, Tuple};
+use lb_common::{Be16, CounterKind, Endpoint, FlowKind, Ip, PACKET_FLOWS, PacketFlow, TroubleKind, Tuple};
 use lb_ebpf::{MILLISECOND, count, entry, increment, now, random, report, socket_state, stats};
 
 use crate::{
@@ -103,9 +103,9 @@ extern "C" fn lb_take(reply: *const Tuple, key: *const Tuple, attempt: u32) -> i
     let (Some(reply), Some(key)) = (unsafe { (reply.as_ref(), key.as_ref()) }) else { return -EEXIST };
     let errno = REPLIES.insert(&on_stack(reply), &on_stack(key), BPF_NOEXIST.into()).err().unwrap_or(0);
     if errno == 0 && attempt > 0 {
-        count(Rare::PortRewritten);
+        count(CounterKind::PortRewritten);
     } else if errno != 0 && errno != -EEXIST {
-        count(Rare::TableFull);
+        count(CounterKind::TableFull);
     }
     errno
 }
@@ -193,7 +193,7 @@ fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
         && flow.is_translated()
         && stats(&on_stack(&flow.wire.dst)).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
     {
-        report(&on_stack(&flow.wire.dst), Sign::Retransmission);
+        report(&on_stack(&flow.wire.dst), TroubleKind::Retransmission);
     }
     advance(&mut flow.client_end, end);
     if header.has(ACK) {
@@ -228,7 +228,7 @@ fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
         }
         if header.has(RST) {
             if flow.is_translated() {
-                report(&on_stack(&flow.wire.dst), Sign::Refusal);
+                report(&on_stack(&flow.wire.dst), TroubleKind::Refusal);
             }
             return true;
         }

@@ -1,8 +1,8 @@
 //! Decides what happens to each packet.
 
 use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
-use lb_common::{Control, FlowKind, Ip, PacketFlow, Rare, Sign};
-use lb_ebpf::{Families, MILLISECOND, choose, control, count, is_vip, note, now, report};
+use lb_common::{Control, CounterKind, FlowKind, Ip, PacketFlow, TroubleKind};
+use lb_ebpf::{Families, MILLISECOND, backend_info, choose, control, count, is_vip, now, report};
 
 use crate::{
     flows,
@@ -85,7 +85,7 @@ pub fn arriving(frame: impl Frame, header: &Header) -> Verdict {
 #[inline(always)]
 fn from_client(skb: Skb, header: &Header) -> Verdict {
     let flow = match flows::get(&header.tuple) {
-        Some(flow) if !header.opens() || !give_up(header, flow) => flow,
+        Some(flow) if !header.opens() || !close_for_new_syn(header, flow) => flow,
         _ => {
             let verdict = Verdict(lb_admit(skb.0, header));
             let Some(flow) = flows::get(&header.tuple) else { return verdict };
@@ -108,13 +108,13 @@ fn from_client(skb: Skb, header: &Header) -> Verdict {
 
 /// Closes the flow that a SYN found, if it is a new connection on an old tuple, or one that its backend ignored.
 #[inline(never)]
-fn give_up(header: &Header, flow: &PacketFlow) -> bool {
+fn close_for_new_syn(header: &Header, flow: &PacketFlow) -> bool {
     if header.seq == flow.isn {
         if flow.answered != 0 || !flow.is_translated() || now() < flow.seen_at.wrapping_add(SYN_TIMEOUT) {
             return false;
         }
-        report(&flow.wire.dst, Sign::Retransmission);
-        count(Rare::Steered);
+        report(&flow.wire.dst, TroubleKind::Retransmission);
+        count(CounterKind::Steered);
     }
     flows::lb_close(&header.tuple, flow);
     true
@@ -134,7 +134,7 @@ extern "C" fn lb_admit(skb: *mut __sk_buff, header: *const Header) -> u32 {
 fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
     let tuple = &header.tuple;
     let direct = !is_vip(control, &tuple.dst);
-    if direct && note(&flows::on_stack(&tuple.dst)).is_none() {
+    if direct && backend_info(&flows::on_stack(&tuple.dst)).is_none() {
         return Verdict::PASS;
     }
     // Its flow may be about to arrive, and TCP sends a dropped segment again.
@@ -149,15 +149,15 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
         return Verdict::PASS;
     }
     if !header.opens() {
-        count(Rare::UnknownFlow);
+        count(CounterKind::UnknownFlow);
     } else if let Some(backend) = choose(control, if header.v4 { Families::V4 } else { Families::V6 }, header.from_lan)
-        && let Some(note) = note(backend)
+        && let Some(info) = backend_info(backend)
     {
-        let source = if note.local != 0 {
+        let source = if info.local != 0 {
             // A packet from the node to itself would never come back to tc. One from the VIP does.
             &tuple.dst.ip
-        } else if note.ifindex != 0 && (header.from_lan || tuple.src.ip == control.home(header.v4).source) {
-            &note.source
+        } else if info.ifindex != 0 && (header.from_lan || tuple.src.ip == control.home(header.v4).source) {
+            &info.source
         } else {
             &tuple.src.ip
         };
@@ -166,7 +166,7 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
             return Verdict::DROP;
         }
     } else {
-        count(Rare::NoBackend);
+        count(CounterKind::NoBackend);
     }
     if rewrite::into_reset(skb, header) { toward_client(header.from_lan) } else { Verdict::DROP }
 }
@@ -181,10 +181,10 @@ fn toward_backend(flow: &PacketFlow) -> Verdict {
     if !flow.is_translated() {
         return Verdict::PASS;
     }
-    match note(&flow.wire.dst) {
-        Some(note) if note.local != 0 => Verdict::TO_NODE,
+    match backend_info(&flow.wire.dst) {
+        Some(info) if info.local != 0 => Verdict::TO_NODE,
         // With no route the index is zero, which drops the packet.
-        Some(note) => Verdict(note.ifindex),
+        Some(info) => Verdict(info.ifindex),
         None => Verdict::DROP,
     }
 }

@@ -6,45 +6,46 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
 use kube::{Api, Client, api::PostParams};
+use lb_core::{
+    calico::{self as decision, Decision, NAME, Policy},
+    model::PlanEntry,
+    pool::{Identity, ProbeOutcome},
+};
 use tokio::sync::watch;
 
-use super::{Report, Verdict};
+use super::{Outcome, Report};
 use crate::{
-    calico::{
-        cluster,
-        decision::{self, Decision, NAME, Policy},
-    },
     config::{CalicoMode, Config, Discovery},
+    control::schema::Status,
     ctl::api::{self, Cluster},
-    discovery::{
-        api::{bounded, explain},
-        cache,
-        credentials::{Credentials, Source},
-        seeds,
+    host::resolver,
+    kube::{
+        access::{explain, with_timeout},
+        calico::config_map,
+        credentials::{CredentialSource, Credentials},
+        lease, tls,
     },
-    floating::lease,
-    pool::{Entry, Identity, Outcome},
-    probe::{sentinel::Sentinel, tls},
-    report::Status,
+    probe::readyz::Prober,
+    state::cache,
 };
 
-/// Gives the backends that work.
-pub async fn check(config: &Config, installed: Option<&Status>, report: &mut Report) -> Vec<Entry> {
+/// Returns the backends that work.
+pub async fn check(config: &Config, installed: Option<&Status>, report: &mut Report) -> Vec<PlanEntry> {
     let mut backends: BTreeSet<_> =
         installed.iter().flat_map(|status| &status.backends).map(|backend| backend.address).collect();
     let mut credentials = None;
-    if Source::find(config.kubeconfig.as_deref()).is_none() {
-        report.add(Verdict::Skip, "API", "no credentials, so only the seeds are used; --kubeconfig adds discovery");
+    if CredentialSource::find(config.kubeconfig.as_deref()).is_none() {
+        report.add(Outcome::Skip, "API", "no credentials, so only the seeds are used; --kubeconfig adds discovery");
     } else {
         let unusable =
-            |error| report.add(Verdict::Warn, "credentials", format!("{error:#}; until then only the seeds are used"));
+            |error| report.add(Outcome::Warn, "credentials", format!("{error:#}; until then only the seeds are used"));
         credentials = api::credentials(config.kubeconfig.as_deref()).await.map_err(unusable).ok();
     }
     for seed in config.seeds.iter().chain(credentials.iter().filter_map(|credentials| credentials.server.as_ref())) {
-        match seeds::resolve(seed).await {
+        match resolver::resolve(seed).await {
             Ok(addresses) => backends.extend(addresses),
             Err(error) => report.add(
-                Verdict::Warn,
+                Outcome::Warn,
                 format!("seed {seed}"),
                 format!("{error}: correct the name, or give an address"),
             ),
@@ -59,11 +60,11 @@ pub async fn check(config: &Config, installed: Option<&Status>, report: &mut Rep
             Ok(cluster) => {
                 backends.extend(cluster.listed().await.into_iter().filter(|_| discovers));
                 if let Err(error) = api_checks(config, &cluster.client, report).await {
-                    report.add(Verdict::Warn, "API", explain(&error));
+                    report.add(Outcome::Warn, "API", explain(&error));
                 }
             }
             Err(error) => {
-                report.add(Verdict::Skip, "API", format!("{error:#}, so rights and the ConfigMap are unchecked"))
+                report.add(Outcome::Skip, "API", format!("{error:#}, so rights and the ConfigMap are unchecked"))
             }
         }
     }
@@ -71,50 +72,53 @@ pub async fn check(config: &Config, installed: Option<&Status>, report: &mut Rep
     backends.retain(|backend| !vips.contains(backend));
     let findings = join_all(backends.iter().map(|&backend| backend_check(backend, &vips, credentials.clone()))).await;
     let mut working = Vec::new();
-    for (&backend, (works, verdict, detail)) in backends.iter().zip(findings) {
-        report.add(verdict, format!("backend {backend}"), detail);
-        working.extend(works.then(|| Entry::ready(backend)));
+    for (&backend, (works, outcome, detail)) in backends.iter().zip(findings) {
+        report.add(outcome, format!("backend {backend}"), detail);
+        if works {
+            working.push(PlanEntry::ready(backend));
+        }
     }
     if backends.is_empty() {
-        report.add(Verdict::Fail, "backends", "none is known: give --backend or --kubeconfig");
+        report.add(Outcome::Fail, "backends", "none is known: give --backend or --kubeconfig");
     } else if working.is_empty() {
-        report.add(Verdict::Fail, "backends", "none of them is ready");
+        report.add(Outcome::Fail, "backends", "none of them is ready");
     }
     working
 }
 
+/// Returns whether the backend works, and the finding.
 async fn backend_check(
     backend: SocketAddr,
     vips: &[SocketAddr],
     credentials: Option<Arc<Credentials>>,
-) -> (bool, Verdict, String) {
-    let (outcome, identity) = Sentinel::new(backend, watch::channel(credentials).1, drop).probe().await;
-    let problem = |detail: String| (false, Verdict::Warn, detail);
-    let health = match (outcome, identity) {
+) -> (bool, Outcome, String) {
+    let (probed, identity) = Prober::new(backend, watch::channel(credentials).1, drop).probe().await;
+    let problem = |detail: String| (false, Outcome::Warn, detail);
+    let health = match (probed, identity) {
         (_, Identity::Foreign(why)) => {
             return problem(format!("its certificate is not this cluster's ({why}): remove it from the seeds"));
         }
-        (Outcome::Ready, _) => "ready",
-        (Outcome::Denied, _) => "it answers, but denies /readyz to us",
-        (Outcome::Refused, _) => return problem("its port is closed: is the apiserver running?".into()),
-        (Outcome::Unreachable, _) => return problem("no answer: check the route and any firewall".into()),
-        (Outcome::ShuttingDown, _) => return problem("it is shutting down".into()),
-        (Outcome::Unready(why) | Outcome::Broken(why), _) => return problem(why),
+        (ProbeOutcome::Ready, _) => "ready",
+        (ProbeOutcome::Denied, _) => "it answers, but denies /readyz to us",
+        (ProbeOutcome::Refused, _) => return problem("its port is closed: is the apiserver running?".into()),
+        (ProbeOutcome::Unreachable, _) => return problem("no answer: check the route and any firewall".into()),
+        (ProbeOutcome::ShuttingDown, _) => return problem("it is shutting down".into()),
+        (ProbeOutcome::Unready(why) | ProbeOutcome::Broken(why), _) => return problem(why),
     };
     let chain = match tls::fetch(backend).await {
         Ok(chain) => chain,
         Err(error) => return problem(format!("cannot read its certificate: {error}")),
     };
-    let unnamed: Vec<_> = vips.iter().map(SocketAddr::ip).filter(|&ip| chain.name_for(ip).is_empty()).collect();
+    let unnamed: Vec<_> = vips.iter().map(SocketAddr::ip).filter(|&ip| chain.hosts_for(ip).is_empty()).collect();
     if unnamed.is_empty() {
-        return (true, Verdict::Ok, format!("{health}; its certificate names each VIP"));
+        return (true, Outcome::Ok, format!("{health}; its certificate names each VIP"));
     }
     // Loopback comes as a pair, of which clients need one.
     let other_loopback_named = vips.iter().any(|vip| vip.ip().is_loopback() && !unnamed.contains(&vip.ip()));
-    let verdict =
-        if other_loopback_named && unnamed.iter().all(|ip| ip.is_loopback()) { Verdict::Warn } else { Verdict::Fail };
+    let outcome =
+        if other_loopback_named && unnamed.iter().all(|ip| ip.is_loopback()) { Outcome::Warn } else { Outcome::Fail };
     let list = unnamed.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    (true, verdict, format!("{health}, but its certificate does not name {list}: add that to apiServer.certSANs"))
+    (true, outcome, format!("{health}, but its certificate does not name {list}: add that to apiServer.certSANs"))
 }
 
 async fn may(client: &Client, verb: &str, resource: &str, namespace: &str, name: Option<&str>) -> Result<bool> {
@@ -130,7 +134,7 @@ async fn may(client: &Client, verb: &str, resource: &str, namespace: &str, name:
     };
     let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
     let review = SelfSubjectAccessReview { spec, ..Default::default() };
-    Ok(bounded(Api::all(client.clone()).create(&PostParams::default(), &review))
+    Ok(with_timeout(Api::all(client.clone()).create(&PostParams::default(), &review))
         .await?
         .status
         .is_some_and(|s| s.allowed))
@@ -138,35 +142,35 @@ async fn may(client: &Client, verb: &str, resource: &str, namespace: &str, name:
 
 async fn api_checks(config: &Config, client: &Client, report: &mut Report) -> Result<()> {
     if may(client, "watch", "endpointslices.discovery.k8s.io", "default", None).await? {
-        report.add(Verdict::Ok, "API rights", "may watch EndpointSlices");
+        report.add(Outcome::Ok, "API rights", "may watch EndpointSlices");
     } else if may(client, "watch", "endpoints", "default", Some("kubernetes")).await? {
-        report.add(Verdict::Ok, "API rights", "may watch Endpoints");
+        report.add(Outcome::Ok, "API rights", "may watch Endpoints");
     } else if may(client, "get", "endpoints", "default", Some("kubernetes")).await? {
-        report.add(Verdict::Ok, "API rights", "may get Endpoints, so changes are seen within 30 s");
+        report.add(Outcome::Ok, "API rights", "may get Endpoints, so changes are seen within 30 s");
     } else {
         report.add(
-            Verdict::Warn,
+            Outcome::Warn,
             "API rights",
             "no discovery: grant list and watch on EndpointSlices in the namespace default",
         );
     }
     if config.floating_vip.is_some() {
         let name = lease::NAME;
-        let (verdict, detail) = match may(client, "update", "leases.coordination.k8s.io", lease::NAMESPACE, Some(name))
+        let (outcome, detail) = match may(client, "update", "leases.coordination.k8s.io", lease::NAMESPACE, Some(name))
             .await?
         {
-            true => (Verdict::Ok, format!("may keep the Lease {name}")),
+            true => (Outcome::Ok, format!("may keep the Lease {name}")),
             false => {
-                (Verdict::Warn, format!("MAC addresses break ties: grant get, create and update on the Lease {name}"))
+                (Outcome::Warn, format!("MAC addresses break ties: grant get, create and update on the Lease {name}"))
             }
         };
-        report.add(verdict, "Lease", detail);
+        report.add(outcome, "Lease", detail);
     }
-    let calico = cluster::detect(client).await?;
-    let map = match cluster::read(client, calico).await {
-        Ok(map) => map,
+    let calico = config_map::detect(client).await?;
+    let map = match config_map::read(client, calico).await {
+        Ok(map) => map.as_ref().map(config_map::contents),
         Err(error) => {
-            report.add(Verdict::Skip, "Calico ConfigMap", explain(&error));
+            report.add(Outcome::Skip, "Calico ConfigMap", explain(&error));
             return Ok(());
         }
     };
@@ -174,17 +178,17 @@ async fn api_checks(config: &Config, client: &Client, report: &mut Report) -> Re
     let policy = Policy { vips: config.vips(), always, create: false, respect_restore: true };
     let writes = config.calico != CalicoMode::Never
         && may(client, "update", "configmaps", calico.namespace(), Some(NAME)).await?;
-    let (verdict, detail) = match decision::decide(&policy, calico, map.as_ref()) {
-        Decision::Fine(detail) => (Verdict::Ok, detail),
-        Decision::Report(detail) => (Verdict::Warn, detail),
+    let (outcome, detail) = match decision::decide(&policy, calico, map.as_ref()) {
+        Decision::Fine(detail) => (Outcome::Ok, detail),
+        Decision::Report(detail) => (Outcome::Warn, detail),
         Decision::Write(_) if writes => {
-            (Verdict::Warn, format!("{NAME} names no VIP yet; an agent with these credentials writes it"))
+            (Outcome::Warn, format!("{NAME} names no VIP yet; an agent with these credentials writes it"))
         }
         Decision::Write(_) => (
-            Verdict::Fail,
+            Outcome::Fail,
             format!("{NAME} names no VIP, and this agent will not write it: run `lbctl calico publish`"),
         ),
     };
-    report.add(verdict, "Calico ConfigMap", detail);
+    report.add(outcome, "Calico ConfigMap", detail);
     Ok(())
 }

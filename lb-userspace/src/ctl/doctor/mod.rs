@@ -5,6 +5,8 @@ mod cluster;
 mod floating;
 mod kernel;
 mod path;
+mod processes;
+mod trial;
 
 use std::fmt;
 
@@ -16,7 +18,7 @@ use crate::config::Config;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum Outcome {
     Ok,
     /// It will work, but less well than it could.
     Warn,
@@ -28,7 +30,7 @@ enum Verdict {
 #[derive(Serialize)]
 struct Finding {
     check: String,
-    result: Verdict,
+    result: Outcome,
     detail: String,
 }
 
@@ -39,18 +41,18 @@ pub struct Report {
 }
 
 impl Report {
-    fn add(&mut self, result: Verdict, check: impl fmt::Display, detail: impl fmt::Display) {
+    fn add(&mut self, result: Outcome, check: impl fmt::Display, detail: impl fmt::Display) {
         self.checks.push(Finding { check: check.to_string(), result, detail: detail.to_string() });
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let word = |verdict| match verdict {
-            Verdict::Ok => "ok",
-            Verdict::Warn => "warn",
-            Verdict::Fail => "FAIL",
-            Verdict::Skip => "skip",
+        let word = |outcome| match outcome {
+            Outcome::Ok => "ok",
+            Outcome::Warn => "warn",
+            Outcome::Fail => "FAIL",
+            Outcome::Skip => "skip",
         };
         let rows = self.checks.iter().map(|c| [word(c.result).into(), c.check.clone(), c.detail.clone()]);
         let summary =
@@ -78,10 +80,10 @@ pub async fn run(mut config: Config) -> Result<Report> {
         }
     }
     let mut report = Report::default();
-    kernel::check(&config, &mut report);
+    kernel::check(&config, installed.as_ref(), &mut report);
     let plan = cluster::check(&config, installed.as_ref(), &mut report).await;
     path::check(&config, installed.as_ref(), &plan, &mut report).await;
     floating::check(&config, installed.as_ref(), &mut report).await;
-    report.ok = report.checks.iter().all(|finding| finding.result != Verdict::Fail);
+    report.ok = report.checks.iter().all(|finding| finding.result != Outcome::Fail);
     Ok(report)
 }

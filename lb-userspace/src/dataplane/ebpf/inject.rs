@@ -8,8 +8,11 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use anyhow::{Context, Result};
 use etherparse::PacketBuilder;
 use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::sys::tolerate;
 
 #[derive(Clone, Copy)]
 pub enum Segment {
@@ -27,11 +30,12 @@ pub struct Injector {
 }
 
 impl Injector {
-    pub fn send(&mut self, server: SocketAddr, client: SocketAddr, segment: Segment) -> io::Result<()> {
+    /// A client that cannot be reached any more counts as told.
+    pub fn send(&mut self, server: SocketAddr, client: SocketAddr, segment: Segment) -> Result<()> {
         let ip = match (server.ip(), client.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), 64),
             (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), 64),
-            _ => return Err(io::Error::from_raw_os_error(libc::EAFNOSUPPORT)),
+            _ => anyhow::bail!("{server} and {client} are of different families"),
         };
         let (from, to) = (server.port(), client.port());
         let tcp = match segment {
@@ -40,14 +44,25 @@ impl Injector {
             Segment::Keepalive { seq, ack } => ip.tcp(from, to, seq.wrapping_sub(1), 1).ack(ack),
         };
         let mut packet = Vec::with_capacity(60);
-        tcp.write(&mut packet, &[]).map_err(io::Error::other)?;
+        tcp.write(&mut packet, &[])?;
         let socket = match &mut self.sockets[usize::from(client.is_ipv6())] {
             Some(socket) => socket,
             empty => {
                 let kind = Type::RAW.nonblocking();
-                empty.insert(Socket::new(Domain::for_address(client), kind, Some(Protocol::from(libc::IPPROTO_RAW)))?)
+                match Socket::new(Domain::for_address(client), kind, Some(Protocol::from(libc::IPPROTO_RAW))) {
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                        return Err(error).context("cannot send a RST, which needs the capability NET_RAW");
+                    }
+                    opened => empty.insert(opened.context("cannot open a raw socket")?),
+                }
             }
         };
-        socket.send_to(&packet, &SocketAddr::new(client.ip(), 0).into()).map(drop)
+        let sent = socket.send_to(&packet, &SocketAddr::new(client.ip(), 0).into()).map(drop);
+        tolerate(sent, &[libc::ENETUNREACH, libc::EHOSTUNREACH]).with_context(|| format!("cannot send to {client}"))
     }
+}
+
+/// Whether a missing capability or a firewall stopped a segment, so that trying again would not help.
+pub fn is_forbidden(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }

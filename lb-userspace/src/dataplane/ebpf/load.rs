@@ -2,11 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder},
-    os::{
-        fd::{AsFd, BorrowedFd},
-        unix::fs::DirBuilderExt,
-    },
+    os::fd::{AsFd, BorrowedFd},
     path::Path,
     thread,
 };
@@ -14,32 +10,44 @@ use std::{
 use anyhow::{Context, Result, bail};
 use aya::{
     EbpfLoader,
-    maps::{MapData, RingBuf},
+    maps::{Array, Map, MapData, MapError, RingBuf},
     programs::Program,
 };
 use aya_log::EbpfLogger;
-use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use lb_core::model::Dataplane;
 
 use super::{
-    cgroup,
-    maps::{Maps, Opener, pin_name, pinned_maps},
+    failure::{During, Failure, Step},
+    maps::Maps,
+    pins,
 };
-use crate::{
-    dataplane::failure::{During, Failure, Step},
-    report::Dataplane,
-    sys::raw,
-};
+use crate::sys::raw;
+
+/// A committed object, and which of its programs to load.
+pub struct Object {
+    pub dataplane: Dataplane,
+    pub bytes: &'static [u8],
+    pub programs: Vec<&'static str>,
+}
 
 pub type Logger = EbpfLogger<&'static dyn log::Log>;
 
 pub struct Programs(aya::Ebpf);
 
 impl Programs {
-    pub fn fd(&self, name: &str) -> Result<BorrowedFd<'_>> {
-        Ok(self.0.program(name).with_context(|| format!("the object has no program {name}"))?.fd()?.as_fd())
+    fn get(&self, name: &str) -> Result<&Program> {
+        self.0.program(name).with_context(|| format!("the object has no program {name}"))
     }
 
-    /// Each on a thread of its own: the verifier takes most of the time that the agent needs to start.
+    pub fn fd(&self, name: &str) -> Result<BorrowedFd<'_>> {
+        Ok(self.get(name)?.fd()?.as_fd())
+    }
+
+    pub fn id(&self, name: &str) -> Result<u32> {
+        Ok(self.get(name)?.info()?.id())
+    }
+
+    /// Each gets a thread of its own, because the verifier takes most of the time that the agent needs to start.
     fn load(&mut self, names: &[&str]) -> Result<()> {
         let load = |name: &str, program: &mut Program| {
             match program {
@@ -63,19 +71,6 @@ impl Programs {
     }
 }
 
-/// Which of the packet dataplane's programs for arriving packets are wanted.
-#[derive(Clone, Copy, Default)]
-pub struct Arrivals {
-    pub xdp: bool,
-    pub floating: bool,
-}
-
-impl Arrivals {
-    pub fn tc_program(self) -> &'static str {
-        if self.floating { "lb_floating" } else { "lb_ingress" }
-    }
-}
-
 pub struct Loaded {
     pub programs: Programs,
     pub maps: Maps,
@@ -83,58 +78,38 @@ pub struct Loaded {
     pub logger: Logger,
 }
 
-pub fn check_bpffs(root: &Path) -> Result<()> {
-    let existing = root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-    if statfs(existing)?.filesystem_type() != BPF_FS_MAGIC {
-        bail!("{} is not on a bpffs", root.display());
-    }
-    Ok(())
-}
-
-/// Makes the pin directory, or says why nothing can be pinned there.
-pub fn prepare_pins(root: &Path) -> Result<()> {
-    check_bpffs(root)?;
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(root)
-        .with_context(|| format!("cannot create {}", root.display()))
-}
-
-pub fn load(kind: Dataplane, pins: Option<&Path>, arrivals: Arrivals) -> Result<Loaded, Failure> {
+/// With `dir`, the maps are pinned there, or are those that are pinned there already.
+pub fn load(object: &Object, dir: Option<&Path>) -> Result<Loaded, Failure> {
     // aya reports a refusal of its own feature probes as a missing feature, which would hide the errno.
-    let trial = aya::maps::Array::<MapData, u32>::create(1, 0);
-    trial
-        .map_err(|error| match error {
-            aya::maps::MapError::CreateError { io_error, .. } => anyhow::Error::from(io_error),
-            other => other.into(),
-        })
-        .during(Step::MapCreation)?;
+    match Array::<MapData, u32>::create(1, 0) {
+        Err(MapError::CreateError { io_error, .. }) => Err(io_error).during(Step::MapCreation)?,
+        trial => drop(trial.during(Step::MapCreation)?),
+    }
     let namespace;
     let mut loader = EbpfLoader::new();
-    let (object, mut names): (&[u8], Vec<&str>) = if kind == Dataplane::Socket {
+    if object.dataplane == Dataplane::Socket {
         namespace = raw::namespace_cookie().context("cannot read the network namespace's cookie").during(Step::Load)?;
         loader.override_global("NODE_NAMESPACE", &namespace, true);
-        (aya::include_bytes_aligned!("../../../ebpf/socket.o"), cgroup::HOOKS.map(|(name, _)| name).into())
-    } else {
-        (aya::include_bytes_aligned!("../../../ebpf/packet.o"), vec![arrivals.tc_program(), "lb_egress"])
-    };
-    names.extend((kind == Dataplane::Packet && arrivals.xdp).then_some("lb_xdp"));
-    if let Some(dir) = pins {
-        fs::create_dir_all(dir)
-            .with_context(|| format!("cannot create {}", dir.display()))
-            .during(Step::MapCreation)?;
-        for &(name, version) in pinned_maps(kind) {
-            loader.map_pin_path(name, dir.join(pin_name(name, version)));
+    }
+    if let Some(dir) = dir {
+        pins::prepare(dir).during(Step::MapCreation)?;
+        for &(name, version) in pins::versions(object.dataplane) {
+            loader.map_pin_path(name, dir.join(pins::file_name(name, version)));
         }
     }
-    let mut programs = Programs(loader.btf(None).load(object).during(Step::MapCreation)?);
+    let mut programs = Programs(loader.btf(None).load(object.bytes).during(Step::MapCreation)?);
     let logger = EbpfLogger::init(&mut programs.0).during(Step::MapCreation)?;
-    programs.load(&names).during(Step::Load)?;
+    programs.load(&object.programs).during(Step::Load)?;
 
-    let taken = pinned_maps(kind).iter().filter_map(|&(name, _)| Some((name, programs.0.take_map(name)?)));
-    let mut opener = Opener(taken.collect::<BTreeMap<_, _>>());
-    let maps = Maps::new(kind, &mut opener).during(Step::MapCreation)?;
-    let events = opener.take("lb_events").during(Step::MapCreation)?;
+    let mut by_name = BTreeMap::new();
+    for &(name, _) in pins::versions(object.dataplane) {
+        if let Some(Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data) | Map::RingBuf(data)) =
+            programs.0.take_map(name)
+        {
+            by_name.insert(name, data);
+        }
+    }
+    let maps = Maps::new(object.dataplane, by_name).during(Step::MapCreation)?;
+    let events = maps.open_events().during(Step::MapCreation)?;
     Ok(Loaded { programs, maps, events, logger })
 }

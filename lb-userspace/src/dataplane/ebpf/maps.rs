@@ -1,46 +1,41 @@
-//! One eBPF dataplane's maps: their pins and versions, and reading them. `lbctl` uses this with the agent dead.
+//! Opening and reading one eBPF dataplane's maps. `lbctl` uses this with the agent dead.
 
 use std::{
     collections::BTreeMap,
+    fs,
     net::SocketAddr,
-    path::{Path, PathBuf},
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{Array, HashMap, Map, MapData, MapInfo};
+use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use lb_common::{
-    Control, Counter, Endpoint, Note, PACKET_FLOWS, PacketFlow, Plan, Rare, SOCKET_FLOWS, SocketFlow, SocketStage,
-    Stats, Tuple,
+    BackendInfo, Control, Counter, CounterKind, Endpoint, PACKET_FLOWS, PacketFlow, Plan, SOCKET_FLOWS, SocketFlow,
+    SocketStage, Stats, Tuple,
 };
+use lb_core::model::Dataplane;
 
+use super::{failure, pins};
 use crate::{
-    report::{Dataplane, Flow, MapRow, TableUse},
+    control::schema::{CounterRow, Flow, MapRow, TableUse},
     sys::bpf::entries,
 };
 
-/// Each pinned map, and the version of its layout. A pin's name ends in that version, so a release never reads
-/// bytes that it does not understand.
-pub fn pinned_maps(kind: Dataplane) -> &'static [(&'static str, u32)] {
-    const ALL: [(&str, u32); 9] = [
-        ("lb_control", 1),
-        ("lb_plans", 1),
-        ("lb_notes", 1),
-        ("lb_stats", 1),
-        ("lb_counters", 1),
-        ("lb_events", 1),
-        ("lb_flows", 1),
-        ("lb_replies", 1),
-        ("lb_fragments", 1),
-    ];
-    if kind == Dataplane::Packet { &ALL } else { &ALL[..7] }
-}
-
-pub fn pin_dir(root: &Path, kind: Dataplane) -> PathBuf {
-    root.join(kind.to_string())
-}
-
-pub fn pin_name(name: &str, version: u32) -> String {
-    format!("{name}_v{version}")
+/// The size of a map's values in this release, where the agent reads them.
+pub fn value_size(dataplane: Dataplane, name: &str) -> Option<usize> {
+    Some(match name {
+        "lb_control" => size_of::<Control>(),
+        "lb_plans" => size_of::<Plan>(),
+        "lb_notes" => size_of::<BackendInfo>(),
+        "lb_stats" => size_of::<Stats>(),
+        "lb_counters" => size_of::<Counter>(),
+        "lb_flows" if dataplane == Dataplane::Socket => size_of::<SocketFlow>(),
+        "lb_flows" => size_of::<PacketFlow>(),
+        "lb_replies" => size_of::<Tuple>(),
+        _ => return None,
+    })
 }
 
 pub enum Flows {
@@ -48,117 +43,133 @@ pub enum Flows {
     Packet { flows: HashMap<MapData, Tuple, PacketFlow>, replies: HashMap<MapData, Tuple, Tuple> },
 }
 
+type ByName = BTreeMap<&'static str, MapData>;
+
 pub struct Maps {
-    pub kind: Dataplane,
+    pub dataplane: Dataplane,
     pub control: Array<MapData, Control>,
     pub plans: Array<MapData, Plan>,
-    pub notes: HashMap<MapData, Endpoint, Note>,
+    pub backend_info: HashMap<MapData, Endpoint, BackendInfo>,
     pub stats: HashMap<MapData, Endpoint, Stats>,
     counters: Array<MapData, Counter>,
     pub flows: Flows,
-    rows: Vec<MapRow>,
+    /// This has every pinned map, including those that the agent never reads.
+    all: Arc<ByName>,
 }
 
-/// Takes the maps by name from a loaded object or from pins.
-pub struct Opener(pub BTreeMap<&'static str, Map>);
-
-impl Opener {
-    pub fn take<T: TryFrom<Map, Error = aya::maps::MapError>>(&mut self, name: &str) -> Result<T> {
-        let map = self.0.remove(name).with_context(|| format!("the map {name} is missing"))?;
-        map.try_into().with_context(|| format!("the map {name} has another layout than its version promises"))
-    }
-}
-
-fn describe(kind: Dataplane, name: &str, version: u32, map: &Map) -> Result<MapRow> {
-    let (Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data) | Map::RingBuf(data)) = map else {
-        anyhow::bail!("the map {name} has an unexpected type");
-    };
-    let info: MapInfo = data.info()?;
-    Ok(MapRow {
-        dataplane: kind,
-        name: name.into(),
-        version,
-        id: info.id(),
-        entries: None,
-        capacity: info.max_entries(),
-        bytes: None,
-    })
+fn typed<T: TryFrom<Map, Error = MapError>>(all: &ByName, name: &str) -> Result<T> {
+    let data = all.get(name).with_context(|| format!("the map {name} is missing"))?;
+    let map = Map::from_map_data(MapData::from_fd(data.fd().as_fd().try_clone_to_owned()?)?)?;
+    map.try_into().with_context(|| format!("the map {name} has another layout than its version promises"))
 }
 
 /// What the kernel charges for a map. Only `/proc` tells, and only through a descriptor.
-fn memory(map: &Map) -> Option<u64> {
-    use std::os::fd::{AsFd, AsRawFd};
-    let (Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data) | Map::RingBuf(data)) = map else { return None };
-    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", data.fd().as_fd().as_raw_fd())).ok()?;
+fn memory(data: &MapData) -> Option<u64> {
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", data.fd().as_fd().as_raw_fd())).ok()?;
     info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok())
 }
 
 impl Maps {
-    pub fn new(kind: Dataplane, maps: &mut Opener) -> Result<Self> {
-        let mut rows = Vec::new();
-        for &(name, version) in pinned_maps(kind) {
-            if let Some(map) = maps.0.get(name) {
-                rows.push(MapRow { bytes: memory(map), ..describe(kind, name, version, map)? });
-            }
-        }
+    pub fn new(dataplane: Dataplane, all: impl Into<Arc<ByName>>) -> Result<Self> {
+        let all = all.into();
         Ok(Self {
-            kind,
-            control: maps.take("lb_control")?,
-            plans: maps.take("lb_plans")?,
-            notes: maps.take("lb_notes")?,
-            stats: maps.take("lb_stats")?,
-            counters: maps.take("lb_counters")?,
-            flows: match kind {
-                Dataplane::Packet => Flows::Packet { flows: maps.take("lb_flows")?, replies: maps.take("lb_replies")? },
-                _ => Flows::Socket(maps.take("lb_flows")?),
+            dataplane,
+            control: typed(&all, "lb_control")?,
+            plans: typed(&all, "lb_plans")?,
+            backend_info: typed(&all, "lb_notes")?,
+            stats: typed(&all, "lb_stats")?,
+            counters: typed(&all, "lb_counters")?,
+            flows: match dataplane {
+                Dataplane::Packet => {
+                    Flows::Packet { flows: typed(&all, "lb_flows")?, replies: typed(&all, "lb_replies")? }
+                }
+                _ => Flows::Socket(typed(&all, "lb_flows")?),
             },
-            rows,
+            all,
         })
     }
 
-    /// The maps of each dataplane that has pins under `root`.
-    pub fn pinned(root: &Path) -> Result<Vec<Self>> {
-        let mut all = Vec::new();
-        for kind in [Dataplane::Socket, Dataplane::Packet] {
-            let dir = pin_dir(root, kind);
-            if !dir.try_exists().with_context(|| format!("cannot look in {}; run as root", root.display()))? {
-                continue;
-            }
-            let mut maps = Opener(BTreeMap::new());
-            for &(name, version) in pinned_maps(kind) {
-                let path = dir.join(pin_name(name, version));
-                let map = MapData::from_pin(&path).and_then(Map::from_map_data);
-                maps.0.insert(name, map.with_context(|| format!("cannot open the pinned map {}", path.display()))?);
-            }
-            all.push(Self::new(kind, &mut maps)?);
+    /// Returns new descriptors for the same maps.
+    pub fn try_clone(&self) -> Result<Self> {
+        Self::new(self.dataplane, self.all.clone())
+    }
+
+    pub fn open_events(&self) -> Result<RingBuf<MapData>> {
+        typed(&self.all, "lb_events")
+    }
+
+    /// Returns None if the dataplane has no pins under `root`.
+    pub fn open_pinned(root: &Path, dataplane: Dataplane) -> Result<Option<Self>> {
+        let dir = pins::dir(root, dataplane);
+        if !dir.try_exists().with_context(|| format!("cannot look in {}; run as root", root.display()))? {
+            return Ok(None);
         }
-        Ok(all)
+        let mut all = BTreeMap::new();
+        for &(name, version) in pins::versions(dataplane) {
+            let path = dir.join(pins::file_name(name, version));
+            all.insert(
+                name,
+                MapData::from_pin(&path).with_context(|| format!("cannot open the pinned map {}", path.display()))?,
+            );
+        }
+        Self::new(dataplane, all).map(Some)
+    }
+
+    /// Maps that this process will never be able to open count as absent. Only a passing shortage is an error.
+    pub fn open_pinned_if_readable(root: &Path, dataplane: Dataplane) -> Result<Option<Self>> {
+        match Self::open_pinned(root, dataplane) {
+            Err(error) if !failure::is_shortage(&error) => Ok(None),
+            result => result,
+        }
+    }
+
+    pub fn is_pinned_in(&self, dir: &Path) -> bool {
+        pins::versions(self.dataplane).iter().all(|&(name, version)| dir.join(pins::file_name(name, version)).exists())
+    }
+
+    /// Pins whichever maps are not pinned in `dir`.
+    pub fn pin(&self, dir: &Path) -> Result<()> {
+        for &(name, version) in pins::versions(self.dataplane) {
+            let path = dir.join(pins::file_name(name, version));
+            if let Some(data) = self.all.get(name).filter(|_| !path.exists()) {
+                data.pin(path)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn plan(&self) -> Result<Plan> {
         Ok(self.plans.get(&self.control.get(&0, 0)?.slot, 0)?)
     }
 
-    pub fn note(&self, backend: &Endpoint) -> Note {
-        self.notes.get(backend, 0).unwrap_or_default()
-    }
-
     /// Connections by backend, including backends that have left the plan.
     pub fn connections(&self) -> Result<Vec<(SocketAddr, u64)>> {
-        let count = |(backend, stats): (Endpoint, Stats)| (backend.into(), stats.connections(&self.note(&backend)));
+        let count = |(backend, stats): (Endpoint, Stats)| {
+            (backend.into(), stats.connections(&self.backend_info.get(&backend, 0).unwrap_or_default()))
+        };
         Ok(entries(&self.stats)?.into_iter().map(count).collect())
     }
 
-    pub fn count(&self, what: Rare) -> u64 {
-        self.counters.get(&(what as u32), 0).map_or(0, |counter| counter.count)
+    /// When the programs last saw a segment from a backend, on the kernel's clock.
+    pub fn heard_at(&self, backend: SocketAddr) -> u64 {
+        self.stats.get(&backend.into(), 0).map_or(0, |stats| stats.heard_at)
     }
 
-    pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        Rare::ALL.iter().map(|&(rare, name)| (name, self.count(rare))).collect()
+    pub fn count(&self, kind: CounterKind) -> u64 {
+        self.counters.get(&(kind as u32), 0).map_or(0, |counter| counter.count)
+    }
+
+    pub fn counters(&self) -> Vec<CounterRow> {
+        let row = |(kind, name): (_, &str)| CounterRow {
+            dataplane: self.dataplane,
+            name: name.into(),
+            count: self.count(kind),
+        };
+        CounterKind::ALL.map(row).into()
     }
 
     pub fn flows(&self) -> Result<Vec<Flow>> {
-        let dataplane = self.kind;
+        let dataplane = self.dataplane;
         Ok(match &self.flows {
             Flows::Socket(flows) => (entries(flows)?.into_iter())
                 .filter(|(_, flow)| flow.stage != SocketStage::Chosen as u32)
@@ -195,19 +206,30 @@ impl Maps {
             Flows::Socket(flows) => (entries(flows)?.len(), SOCKET_FLOWS),
             Flows::Packet { flows, .. } => (entries(flows)?.len(), PACKET_FLOWS),
         };
-        Ok(TableUse { dataplane: self.kind, used: used as u64, capacity: capacity.into() })
+        Ok(TableUse { dataplane: self.dataplane, used: used as u64, capacity: capacity.into() })
     }
 
     pub fn rows(&self) -> Result<Vec<MapRow>> {
-        let mut rows = self.rows.clone();
-        for row in &mut rows {
-            row.entries = match (row.name.as_str(), &self.flows) {
-                ("lb_notes", _) => Some(entries(&self.notes)?.len() as u64),
+        let mut rows = Vec::new();
+        for &(name, version) in pins::versions(self.dataplane) {
+            let Some(data) = self.all.get(name) else { continue };
+            let entries = match (name, &self.flows) {
+                ("lb_notes", _) => Some(entries(&self.backend_info)?.len() as u64),
                 ("lb_stats", _) => Some(entries(&self.stats)?.len() as u64),
                 ("lb_flows", _) => Some(self.table_use()?.used),
                 ("lb_replies", Flows::Packet { replies, .. }) => Some(entries(replies)?.len() as u64),
                 _ => None,
             };
+            let (info, dataplane, bytes) = (data.info()?, self.dataplane, memory(data));
+            rows.push(MapRow {
+                dataplane,
+                name: name.into(),
+                version,
+                id: info.id(),
+                entries,
+                capacity: info.max_entries(),
+                bytes,
+            });
         }
         Ok(rows)
     }

@@ -10,13 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use aya::maps::MapData;
+use lb_core::model::Dataplane;
 use tracing::{info, warn};
 
-use super::maps::{pin_name, pinned_maps};
-use crate::{
-    report::Dataplane,
-    sys::{bpf::RawMap, tolerate},
-};
+use super::pins;
+use crate::sys::{bpf::RawMap, tolerate};
 
 /// The agent writes these afresh before any program reads them.
 const REWRITTEN: [&str; 2] = ["lb_control", "lb_plans"];
@@ -33,19 +32,20 @@ pub struct Migration {
 }
 
 impl Migration {
-    /// None when `dir` holds only this release's layouts.
-    pub fn begin(kind: Dataplane, dir: &Path) -> Result<Option<Self>> {
+    /// Returns None when `dir` holds only this release's layouts.
+    pub fn begin(dataplane: Dataplane, dir: &Path) -> Result<Option<Self>> {
         let mut migration = Self { former_pins: Vec::new(), transfers: Vec::new() };
         for pin in fs::read_dir(dir)?.flatten() {
             let file = pin.file_name().to_string_lossy().into_owned();
             let Some((name, _)) = file.rsplit_once("_v").filter(|_| file.starts_with("lb_")) else { continue };
-            let current = pinned_maps(kind).iter().find(|map| map.0 == name).map(|map| pin_name(map.0, map.1));
+            let current =
+                pins::versions(dataplane).iter().find(|map| map.0 == name).map(|map| pins::file_name(map.0, map.1));
             if current.as_ref() == Some(&file) {
                 continue;
             }
             migration.former_pins.push(pin.path());
             if let Some(current) = current.filter(|_| !REWRITTEN.contains(&name)) {
-                info!("carrying the {kind} dataplane's {file} over to {current}");
+                info!("carrying the {dataplane} dataplane's {file} over to {current}");
                 let transfer = Transfer::begin(&pin.path(), &dir.join(current));
                 migration.transfers.extend(transfer.with_context(|| format!("cannot carry {file} over"))?);
             }
@@ -57,10 +57,11 @@ impl Migration {
     pub fn finish(self) -> Result<()> {
         for Transfer { from, to, copied } in &self.transfers {
             let now = from.entries()?;
-            let changed = now.iter().filter(|(key, value)| copied.get(*key) != Some(value));
-            let gone = copied.keys().filter(|key| !now.contains_key(*key));
-            for (key, value) in gone.map(|key| (key, None)).chain(changed.map(|(key, value)| (key, Some(&value[..])))) {
-                tolerate(to.set(key, value, true), &[libc::ENOENT, libc::E2BIG])?;
+            for key in copied.keys().filter(|key| !now.contains_key(*key)) {
+                tolerate(to.remove(key), &[libc::ENOENT])?;
+            }
+            for (key, value) in now.iter().filter(|(key, value)| copied.get(*key) != Some(value)) {
+                tolerate(to.insert(key, value, true), &[libc::E2BIG])?;
             }
         }
         Ok(self.former_pins.iter().try_for_each(fs::remove_file)?)
@@ -69,16 +70,19 @@ impl Migration {
 
 impl Transfer {
     fn begin(former: &Path, current: &Path) -> Result<Option<Self>> {
-        let (Some(from), Some(to)) = (RawMap::open(former)?, RawMap::open(current)?) else { return Ok(None) };
+        let open = |path| RawMap::new(MapData::from_pin(path)?);
+        let (Some(from), Some(to)) = (open(former)?, open(current)?) else { return Ok(None) };
         if from.key_size != to.key_size {
             warn!("{} has keys that this release cannot read, so its entries are lost", former.display());
             return Ok(None);
         }
-        let copied = from.entries()?;
-        // An entry that is there already is newer. A smaller map takes as many as fit.
-        copied
-            .iter()
-            .try_for_each(|(key, value)| tolerate(to.set(key, Some(value), false), &[libc::EEXIST, libc::E2BIG]))?;
+        let (copied, present) = (from.entries()?, to.entries()?);
+        for (key, value) in &copied {
+            // An entry that is there already is newer, unless it is one of an array's that was never written.
+            let is_blank = present.get(key).is_some_and(|value| value.iter().all(|&byte| byte == 0));
+            // A smaller map takes as many as fit.
+            tolerate(to.insert(key, value, is_blank), &[libc::EEXIST, libc::E2BIG])?;
+        }
         Ok(Some(Self { from, to, copied }))
     }
 }

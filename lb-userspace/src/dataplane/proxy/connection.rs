@@ -11,15 +11,15 @@ use tokio::{
 };
 
 use super::{
-    Shared,
     relay::{relay, release_pipes},
+    table::Shared,
 };
 use crate::sys::raw::{register, tcp_info};
 
 /// How long a connect has before the next backend is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
-const GIVE_UP: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Every socket ends with a RST unless both directions finish cleanly, so that neither side takes a failure, a reset
 /// or a stop of the agent for the end of the stream.
@@ -52,15 +52,18 @@ impl Drop for Registration {
 }
 
 pub async fn serve(client: Socket, registration: Registration) -> io::Result<()> {
-    // First, so that one wait brings both its first bytes and the backend's answer.
+    // The client is registered first, so that one wait brings both its first bytes and the backend's answer.
     let client = register(client, BOTH_WAYS)?;
-    // Boxed, so that the task of an established connection does not keep the room that connecting needs.
+    // The future is boxed, so that the task of an established connection does not keep the room that connecting needs.
     let (backend, upstream) = Box::pin(connect(&registration)).await?;
     let sent = Notify::new();
+    let both_ways = async {
+        tokio::try_join!(biased; relay(&upstream, &client, || ()), relay(&client, &upstream, || sent.notify_one()))
+    };
     tokio::select! {
         biased;
-        result = async { tokio::try_join!(biased; relay(&upstream, &client, || ()), relay(&client, &upstream, || sent.notify_one())) } => result?,
-        Err(error) = watch(&registration.shared, backend, upstream.get_ref(), &sent) => return Err(error),
+        result = both_ways => result?,
+        Err(error) = watch_retransmissions(&registration.shared, backend, upstream.get_ref(), &sent) => return Err(error),
     };
     client.get_ref().set_linger(None)?;
     upstream.get_ref().set_linger(None)
@@ -80,7 +83,7 @@ async fn dial(backend: SocketAddr) -> io::Result<AsyncFd<Socket>> {
 
 async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd<Socket>)> {
     let Registration { shared, id, from_lan } = registration;
-    let give_up = Instant::now() + GIVE_UP;
+    let give_up = Instant::now() + CONNECT_TIMEOUT;
     let (mut tried, mut attempts) = (Vec::new(), FuturesUnordered::new());
     while Instant::now() < give_up {
         let next = {
@@ -108,9 +111,13 @@ async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd
             Ok(Some((_, Err(error)))) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 return Err(error);
             }
-            Ok(Some((backend, Err(_)))) => shared.trouble(backend),
+            Ok(Some((backend, Err(_)))) => shared.report_trouble(backend),
             Ok(None) => break,
-            Err(_) => next.into_iter().for_each(|slow| shared.trouble(slow)),
+            Err(_) => {
+                if let Some(slow) = next {
+                    shared.report_trouble(slow);
+                }
+            }
         }
     }
     shared.table().no_backend += 1;
@@ -119,7 +126,12 @@ async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd
 
 /// Does for the proxy what `sockops` does for the socket dataplane: reports a retransmission to a quiet backend. It
 /// looks only while bytes are unacknowledged, so an idle connection costs nothing.
-async fn watch(shared: &Shared, backend: SocketAddr, socket: &Socket, sent: &Notify) -> io::Result<Infallible> {
+async fn watch_retransmissions(
+    shared: &Shared,
+    backend: SocketAddr,
+    socket: &Socket,
+    sent: &Notify,
+) -> io::Result<Infallible> {
     let (mut reported, mut kept_alive) = (0, false);
     loop {
         sent.notified().await;
@@ -136,7 +148,7 @@ async fn watch(shared: &Shared, backend: SocketAddr, socket: &Socket, sent: &Not
                 break;
             }
             if resent && info.tcpi_last_ack_recv >= 100 {
-                shared.trouble(backend);
+                shared.report_trouble(backend);
             }
             pause = Duration::from_millis(if info.tcpi_retransmits > 0 { 500 } else { 15 });
         }

@@ -1,175 +1,202 @@
-//! The proxy dataplane, for any VIP that the kernel will not let eBPF serve. It has a thread of its own, so that
-//! neither a large transfer nor the agent's housekeeping holds up the other.
+//! The proxy dataplane, for any VIP that eBPF cannot serve. Its connections have a thread of their own, so that neither
+//! a large transfer nor the agent's housekeeping holds up the other.
 
+mod capture;
 mod connection;
+mod listener;
 mod relay;
 pub mod table;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     net::{IpAddr, SocketAddr},
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicU64, Ordering},
-    },
-    thread,
+    sync::Arc,
+    thread::sleep,
     time::Duration,
 };
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use socket2::{Domain, Socket, Type};
-use tokio::{
-    io::Interest,
-    runtime,
-    sync::oneshot,
-    task::{AbortHandle, JoinHandle},
-    time::{Instant, sleep},
+use anyhow::{Context, Result};
+use lb_core::{
+    model::PlanEntry,
+    vip::{Applied, Capture, Failure, FailureKind, Layout, Problem, Role},
 };
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tracing::warn;
 
-use self::{connection::Registration, table::Table};
-use super::{Signal, Signals, Whose};
-use crate::sys::raw::register;
+use self::{capture::Rules, listener::Listener, table::Shared};
+use super::{
+    environment::Environment,
+    worker::{Driver, FlowSelector, ResetOutcome},
+};
+use crate::sys::{address::VipAddress, thread::RuntimeThread};
 
-/// Sixteen times what a busy node holds.
+/// This is sixteen times what a busy node holds.
 const CONNECTION_LIMIT: u64 = 16_384;
-/// Descriptors kept back for probes, pipes and the control socket.
+/// These are kept back for probes, pipes and the control socket.
 const RESERVED_DESCRIPTORS: u64 = 256;
-const BIND_EVERY: Duration = Duration::from_millis(25);
 
-pub struct Shared {
-    table: Mutex<Table>,
-    floating: Option<SocketAddr>,
-    signals: Signals,
-    next_id: AtomicU64,
-    pub limit: u64,
+/// The listeners come first, because they need the thread in order to stop.
+struct Proxy {
+    listeners: BTreeMap<SocketAddr, Listener>,
+    shared: Arc<Shared>,
+    thread: RuntimeThread,
 }
 
-impl Shared {
-    pub fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+pub struct ProxyDriver {
+    environment: Environment,
+    /// It is started for the first VIP that needs it, and then stays for the sake of its connections.
+    proxy: Option<Proxy>,
+    rules: Rules,
+    /// These addresses were wanted on the node when the others were last taken off it.
+    addresses: Option<BTreeSet<IpAddr>>,
+}
+
+impl ProxyDriver {
+    pub fn new(environment: Environment) -> Self {
+        Self { environment, proxy: None, rules: Rules::default(), addresses: None }
     }
 
-    fn trouble(&self, backend: SocketAddr) {
-        if self.table().mark(backend) {
-            (self.signals)(Signal::Trouble(backend));
-        }
-    }
-}
-
-pub struct Proxy {
-    pub shared: Arc<Shared>,
-    runtime: runtime::Handle,
-    listeners: BTreeMap<SocketAddr, JoinHandle<()>>,
-    thread: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
-}
-
-impl Proxy {
-    pub fn start(signals: Signals, floating: Option<SocketAddr>) -> io::Result<Self> {
+    fn start(&self) -> io::Result<Proxy> {
         let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
         let limit = CONNECTION_LIMIT.min(descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2);
-        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.handle().clone();
-        let (stop, stopped) = oneshot::channel();
-        let thread = thread::Builder::new().name("proxy".into()).spawn(move || drop(runtime.block_on(stopped)))?;
-        let shared = Arc::new(Shared { table: Mutex::default(), floating, signals, next_id: AtomicU64::new(0), limit });
-        Ok(Self { shared, runtime: handle, listeners: BTreeMap::new(), thread: Some((stop, thread)) })
+        let Environment { config, report, inspector, .. } = &self.environment;
+        let shared = Arc::new(Shared::new(config.floating_vip, limit, report.clone()));
+        let thread = RuntimeThread::start("proxy")?;
+        inspector.views().proxy = Some(shared.clone());
+        Ok(Proxy { listeners: BTreeMap::new(), shared, thread })
     }
 
-    /// The port is bound before this returns, so that the caller may then take eBPF out of the path without a gap.
-    pub fn listen(&mut self, vip: SocketAddr) {
-        self.listeners.entry(vip).or_insert_with(|| {
-            let first = bind(vip);
-            self.shared.table().listening.insert(vip, first.as_ref().map(drop).map_err(io::Error::kind));
-            self.runtime.spawn(listen(vip, first.ok(), self.shared.clone()))
-        });
+    fn shared(&self) -> Option<Arc<Shared>> {
+        self.proxy.as_ref().map(|proxy| proxy.shared.clone())
     }
 
-    /// The ports are free when this returns. Connections that were accepted on them go on.
-    pub fn close_others(&mut self, kept: &[SocketAddr]) {
-        for (vip, listener) in self.listeners.extract_if(.., |vip, _| !kept.contains(vip)) {
-            listener.abort();
-            while !listener.is_finished() {
-                thread::sleep(Duration::from_micros(100));
-            }
-            self.shared.table().listening.remove(&vip);
+    /// Opens the ports that the layout wants, and returns the problems of those that could not be had.
+    fn listen(&mut self, layout: &Layout, plan: &[PlanEntry]) -> BTreeMap<SocketAddr, Problem> {
+        let Some(Proxy { listeners, shared, thread }) = &mut self.proxy else { return BTreeMap::new() };
+        shared.table().plan = plan.to_vec();
+        for vip in listened(layout) {
+            let own = self.environment.own.clone();
+            listeners.entry(vip).or_insert_with(|| Listener::start(vip, shared.clone(), own, &thread.handle));
         }
-    }
-
-    /// Sends clients a RST, and says how many.
-    pub fn reset(&self, whose: Whose) -> u64 {
-        let tasks = self.shared.table().tasks(|vip, backend| match whose {
-            Whose::Backend(failed) => backend == failed,
-            Whose::Floating => Some(vip) == self.shared.floating,
-        });
-        tasks.iter().for_each(AbortHandle::abort);
-        tasks.len() as u64
-    }
-}
-
-impl Drop for Proxy {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.thread.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
-    }
-}
-
-fn bind(vip: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(vip), Type::STREAM.nonblocking(), None)?;
-    socket.set_reuse_address(true)?;
-    // A floating VIP comes and goes under its listener.
-    match vip.ip() {
-        ip if ip.is_loopback() => {}
-        IpAddr::V4(_) => socket.set_freebind_v4(true)?,
-        IpAddr::V6(_) => socket.set_freebind_v6(true)?,
-    }
-    // Accepted sockets inherit these options.
-    connection::configure(&socket)?;
-    connection::keep_alive(&socket)?;
-    socket.bind(&vip.into())?;
-    socket.listen(4096)?;
-    Ok(socket)
-}
-
-async fn listen(vip: SocketAddr, mut bound: Option<Socket>, shared: Arc<Shared>) {
-    let listener = loop {
-        if let Some(listener) = bound.and_then(|socket| register(socket, Interest::READABLE).ok()) {
-            break listener;
-        }
-        sleep(BIND_EVERY).await;
-        let result = bind(vip);
-        let state = result.as_ref().map(drop).map_err(io::Error::kind);
-        if shared.table().listening.insert(vip, state) != Some(state) {
-            (shared.signals)(Signal::Changed);
-        }
-        bound = result.ok();
-    };
-    let mut warned: Option<Instant> = None;
-    loop {
-        let accept = |listener: &Socket| listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
-        let Ok((socket, client)) = listener.async_io(Interest::READABLE, accept).await else {
-            // Out of descriptors or memory. Connections that end will free some.
-            sleep(Duration::from_millis(10)).await;
-            continue;
+        let problem = |error: io::ErrorKind| match error {
+            io::ErrorKind::AddrInUse => Problem::PortTaken,
+            _ => Problem::CannotListen(error.to_string()),
         };
-        let mut table = shared.table();
-        if table.connections.len() as u64 >= shared.limit {
-            table.refused_at_limit += 1;
-            if warned.is_none_or(|at| at.elapsed() > Duration::from_secs(60)) {
-                warned = Some(Instant::now());
-                warn!("the proxy is at its limit of {} connections, and refuses more until some end", shared.limit);
-            }
-            continue;
+        let errors = &shared.table().bind_errors;
+        listened(layout).filter_map(|vip| Some((vip, problem(*errors.get(&vip)?)))).collect()
+    }
+
+    fn install_rules(&mut self) -> io::Result<()> {
+        let shared = self.shared();
+        self.rules.install(shared.as_deref(), &self.environment.scope)
+    }
+
+    /// Closes the ports and takes away the addresses that the layout no longer has.
+    fn release_others(&mut self, layout: &Layout) -> Result<()> {
+        if let Some(proxy) = &mut self.proxy {
+            proxy.listeners.retain(|vip, _| listened(layout).any(|kept| kept == *vip));
         }
-        let id = shared.next_id.fetch_add(1, Ordering::Relaxed);
-        let task = tokio::spawn(connection::serve(
-            socket,
-            Registration { shared: shared.clone(), id, from_lan: shared.floating == Some(vip) },
-        ));
-        table.open(id, client.as_socket().unwrap_or(vip), vip, task.abort_handle());
+        let wanted: BTreeSet<_> =
+            layout.iter().filter(|entry| entry.capture == Capture::Address).map(|entry| entry.address.ip()).collect();
+        if self.addresses.as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        // Whether the floating VIP is on the node is for its election to say.
+        let Environment { config, scope, .. } = &self.environment;
+        let is_kept = |ip| wanted.contains(&ip) || config.floating_vip.map(|vip| vip.ip()) == Some(ip);
+        for address in VipAddress::all()?.into_iter().filter(|a| scope.contains(a.ip) && !is_kept(a.ip)) {
+            self.reset_before_removing(address.ip);
+            address.remove().with_context(|| format!("cannot take the former VIP {} off the node", address.ip))?;
+        }
+        self.addresses = Some(wanted);
+        Ok(())
+    }
+
+    /// A connection's RST can be sent only while its address is still on the node.
+    fn reset_before_removing(&self, ip: IpAddr) {
+        let Some(shared) = self.shared() else { return };
+        for _ in 0..1000 {
+            if shared.reset(|vip, _| vip.ip() == ip) == 0 {
+                break;
+            }
+            sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn listened(layout: &Layout) -> impl Iterator<Item = SocketAddr> {
+    layout.iter().filter(|entry| matches!(entry.role, Role::Serve | Role::Spare)).map(|entry| entry.address)
+}
+
+fn temporary_failure(message: String) -> Failure {
+    Failure { kind: FailureKind::Temporary, message }
+}
+
+impl Driver for ProxyDriver {
+    /// A port is open before anything leads to it, and is closed only after nothing does.
+    fn apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, Failure> {
+        if self.proxy.is_none() {
+            let started = self.start().map_err(|error| temporary_failure(format!("cannot start the proxy: {error}")));
+            self.proxy = Some(started?);
+        }
+        let mut problems = self.listen(layout, plan);
+        for entry in layout.iter().filter(|entry| entry.capture == Capture::Address) {
+            if let Err(error) = capture::add_address(entry.address.ip()) {
+                problems.insert(entry.address, Problem::CannotAddAddress(error.to_string()));
+            }
+        }
+        self.rules.set_layout(layout, |vip| listened(layout).any(|open| open == vip) && !problems.contains_key(&vip));
+        if let Err(error) = self.install_rules() {
+            for entry in layout.iter().filter(|entry| matches!(entry.capture, Capture::Rules { .. })) {
+                problems.entry(entry.address).or_insert_with(|| Problem::CannotAddRules(error.to_string()));
+            }
+        }
+        // A former VIP's address that cannot be removed does not stop the others from being served.
+        if let Err(error) = self.release_others(layout) {
+            warn!("{error:#}");
+        }
+        Ok(Applied { path_changed: false, problems })
+    }
+
+    fn remove(&mut self) -> Result<()> {
+        self.rules.set_layout(&Layout::new(), |_| false);
+        self.install_rules().context("cannot remove a routing rule")?;
+        self.release_others(&Layout::new())
+    }
+
+    fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
+        let count = match (self.shared(), selector) {
+            (Some(shared), FlowSelector::Backend(failed)) => shared.reset(|_, backend| backend == *failed),
+            (Some(shared), FlowSelector::Floating) => shared.reset(|vip, _| Some(vip) == shared.floating),
+            _ => 0,
+        };
+        ResetOutcome { count, error: None }
+    }
+
+    fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {
+        if let Some(shared) = self.shared() {
+            shared.table().clear_pass_over(backend);
+        }
+        Ok(())
+    }
+
+    fn maintain(&mut self) -> Result<bool> {
+        if !self.rules.is_empty() {
+            self.rules.forget_closed(self.shared().as_deref());
+            self.install_rules().context("cannot update a routing rule")?;
+        }
+        Ok(false)
+    }
+
+    /// The connections are reset first, while their rules still lead the RSTs to their clients.
+    fn stop(&mut self) -> Result<()> {
+        self.proxy = None;
+        if self.rules.is_empty() {
+            return Ok(());
+        }
+        self.rules = Rules::default();
+        self.install_rules().context("cannot remove a routing rule")
     }
 }

@@ -101,6 +101,10 @@ async fn splice_burst(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: &impl 
         tokio::task::yield_now().await;
     }
     // Only an empty pipe gets here. One that an error left with bytes in it is closed.
-    PIPES.with_borrow_mut(|pipes| pipes.extend((pipes.len() < SPARE_PIPES).then_some((out_of, into))));
+    PIPES.with_borrow_mut(|pipes| {
+        if pipes.len() < SPARE_PIPES {
+            pipes.push((out_of, into));
+        }
+    });
     Ok(())
 }

@@ -1,18 +1,58 @@
-//! The proxy's plan and connections, shared between the agent's thread and the proxy's.
+//! The proxy's plan and connections, which its worker and its own thread share.
 
 use std::{
     collections::HashMap,
+    io,
     net::SocketAddr,
+    sync::{Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use lb_common::{PASS_OVER_NS, Tier, choice_key, tier_from_lan};
-use tokio::task::AbortHandle;
+use lb_core::{
+    model::{Dataplane, PlanEntry},
+    vip::Depth,
+};
+use tokio::{sync::oneshot, task::AbortHandle};
 
 use crate::{
-    pool::Entry,
-    report::{Dataplane, Flow},
+    control::schema::{CounterRow, Flow},
+    dataplane::worker::{Report, Reporter},
 };
+
+pub struct Shared {
+    table: Mutex<Table>,
+    pub floating: Option<SocketAddr>,
+    pub limit: u64,
+    pub report: Reporter,
+}
+
+impl Shared {
+    pub fn new(floating: Option<SocketAddr>, limit: u64, report: Reporter) -> Self {
+        Self { table: Mutex::default(), floating, limit, report }
+    }
+
+    pub fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn report_trouble(&self, backend: SocketAddr) {
+        if self.table().pass_over(backend) {
+            (self.report)(Report::ConnectionTrouble(backend));
+        }
+    }
+
+    /// Sends a RST to the established connections that are chosen by their VIP and backend, and returns how many.
+    pub fn reset(&self, chosen: impl Fn(SocketAddr, SocketAddr) -> bool) -> u64 {
+        let is_chosen = |c: &&Connection| c.source.is_some() && c.backend.is_some_and(|backend| chosen(c.vip, backend));
+        // A task takes the lock as it ends.
+        let tasks: Vec<_> = self.table().connections.values().filter(is_chosen).map(|c| c.task.clone()).collect();
+        for task in &tasks {
+            task.abort();
+        }
+        tasks.len() as u64
+    }
+}
 
 pub struct Connection {
     pub client: SocketAddr,
@@ -25,18 +65,26 @@ pub struct Connection {
 
 #[derive(Default)]
 pub struct Table {
-    pub plan: Vec<Entry>,
+    pub plan: Vec<PlanEntry>,
     pub connections: HashMap<u64, Connection>,
     pub counts: HashMap<SocketAddr, u64>,
-    marks: HashMap<SocketAddr, Instant>,
-    /// VIPs whose port is ours, or else why not.
-    pub listening: HashMap<SocketAddr, Result<(), std::io::ErrorKind>>,
+    passed_over: HashMap<SocketAddr, Instant>,
+    /// Why each port that is wanted and not yet ours cannot be bound.
+    pub bind_errors: HashMap<SocketAddr, io::ErrorKind>,
+    /// These self-tests are about to connect, by their source ports.
+    self_tests: HashMap<u16, (Depth, oneshot::Sender<()>)>,
+    last_id: u64,
     pub refused_at_limit: u64,
     pub no_backend: u64,
     pub steered: u64,
 }
 
 impl Table {
+    pub fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
     pub fn open(&mut self, id: u64, client: SocketAddr, vip: SocketAddr, task: AbortHandle) {
         self.connections.insert(id, Connection { client, vip, backend: None, source: None, task });
     }
@@ -68,35 +116,61 @@ impl Table {
             .filter(|_| racing)
             .map_or(Tier::LastResort, |best| best.max(Tier::Suspect));
         let candidates = self.plan.iter().filter(|e| e.weight > 0 && e.tier <= worst && !tried.contains(&e.address));
-        let key = |entry: &&Entry| {
-            let marked =
-                self.marks.get(&entry.address).is_some_and(|at| at.elapsed() < Duration::from_nanos(PASS_OVER_NS));
+        let key = |entry: &&PlanEntry| {
+            let is_passed_over = self
+                .passed_over
+                .get(&entry.address)
+                .is_some_and(|at| at.elapsed() < Duration::from_nanos(PASS_OVER_NS));
             let connections = self.counts.get(&entry.address).copied().unwrap_or(0);
             let tier = if from_lan { tier_from_lan(entry.tier as u8) } else { entry.tier as u8 };
-            choice_key(tier, marked, connections, entry.weight, fastrand::u32(..))
+            choice_key(tier, is_passed_over, connections, entry.weight, fastrand::u32(..))
         };
         candidates.min_by_key(key).map(|entry| entry.address)
     }
 
-    /// Passes over a backend, and says whether the agent should hear of it.
-    pub fn mark(&mut self, backend: SocketAddr) -> bool {
-        let is_news = self.marks.get(&backend).is_none_or(|at| at.elapsed() > Duration::from_millis(50));
+    /// Passes over a backend, and returns whether the agent should be told.
+    pub fn pass_over(&mut self, backend: SocketAddr) -> bool {
+        let is_news = self.passed_over.get(&backend).is_none_or(|at| at.elapsed() > Duration::from_millis(50));
         if is_news {
-            self.marks.retain(|_, at| at.elapsed() < Duration::from_nanos(PASS_OVER_NS));
-            self.marks.insert(backend, Instant::now());
+            self.passed_over.retain(|_, at| at.elapsed() < Duration::from_nanos(PASS_OVER_NS));
+            self.passed_over.insert(backend, Instant::now());
         }
         is_news
     }
 
-    pub fn clear(&mut self, backend: SocketAddr) {
-        self.marks.remove(&backend);
+    pub fn clear_pass_over(&mut self, backend: SocketAddr) {
+        self.passed_over.remove(&backend);
     }
 
-    /// The tasks of the established connections that are chosen by their VIP and backend.
-    pub fn tasks(&self, chosen: impl Fn(SocketAddr, SocketAddr) -> bool) -> Vec<AbortHandle> {
-        let established =
-            self.connections.values().filter(|c| c.source.is_some() && c.backend.is_some_and(|b| chosen(c.vip, b)));
-        established.map(|connection| connection.task.clone()).collect()
+    pub fn clients(&self, vip: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+        self.connections.values().filter(move |connection| connection.vip == vip).map(|connection| connection.client)
+    }
+
+    /// The clients that routing rules did not give a loopback address, which are those that are not on the host.
+    pub fn pod_clients(&self, vip: SocketAddr) -> Vec<SocketAddr> {
+        self.clients(vip).filter(|client| !client.ip().is_loopback()).collect()
+    }
+
+    /// The receiver is answered when a connection from this port of the host is accepted.
+    pub fn expect_self_test(&mut self, port: u16, depth: Depth) -> oneshot::Receiver<()> {
+        let (accepted, answered) = oneshot::channel();
+        self.self_tests.retain(|_, (_, waiter)| !waiter.is_closed());
+        self.self_tests.insert(port, (depth, accepted));
+        answered
+    }
+
+    /// Returns the depth of the self-test that a new connection belongs to, if it belongs to one.
+    pub fn confirm_self_test(&mut self, client: SocketAddr, vip: SocketAddr) -> Option<Depth> {
+        if self.self_tests.is_empty() || !(client.ip().is_loopback() || client.ip() == vip.ip()) {
+            return None;
+        }
+        let (depth, accepted) = self.self_tests.remove(&client.port())?;
+        accepted.send(()).ok().map(|()| depth)
+    }
+
+    pub fn counters(&self) -> [CounterRow; 3] {
+        [("table_full", self.refused_at_limit), ("no_backend", self.no_backend), ("steered", self.steered)]
+            .map(|(name, count)| CounterRow { dataplane: Dataplane::Proxy, name: name.into(), count })
     }
 
     pub fn flows(&self) -> Vec<Flow> {

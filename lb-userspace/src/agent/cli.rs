@@ -1,0 +1,79 @@
+//! `apiserver-lb`'s command line.
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+use tracing::error;
+
+use super::{log, start};
+use crate::{
+    config::{Config, Discovery, Settings},
+    kube::credentials::CredentialSource,
+    manifest,
+    process::{block_on, usage_error},
+    state::cache,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  Serve 127.0.0.1:6443 from three seeds, and follow the cluster with kubelet's credentials:
+    apiserver-lb run --backend 192.0.2.11,192.0.2.12,192.0.2.13 --kubeconfig /etc/kubernetes/kubelet.conf
+  Serve pods too, at an address of your choice:
+    apiserver-lb run --backend cp1.example.com --vip 127.0.0.1:6443 --vip 198.51.100.1:6443";
+
+/// A node-local load balancer for the Kubernetes apiserver
+#[derive(Parser)]
+#[command(name = "apiserver-lb", version, args_override_self = true, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent
+    #[command(after_help = EXAMPLES)]
+    Run(Settings),
+    /// Print a static pod or a systemd unit that runs the agent with these settings
+    #[command(after_help = manifest::EXAMPLES)]
+    Manifest {
+        #[command(flatten)]
+        form: manifest::Form,
+        #[command(flatten)]
+        settings: Settings,
+    },
+}
+
+pub fn main() -> ExitCode {
+    let (Settings { flags, dirs }, form) = match Cli::parse().command {
+        Command::Run(settings) => (settings, None),
+        Command::Manifest { form, settings } => (settings, Some(form)),
+    };
+    let config = match Config::load(flags, dirs).and_then(require_a_backend) {
+        Ok(config) => config,
+        Err(error) => return usage_error(&error),
+    };
+    if let Some(form) = form {
+        let printed = form.render(&config).and_then(|text| Ok(std::io::stdout().write_all(text.as_bytes())?));
+        return printed.map_or_else(|error| usage_error(&error), |()| ExitCode::SUCCESS);
+    }
+    log::init(config.log_format, config.log_level);
+    match block_on(start::run(config)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn require_a_backend(config: Config) -> Result<Config> {
+    let cached = || cache::read(&config.dirs.state).is_ok_and(|cache| !cache.backends.is_empty());
+    let discoverable = config.discovery == Discovery::Auto && (CredentialSource::find(None).is_some() || cached());
+    ensure!(
+        !config.seeds.is_empty() || config.kubeconfig.is_some() || discoverable,
+        "no backend to start from: expected --backend HOST[:PORT] or --kubeconfig FILE"
+    );
+    Ok(config)
+}

@@ -1,0 +1,87 @@
+//! `/healthz`, `/readyz` and `/metrics`. Nothing that happens on this port affects forwarding.
+
+use std::{collections::VecDeque, convert::Infallible, fmt::Display, net::SocketAddr, time::Duration};
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::{Request, Response, StatusCode, body::Incoming, header, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::TcpListener,
+    task::AbortHandle,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use super::queries::Queries;
+use crate::control::schema::Status;
+
+/// Past this many, the oldest client makes way, so that slow ones cannot lock kubelet's probe out.
+const MOST_CLIENTS: usize = 64;
+const IO_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub async fn serve(address: SocketAddr, queries: Queries) {
+    let mut failed = false;
+    let listener = loop {
+        match TcpListener::bind(address).await {
+            Ok(listener) => break listener,
+            Err(error) if !std::mem::replace(&mut failed, true) => {
+                warn!("cannot serve /healthz on {address}: {error}; forwarding goes on, and this is tried again");
+            }
+            Err(_) => {}
+        }
+        sleep(Duration::from_millis(500)).await;
+    };
+    if failed {
+        info!("serving /healthz on {address}");
+    }
+    let mut clients = VecDeque::<AbortHandle>::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        clients.retain(|client| !client.is_finished());
+        if clients.len() >= MOST_CLIENTS
+            && let Some(oldest) = clients.pop_front()
+        {
+            oldest.abort();
+        }
+        let queries = queries.clone();
+        let service = service_fn(move |request| respond(request, queries.clone()));
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(16 << 10)
+            .serve_connection(TokioIo::new(stream), service);
+        clients.push_back(tokio::spawn(timeout(IO_TIMEOUT, connection)).abort_handle());
+    }
+}
+
+async fn respond(request: Request<Incoming>, queries: Queries) -> Result<Response<Full<Bytes>>, Infallible> {
+    const PLAIN: &str = "text/plain; charset=utf-8";
+    let (result, content_type) = match request.uri().path() {
+        "/healthz" => (queries.ping().await.map(|()| (StatusCode::OK, "ok\n".into())), PLAIN),
+        "/readyz" => (queries.quick_status().await.map(|status| readiness(&status)), PLAIN),
+        "/metrics" => (queries.metrics().await.map(|text| (StatusCode::OK, text)), prometheus::TEXT_FORMAT),
+        _ => (Ok((StatusCode::NOT_FOUND, "there are /healthz, /readyz and /metrics\n".into())), PLAIN),
+    };
+    let (status, body) = result.unwrap_or_else(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")));
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+    Ok(response)
+}
+
+fn readiness(status: &Status) -> (StatusCode, String) {
+    if status.ready {
+        return (StatusCode::OK, "ok\n".into());
+    }
+    let line = |address: SocketAddr, state: &dyn Display, reason: Option<&str>| {
+        format!("{address} {state} {}\n", reason.unwrap_or_default())
+    };
+    let vips = status.vips.iter().map(|vip| line(vip.address, &vip.state, vip.reason.as_deref()));
+    let floating = status.floating.iter().map(|vip| line(vip.address, &vip.role(), Some(&vip.detail())));
+    let backends =
+        status.backends.iter().map(|backend| line(backend.address, &backend.state, backend.reason.as_deref()));
+    (StatusCode::SERVICE_UNAVAILABLE, vips.chain(floating).chain(backends).collect())
+}

@@ -1,0 +1,78 @@
+//! Answers for `lbctl` and the health port. They are put together outside the loop, because that takes walks of the
+//! kernel's tables.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{sync::oneshot, time::timeout};
+
+use super::{
+    message::{Inbox, Message, Query},
+    metrics::Metrics,
+};
+use crate::{
+    control::schema::{Flow, KernelReport, Status},
+    dataplane::Inspector,
+    host::HostMonitor,
+    sys::thread::blocking,
+};
+
+/// An answer waits this long for a busy thread, and then makes do with what is known.
+pub const FRESHNESS_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Queries {
+    pub inbox: Inbox,
+    pub host: HostMonitor,
+    pub inspector: Inspector,
+    pub metrics: Metrics,
+    pub pin_root: PathBuf,
+}
+
+impl Queries {
+    async fn ask<T>(&self, query: impl FnOnce(oneshot::Sender<T>) -> Query) -> Result<T> {
+        let (reply, replied) = oneshot::channel();
+        self.inbox.send(Message::Query(query(reply)));
+        replied.await.context("the agent is stopping")
+    }
+
+    pub async fn ping(&self) -> Result<()> {
+        self.ask(Query::Ping).await
+    }
+
+    /// The status as the loop has it, with no counts of connections.
+    pub async fn quick_status(&self) -> Result<Status> {
+        let mut status = self.ask(Query::Status).await?.status;
+        status.add_connections(Default::default());
+        Ok(status)
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        let _ = timeout(FRESHNESS_TIMEOUT, self.host.poll_now()).await;
+        let (mut draft, inspector) = (self.ask(Query::Status).await?, self.inspector.clone());
+        let _ = timeout(FRESHNESS_TIMEOUT, draft.applied).await;
+        draft.status.add_connections(blocking(move || inspector.connections()).await.unwrap_or_default());
+        Ok(draft.status)
+    }
+
+    pub async fn drain(&self, backend: SocketAddr, drain: bool) -> Result<()> {
+        // It matters whether this node's own apiserver is running at this moment.
+        let _ = timeout(FRESHNESS_TIMEOUT, self.host.poll_now()).await;
+        self.ask(|reply| Query::Drain { backend, drain, reply }).await?
+    }
+
+    pub async fn flows(&self) -> Result<Vec<Flow>> {
+        let inspector = self.inspector.clone();
+        blocking(move || inspector.flows()).await
+    }
+
+    pub async fn kernel(&self) -> Result<KernelReport> {
+        let Self { inspector, pin_root, .. } = self.clone();
+        blocking(move || inspector.kernel(&pin_root)).await
+    }
+
+    pub async fn metrics(&self) -> Result<String> {
+        let (status, Self { inspector, metrics, .. }) = (self.status().await?, self.clone());
+        blocking(move || Ok(metrics.render(&status, &inspector.table_use(), &inspector.counters())?)).await
+    }
+}

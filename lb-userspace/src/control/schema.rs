@@ -1,0 +1,244 @@
+//! What the agent tells `lbctl`, and `lbctl` prints as JSON. Fields may be added, but never renamed or removed.
+
+use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
+
+use lb_core::{
+    model::{BackendReason, BackendState, Dataplane, PlanEntry, VipState},
+    vip::VipStatus,
+};
+use serde::{Deserialize, Serialize};
+
+/// How the agent follows the cluster's list of apiservers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DiscoveryMethod {
+    WatchEndpointslices,
+    WatchEndpoints,
+    PollEndpoints,
+}
+
+impl fmt::Display for DiscoveryMethod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    /// This is None when no agent answers, and the rest then comes from the pinned maps.
+    pub agent: Option<Agent>,
+    /// An agent is running, but does not answer.
+    pub unresponsive: bool,
+    pub ready: bool,
+    pub vips: Vec<Vip>,
+    pub backends: Vec<Backend>,
+    pub floating: Option<Floating>,
+    pub warnings: Vec<String>,
+}
+
+/// Who has the floating VIP. How it is forwarded is among the VIPs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Floating {
+    pub address: SocketAddr,
+    /// This node has it.
+    pub held: bool,
+    /// The MAC address that answers for it.
+    pub holder: Option<String>,
+    pub interface: Option<String>,
+    /// Why this node cannot take part.
+    pub problem: Option<String>,
+}
+
+impl Floating {
+    pub fn role(&self) -> &'static str {
+        if self.held { "held" } else { "standby" }
+    }
+
+    pub fn detail(&self) -> String {
+        match (&self.problem, &self.interface, &self.holder) {
+            (Some(problem), ..) => problem.clone(),
+            (_, Some(interface), _) if self.held => format!("on {interface}"),
+            (_, _, Some(holder)) => format!("{holder} has it"),
+            _ => "nobody answers for it".into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Agent {
+    pub version: String,
+    pub uptime_seconds: u64,
+    /// This is None while the API is not being followed.
+    pub discovery: Option<DiscoveryMethod>,
+    /// How long ago the list of backends was last known to be current.
+    pub sync_age_seconds: Option<u64>,
+    pub calico: Option<String>,
+    pub kubeconfig: Option<PathBuf>,
+    /// This is `--cgroup` as it was given.
+    pub cgroup: Option<PathBuf>,
+    /// This is None while the socket dataplane is not in use.
+    pub covered_cgroup: Option<CoveredCgroup>,
+}
+
+/// The cgroup whose processes can use a loopback VIP on the socket dataplane.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CoveredCgroup {
+    /// This is the path as the agent sees it, which in a container is not the host's.
+    pub path: PathBuf,
+    /// This is its inode number, which is the same everywhere.
+    pub id: u64,
+    pub is_host_root: bool,
+}
+
+impl fmt::Display for CoveredCgroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let covered = match self.is_host_root {
+            true => "the host's root, which covers every process",
+            false => "not the host's root, so only the processes inside it can use a loopback VIP",
+        };
+        write!(f, "{} ({covered})", self.path.display())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vip {
+    pub address: SocketAddr,
+    pub dataplane: Dataplane,
+    pub state: VipState,
+    /// Why it is on the proxy, or is not simply being served.
+    pub reason: Option<String>,
+}
+
+impl From<&VipStatus> for Vip {
+    fn from(status: &VipStatus) -> Self {
+        let reasons: Vec<_> = status.reasons.iter().map(ToString::to_string).collect();
+        let reason = (!reasons.is_empty()).then(|| reasons.join("; "));
+        Self { address: status.address, dataplane: status.dataplane, state: status.state, reason }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Backend {
+    pub address: SocketAddr,
+    pub state: BackendState,
+    pub connections: u64,
+    pub weight: u8,
+    pub reason: Option<String>,
+    /// `seed`, `listed`, `cache`, `pinned`, or `removed` for one that only has connections left.
+    pub sources: Vec<String>,
+}
+
+impl Backend {
+    const REMOVED: &str = "removed";
+
+    /// The connections are counted later, by [`Status::add_connections`].
+    pub fn new(entry: &PlanEntry, sources: Vec<&str>) -> Self {
+        let (reason, sources) = (entry.reason.as_ref().map(ToString::to_string), sources.into_iter().map(Into::into));
+        let PlanEntry { address, state, weight, .. } = *entry;
+        Self { address, state, connections: 0, weight, reason, sources: sources.collect() }
+    }
+
+    pub fn removed(entry: &PlanEntry) -> Self {
+        Self::new(entry, vec![Self::REMOVED])
+    }
+}
+
+impl Status {
+    /// A backend that has left the pool is shown only while it has connections.
+    pub fn add_connections(&mut self, counts: BTreeMap<SocketAddr, u64>) {
+        for (address, connections) in counts {
+            if let Some(backend) = self.backends.iter_mut().find(|backend| backend.address == address) {
+                backend.connections = connections;
+            } else {
+                let (state, reason) = (BackendState::Draining, Some(BackendReason::Removed));
+                let entry = PlanEntry { state, reason, weight: 0, ..PlanEntry::ready(address) };
+                self.backends.push(Backend { connections, ..Backend::removed(&entry) });
+            }
+        }
+        self.backends.retain(|backend| backend.connections > 0 || backend.sources != [Backend::REMOVED]);
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Flow {
+    pub dataplane: Dataplane,
+    pub client: SocketAddr,
+    /// This is None for a direct connection to a backend, which is tracked only to keep its ports from being taken.
+    pub vip: Option<SocketAddr>,
+    pub backend: SocketAddr,
+    /// The client as the backend sees it.
+    pub source: SocketAddr,
+    pub state: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MapRow {
+    pub dataplane: Dataplane,
+    pub name: String,
+    pub version: u32,
+    pub id: u32,
+    /// This is None for arrays and rings, whose entries always exist.
+    pub entries: Option<u64>,
+    pub capacity: u32,
+    pub bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LinkRow {
+    pub dataplane: Dataplane,
+    pub name: String,
+    pub attached: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CounterRow {
+    pub dataplane: Dataplane,
+    pub name: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct KernelReport {
+    pub maps: Vec<MapRow>,
+    pub links: Vec<LinkRow>,
+    pub counters: Vec<CounterRow>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TableUse {
+    pub dataplane: Dataplane,
+    pub used: u64,
+    pub capacity: u64,
+}
+
+/// One line of `lbctl watch`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Change {
+    pub time: String,
+    /// `backend`, `vip` or `floating`.
+    pub kind: String,
+    pub address: SocketAddr,
+    /// The new state, or `removed`, or `reset` when a backend's connections were reset.
+    pub state: String,
+    pub reason: Option<String>,
+}
+
+impl Change {
+    pub fn now(kind: &str, address: SocketAddr, state: &dyn fmt::Display, reason: Option<String>) -> Self {
+        let time = humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string();
+        Self { time, kind: kind.into(), address, state: state.to_string(), reason }
+    }
+}
+
+/// One line of JSON on the control socket. The answer is one line holding a `Result`, or a line per [`Change`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Request {
+    Status,
+    Flows,
+    Maps,
+    Watch,
+    Drain { backend: SocketAddr, drain: bool },
+}

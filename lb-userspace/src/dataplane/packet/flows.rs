@@ -1,0 +1,93 @@
+//! Resetting the packet dataplane's flows.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use lb_common::{PacketFlow, Tuple};
+
+use crate::{
+    dataplane::{
+        ebpf::{
+            inject::{self, Injector, Segment},
+            maps::{Flows, Maps},
+        },
+        worker::{FlowSelector, ResetOutcome},
+    },
+    sys::bpf::entries,
+};
+
+pub fn list(maps: &Maps) -> Result<Vec<(Tuple, PacketFlow)>> {
+    let Flows::Packet { flows, .. } = &maps.flows else { return Ok(Vec::new()) };
+    Ok(entries(flows)?)
+}
+
+/// The flow as it is now, unless it has ended or its tuple has been reused since it was `seen`.
+pub fn reread(maps: &Maps, key: &Tuple, seen: &PacketFlow) -> Option<PacketFlow> {
+    let Flows::Packet { flows, .. } = &maps.flows else { return None };
+    flows.get(key, 0).ok().filter(|flow| flow.isn == seen.isn && flow.wire == seen.wire)
+}
+
+/// Removes a flow, and returns it as it last was. The programs answer its client's next segment with an exact RST.
+pub fn reap(maps: &mut Maps, key: &Tuple, seen: &PacketFlow) -> Result<Option<PacketFlow>> {
+    let last = reread(maps, key, seen);
+    let Flows::Packet { flows, replies } = &mut maps.flows else { return Ok(None) };
+    if last.is_none() || flows.remove(key).is_err() {
+        return Ok(None);
+    }
+    replies.remove(&seen.wire.reversed()).ok();
+    if seen.is_translated() {
+        maps.count_reaped(&seen.wire.dst)?;
+    }
+    Ok(last)
+}
+
+/// A client that still has the connection answers this with an ACK, and one that has forgotten it with a RST.
+pub fn send_keepalive(injector: &mut Injector, key: &Tuple, flow: &PacketFlow) -> Result<()> {
+    injector.send(key.dst.into(), key.src.into(), Segment::Keepalive { seq: flow.client_ack, ack: flow.backend_ack })
+}
+
+fn selects(selector: &FlowSelector, key: &Tuple, flow: &PacketFlow) -> bool {
+    let (client, to) = (SocketAddr::from(key.src), SocketAddr::from(key.dst));
+    flow.is_translated()
+        && match selector {
+            FlowSelector::Backend(backend) => flow.wire.dst == (*backend).into(),
+            FlowSelector::Floating => flow.is_floating(),
+            FlowSelector::OtherVipsThan(kept) => !kept.contains(&to),
+            FlowSelector::Clients { vip, clients } => *vip == to && clients.binary_search(&client).is_ok(),
+        }
+}
+
+pub fn reset(maps: &mut Maps, selector: &FlowSelector) -> ResetOutcome {
+    let mut outcome = ResetOutcome::default();
+    if let Err(error) = reset_each(maps, selector, &mut outcome) {
+        outcome.error = Some(error);
+    }
+    outcome
+}
+
+fn reset_each(maps: &mut Maps, selector: &FlowSelector, outcome: &mut ResetOutcome) -> Result<()> {
+    let mut injector = Injector::default();
+    for (key, seen) in list(maps)?.into_iter().filter(|(key, flow)| selects(selector, key, flow)) {
+        let (vip, client) = (key.dst.into(), key.src.into());
+        // A pending connect is not refused, because its next SYN goes to another backend.
+        if seen.answered == 0 {
+            reap(maps, &key, &seen)?;
+            continue;
+        }
+        match injector.send(vip, client, Segment::Reset { seq: seen.backend_end }) {
+            Ok(()) => outcome.count += 1,
+            // No later attempt would do better, and without its flow the client is at least reset when it next sends.
+            Err(error) if inject::is_forbidden(&error) => outcome.error = Some(error),
+            // The flow stays, so that the next attempt finds it.
+            Err(error) => return Err(error),
+        }
+        // The RST misses if the client has had more than we thought, or less.
+        let Some(last) = reap(maps, &key, &seen)? else { continue };
+        if outcome.error.is_none() && (last.backend_end != seen.backend_end || last.client_ack != last.backend_end) {
+            injector.send(vip, client, Segment::Reset { seq: last.backend_end })?;
+            injector.send(vip, client, Segment::Reset { seq: last.client_ack })?;
+            send_keepalive(&mut injector, &key, &last)?;
+        }
+    }
+    Ok(())
+}

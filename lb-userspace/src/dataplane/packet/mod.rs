@@ -1,0 +1,208 @@
+//! The packet dataplane: a route leads a VIP to tc egress, which translates it, and tc ingress or XDP undoes that.
+
+mod flows;
+mod hooks;
+mod paths;
+mod sweep;
+mod triage;
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, Result};
+use lb_core::{
+    model::{Dataplane, PlanEntry},
+    vip::{self, Applied, Layout, Problem, Role},
+};
+use tracing::{info, warn};
+
+pub use self::triage::{Triage, triage};
+use self::{hooks::Hooks, paths::Paths, sweep::Sweeper};
+use super::{
+    ebpf::{
+        failure::{During, Failure, Step},
+        inject::{self, Injector, Segment},
+        instance::Instance,
+        load::Object,
+        maps::Maps,
+        pins,
+        plan::Update,
+    },
+    environment::Environment,
+    worker::{Driver, FlowSelector, ResetOutcome, Scope},
+};
+use crate::{
+    config::{Config, Forward, IngressHook},
+    sys::{address, diag, network::VipRoute},
+};
+
+/// A node without a floating VIP is spared the time that loading the program for one takes.
+fn ingress_program(floating: bool) -> &'static str {
+    if floating { "lb_floating" } else { "lb_ingress" }
+}
+
+pub fn object(floating: bool, xdp: bool) -> Object {
+    let programs = [ingress_program(floating), "lb_egress"].into_iter().chain(xdp.then_some("lb_xdp")).collect();
+    Object { dataplane: Dataplane::Packet, bytes: aya::include_bytes_aligned!("../../../ebpf/packet.o"), programs }
+}
+
+struct Loaded {
+    instance: Instance,
+    hooks: Hooks,
+    sweeper: Sweeper,
+    /// These are the VIPs that the flows were last compared with. All flows to other VIPs have been reset.
+    checked_vips: Option<Vec<SocketAddr>>,
+}
+
+pub struct PacketDriver {
+    environment: Environment,
+    loaded: Option<Loaded>,
+}
+
+fn masqueraded_vip(config: &Config) -> Option<SocketAddr> {
+    config.floating_vip.filter(|_| config.forward == Forward::Masquerade)
+}
+
+fn find_paths(config: &Config, layout: &Layout, backends: &[SocketAddr]) -> Result<Paths> {
+    let floating = masqueraded_vip(config).filter(|&vip| layout.iter().any(|entry| entry.address == vip));
+    let lan = floating.and_then(|vip| Some((vip, address::lan(vip.ip(), config.interface.as_deref()).ok()?.ifindex)));
+    // With a floating VIP, `--interface` names the LAN, which need not be the way to the backends.
+    let only = config.interface.as_deref().filter(|_| config.floating_vip.is_none());
+    Paths::find(layout, backends, only, lan)
+}
+
+impl PacketDriver {
+    pub fn new(environment: Environment) -> Self {
+        Self { environment, loaded: None }
+    }
+
+    fn load(&self) -> Result<Loaded, Failure> {
+        let Environment { config, scope, .. } = &self.environment;
+        let floating = masqueraded_vip(config).is_some();
+        let instance = Instance::load(&object(floating, config.ingress_hook != IngressHook::Tc), &self.environment)?;
+        let hooks = Hooks::new(config.ingress_hook, ingress_program(floating), scope.clone());
+        Ok(Loaded { instance, hooks, sweeper: Sweeper::new(), checked_vips: None })
+    }
+
+    fn try_apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, Failure> {
+        let loaded = match self.loaded.take() {
+            Some(loaded) => loaded,
+            None => self.load()?,
+        };
+        let Loaded { instance, hooks, checked_vips, .. } = self.loaded.insert(loaded);
+        let vips: Vec<_> = layout.iter().map(|entry| entry.address).collect();
+        let former_vips = FlowSelector::OtherVipsThan(vips.clone());
+        let in_force = instance.maps.plan().during(Step::MapCreation)?;
+        if in_force.vips().iter().any(|planned| !vips.contains(&planned.address.into())) {
+            // While a VIP is still in the plan, the programs answer a client whose RST misses with an exact one.
+            reset_former_vips(&mut instance.maps, &former_vips);
+        }
+        let backends = instance.maps.backends_to_keep(plan).during(Step::MapCreation)?;
+        let paths = find_paths(&self.environment.config, layout, &backends).during(Step::Attach)?;
+        let update = Update { layout, plan, backends: &backends, routing: paths.routing() };
+        instance.write(&update)?;
+        let was_in_place = hooks.is_in_place();
+        let path_changed = hooks.apply(&paths, &instance.programs, &mut instance.links).during(Step::Attach)?;
+        if path_changed && was_in_place {
+            info!("the packet dataplane's hooks or routes changed, and were put in place again");
+        }
+        // With no route to any backend the hooks are left alone, so the former programs may still be on them.
+        if paths.has_interfaces() {
+            instance.finish_migration(&update)?;
+        }
+        if checked_vips.as_ref() != Some(&vips) {
+            *checked_vips = reset_former_vips(&mut instance.maps, &former_vips).then_some(vips);
+        }
+        let unrouted = layout.iter().filter(|entry| entry.role == Role::Serve && !paths.has_route(entry.address.ip()));
+        Ok(Applied { path_changed, problems: unrouted.map(|entry| (entry.address, Problem::NoRoute)).collect() })
+    }
+
+    /// This agent's maps, or else those that an earlier one left.
+    fn open_maps(&self) -> Result<Option<Maps>> {
+        match (&self.loaded, self.environment.pinning.readable()) {
+            (Some(loaded), _) => loaded.instance.maps.try_clone().map(Some),
+            (None, Some(root)) => Maps::open_pinned_if_readable(root, Dataplane::Packet),
+            (None, None) => Ok(None),
+        }
+    }
+}
+
+/// Returns false if it should be tried again.
+fn reset_former_vips(maps: &mut Maps, selector: &FlowSelector) -> bool {
+    let ResetOutcome { count, error } = flows::reset(maps, selector);
+    if count > 0 {
+        info!("reset {count} connections to VIPs that the packet dataplane no longer serves");
+    }
+    if let Some(error) = &error {
+        warn!("some connections to former VIPs were not reset: {error:#}");
+    }
+    error.is_none_or(|error| inject::is_forbidden(&error))
+}
+
+/// Resets the dataplane's connections, and removes its routes and classic filters. Returns how many of those went.
+pub fn take_out_of_path(maps: Option<Maps>, scope: &Scope) -> Result<usize> {
+    let every_vip = FlowSelector::OtherVipsThan(Vec::new());
+    let Some(mut maps) = maps else {
+        let routes = VipRoute::all().context("cannot list the node's routes")?;
+        for route in routes.iter().filter(|route| scope.contains(route.vip)) {
+            wake_host_clients(route.vip);
+        }
+        return hooks::remove_everything(scope);
+    };
+    anyhow::ensure!(reset_former_vips(&mut maps, &every_vip), "cannot reset its connections");
+    let removed = hooks::remove_everything(scope)?;
+    // The clients that were reset may have connected again before the route went.
+    reset_former_vips(&mut maps, &every_vip);
+    Ok(removed)
+}
+
+/// Without the flow table no sequence number is known. A client answers a stray ACK, however, and if the proxy has put
+/// the address on the node, the kernel answers that with a RST.
+fn wake_host_clients(vip: IpAddr) {
+    let mut injector = Injector::default();
+    for socket in diag::connections_of(vip).unwrap_or_default().iter().filter(|socket| socket.local.ip() != vip) {
+        let _ = injector.send(socket.remote, socket.local, Segment::Keepalive { seq: 0, ack: 0 });
+    }
+}
+
+impl Driver for PacketDriver {
+    fn apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, vip::Failure> {
+        Ok(self.try_apply(layout, plan)?)
+    }
+
+    fn remove(&mut self) -> Result<()> {
+        // The routes go before the programs do, so that no packet for a VIP leaves the node as it is.
+        take_out_of_path(self.open_maps()?, &self.environment.scope)?;
+        if let Some(loaded) = &mut self.loaded {
+            loaded.instance.links.retain(&[])?;
+        }
+        if let Some(root) = self.environment.pinning.readable() {
+            pins::remove(root, Dataplane::Packet)?;
+        }
+        self.loaded = None;
+        self.environment.inspector.views().maps.remove(&Dataplane::Packet);
+        Ok(())
+    }
+
+    fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
+        match self.open_maps() {
+            Ok(Some(mut maps)) => flows::reset(&mut maps, selector),
+            Ok(None) => ResetOutcome::default(),
+            Err(error) => ResetOutcome { count: 0, error: Some(error) },
+        }
+    }
+
+    fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {
+        self.loaded.as_mut().map_or(Ok(()), |loaded| loaded.instance.maps.clear_pass_over(backend))
+    }
+
+    fn maintain(&mut self) -> Result<bool> {
+        let Some(Loaded { instance, sweeper, checked_vips, .. }) = &mut self.loaded else { return Ok(false) };
+        sweeper.sweep_if_due(&mut instance.maps)?;
+        Ok(instance.maintain()? || checked_vips.is_none())
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        // Programs that are not pinned end with the process, and must not leave a route or a filter behind.
+        if self.loaded.is_some() && self.environment.pinning.writable().is_none() { self.remove() } else { Ok(()) }
+    }
+}

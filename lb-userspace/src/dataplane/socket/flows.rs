@@ -1,0 +1,90 @@
+//! The socket dataplane's records: resetting the connections of a failed backend, and sweeping away stale records.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use anyhow::{Context, Result};
+use lb_common::SocketStage;
+
+use crate::{
+    dataplane::{
+        ebpf::{
+            inject::{Injector, Segment},
+            instance::SweepTimer,
+            maps::{Flows, Maps},
+        },
+        worker::ResetOutcome,
+    },
+    sys::{bpf::entries, diag},
+};
+
+/// Data that arrives between reading the sequence number and sending makes a RST miss, so it is sent this often.
+const RESET_ATTEMPTS: usize = 4;
+
+pub struct FlowTable {
+    pub maps: Maps,
+    timer: SweepTimer,
+    /// These are the cookies of the records whose sockets the last sweep did not find.
+    orphans: BTreeSet<u64>,
+}
+
+impl FlowTable {
+    pub fn new(maps: Maps) -> Self {
+        Self { maps, timer: SweepTimer::new(), orphans: BTreeSet::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.maps.table_use().is_ok_and(|table| table.used == 0)
+    }
+
+    pub fn reset(&self, backend: SocketAddr) -> ResetOutcome {
+        let mut cookies = BTreeSet::new();
+        let error = self.send_resets(backend, &mut cookies).err();
+        ResetOutcome { count: cookies.len() as u64, error }
+    }
+
+    fn send_resets(&self, backend: SocketAddr, reset: &mut BTreeSet<u64>) -> Result<()> {
+        let Flows::Socket(flows) = &self.maps.flows else { return Ok(()) };
+        let mut injector = Injector::default();
+        for attempt in 0..=RESET_ATTEMPTS {
+            let sockets =
+                diag::connected_to(backend).context("cannot list sockets, which needs the module tcp_diag")?;
+            let ours: Vec<_> = sockets.iter().filter_map(|s| Some((s, flows.get(&s.cookie, 0).ok()?))).collect();
+            if ours.is_empty() {
+                break;
+            }
+            anyhow::ensure!(attempt < RESET_ATTEMPTS, "{} connections did not take their RST", ours.len());
+            for (socket, flow) in ours {
+                let segment = if socket.connecting {
+                    Segment::Refuse { isn: flow.isn }
+                } else {
+                    Segment::Reset { seq: flow.receive_base.wrapping_add(socket.bytes_received as u32) }
+                };
+                injector.send(backend, socket.local, segment)?;
+                reset.insert(socket.cookie);
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the records whose sockets were missing in two sweeps running.
+    pub fn sweep_if_due(&mut self) -> Result<()> {
+        if !self.timer.start_if_due(&self.maps) {
+            return Ok(());
+        }
+        let Flows::Socket(flows) = &mut self.maps.flows else { return Ok(()) };
+        let mut missing = entries(flows)?;
+        for backend in missing.iter().map(|(_, flow)| SocketAddr::from(flow.backend)).collect::<BTreeSet<_>>() {
+            let alive: BTreeSet<_> = diag::connected_to(backend)?.iter().map(|socket| socket.cookie).collect();
+            missing.retain(|(cookie, _)| !alive.contains(cookie));
+        }
+        let missing_before = std::mem::replace(&mut self.orphans, missing.iter().map(|(cookie, _)| *cookie).collect());
+        let mut reaped = Vec::new();
+        for (cookie, flow) in missing.iter().filter(|(cookie, _)| missing_before.contains(cookie)) {
+            // A connection is counted only once TCP has started on it.
+            if flows.remove(cookie).is_ok() && flow.stage != SocketStage::Chosen as u32 {
+                reaped.push(flow.backend);
+            }
+        }
+        reaped.iter().try_for_each(|backend| self.maps.count_reaped(backend))
+    }
+}

@@ -1,0 +1,175 @@
+//! The socket dataplane: a cgroup hook that changes the destination of a `connect` to a loopback VIP.
+
+mod flows;
+
+use std::{net::SocketAddr, path::Path, sync::Arc};
+
+use anyhow::{Context, Result};
+use lb_core::{
+    model::{Dataplane, PlanEntry},
+    vip::{self, Applied, Layout},
+};
+
+use self::flows::FlowTable;
+use super::{
+    ebpf::{
+        failure::{During, Failure, Step},
+        instance::Instance,
+        links::{Links, Target},
+        load::{Object, Programs},
+        maps::Maps,
+        pins,
+        plan::{Routing, Update},
+    },
+    environment::Environment,
+    worker::{Driver, FlowSelector, ResetOutcome},
+};
+use crate::{control::schema::CoveredCgroup, host::cgroup::Cgroup, sys::bpf::Hook};
+
+const CONNECT4: &str = "lb_connect4";
+
+/// The hooks that redirect come last, so that every redirected connection is watched.
+pub const HOOKS: [(&str, Hook); 5] = [
+    ("lb_sockops", Hook::BPF_CGROUP_SOCK_OPS),
+    ("lb_peername4", Hook::BPF_CGROUP_INET4_GETPEERNAME),
+    ("lb_peername6", Hook::BPF_CGROUP_INET6_GETPEERNAME),
+    (CONNECT4, Hook::BPF_CGROUP_INET4_CONNECT),
+    ("lb_connect6", Hook::BPF_CGROUP_INET6_CONNECT),
+];
+
+pub fn object() -> Object {
+    let bytes = aya::include_bytes_aligned!("../../../ebpf/socket.o");
+    Object { dataplane: Dataplane::Socket, bytes, programs: HOOKS.map(|(name, _)| name).into() }
+}
+
+pub fn open_cgroup(given: Option<&Path>) -> Result<Cgroup, Failure> {
+    let remedy = "mount the host's cgroup2 hierarchy, and name its root with --cgroup";
+    Cgroup::open(given).during(Step::Attach).map_err(|failure| failure.with_remedy(remedy))
+}
+
+/// Returns true if anything had to be attached afresh.
+pub fn attach(cgroup: &Cgroup, programs: &Programs, links: &mut Links) -> Result<bool> {
+    let mut attached = false;
+    for (name, hook) in HOOKS {
+        let target = Target { handle: cgroup.fd(), id: cgroup.id, hook, flags: 0 };
+        let result = links.ensure(name, programs.fd(name)?, target);
+        attached |= result.with_context(|| format!("cannot attach {name} to {}", cgroup.path.display()))?;
+    }
+    Ok(attached)
+}
+
+/// The id of the program that an earlier agent has on the connect hook.
+pub fn pinned_connect_program(root: &Path) -> Option<u32> {
+    Some(Links::new(Some(pins::dir(root, Dataplane::Socket))).open(CONNECT4)?.info().ok()?.program_id)
+}
+
+struct Loaded {
+    instance: Instance,
+    cgroup: Cgroup,
+    table: FlowTable,
+}
+
+pub struct SocketDriver {
+    environment: Environment,
+    loaded: Option<Loaded>,
+    /// A connection outlives the programs, and needs only its record to be reset by.
+    retired: Vec<FlowTable>,
+}
+
+impl SocketDriver {
+    pub fn new(environment: Environment) -> Self {
+        Self { environment, loaded: None, retired: Vec::new() }
+    }
+
+    fn load(&self) -> Result<Loaded, Failure> {
+        let cgroup = open_cgroup(self.environment.config.cgroup.as_deref())?;
+        let instance = Instance::load(&object(), &self.environment)?;
+        self.environment.own.lock().connect_programs.insert(instance.programs.id(CONNECT4).during(Step::Load)?);
+        let table = FlowTable::new(instance.maps.try_clone().during(Step::MapCreation)?);
+        Ok(Loaded { instance, cgroup, table })
+    }
+
+    fn try_apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, Failure> {
+        let loaded = match self.loaded.take() {
+            Some(loaded) => loaded,
+            None => self.load()?,
+        };
+        let Loaded { instance, cgroup, .. } = self.loaded.insert(loaded);
+        let backends = instance.maps.backends_to_keep(plan).during(Step::MapCreation)?;
+        let update = Update { layout, plan, backends: &backends, routing: Routing::default() };
+        instance.write(&update)?;
+        let path_changed = attach(cgroup, &instance.programs, &mut instance.links).during(Step::Attach)?;
+        instance.finish_migration(&update)?;
+        let covered = CoveredCgroup { path: cgroup.path.clone(), id: cgroup.id, is_host_root: cgroup.is_host_root() };
+        self.environment.inspector.views().cgroup = Some(covered);
+        Ok(Applied { path_changed, ..Applied::default() })
+    }
+
+    /// The table that an earlier agent left, while this one has not loaded its own programs on it.
+    fn inherited_table(&self) -> Result<Option<FlowTable>> {
+        let Some(root) = self.environment.pinning.readable().filter(|_| self.loaded.is_none()) else { return Ok(None) };
+        Ok(Maps::open_pinned_if_readable(root, Dataplane::Socket)?.map(FlowTable::new))
+    }
+
+    fn publish_retired(&self) -> Result<()> {
+        let views = self.retired.iter().map(|table| table.maps.try_clone().map(Arc::new)).collect::<Result<_>>()?;
+        self.environment.inspector.views().retired = views;
+        Ok(())
+    }
+}
+
+impl Driver for SocketDriver {
+    fn apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, vip::Failure> {
+        Ok(self.try_apply(layout, plan)?)
+    }
+
+    fn remove(&mut self) -> Result<()> {
+        let inherited = self.inherited_table()?;
+        if let Some(Loaded { instance, .. }) = &mut self.loaded {
+            instance.links.retain(&[])?;
+        }
+        if let Some(root) = self.environment.pinning.readable() {
+            pins::remove(root, Dataplane::Socket)?;
+        }
+        let table = self.loaded.take().map(|loaded| loaded.table).or(inherited);
+        self.retired.extend(table.filter(|table| !table.is_empty()));
+        let mut views = self.environment.inspector.views();
+        views.maps.remove(&Dataplane::Socket);
+        views.cgroup = None;
+        drop(views);
+        self.publish_retired()
+    }
+
+    fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
+        let mut outcome = ResetOutcome::default();
+        // Nothing else takes a connection's path away, because no packet of it passes through the programs.
+        let FlowSelector::Backend(backend) = *selector else { return outcome };
+        let inherited = self.inherited_table().unwrap_or_else(|error| {
+            outcome.error = Some(error);
+            None
+        });
+        for table in self.loaded.iter().map(|loaded| &loaded.table).chain(&inherited).chain(&self.retired) {
+            outcome.merge(table.reset(backend));
+        }
+        outcome
+    }
+
+    fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {
+        self.loaded.as_mut().map_or(Ok(()), |loaded| loaded.instance.maps.clear_pass_over(backend))
+    }
+
+    fn maintain(&mut self) -> Result<bool> {
+        for table in self.loaded.iter_mut().map(|loaded| &mut loaded.table).chain(&mut self.retired) {
+            table.sweep_if_due()?;
+        }
+        if self.retired.extract_if(.., |table| table.is_empty()).count() > 0 {
+            self.publish_retired()?;
+        }
+        self.loaded.as_mut().map_or(Ok(false), |loaded| loaded.instance.maintain())
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        // A link that is not pinned ends with its descriptor.
+        Ok(())
+    }
+}

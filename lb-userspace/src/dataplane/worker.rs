@@ -1,0 +1,196 @@
+//! Each dataplane works on a thread of its own. Loading programs can take many seconds on a busy node, and neither the
+//! agent's loop nor another dataplane may wait for that.
+
+use std::{
+    collections::VecDeque,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use lb_core::{
+    model::{Dataplane, PlanEntry},
+    vip::{ActionId, Applied, Event, Failure, Layout},
+};
+use tokio::sync::oneshot;
+use tracing::warn;
+
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
+
+/// What a dataplane tells the agent.
+pub enum Report {
+    Lifecycle(Event),
+    /// A client's connection to this backend met a refusal or a retransmission.
+    ConnectionTrouble(SocketAddr),
+}
+
+pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
+
+/// Which connections to reset. Direct ones are never ours.
+#[derive(Clone, Debug)]
+pub enum FlowSelector {
+    Backend(SocketAddr),
+    /// Those from the LAN to the floating VIP.
+    Floating,
+    /// Those to any VIP but these.
+    OtherVipsThan(Vec<SocketAddr>),
+    /// Those from these clients, which are sorted, to one VIP.
+    Clients {
+        vip: SocketAddr,
+        clients: Vec<SocketAddr>,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct ResetOutcome {
+    pub count: u64,
+    /// This is set if some connections were left as they were.
+    pub error: Option<anyhow::Error>,
+}
+
+impl ResetOutcome {
+    pub fn merge(&mut self, other: Self) {
+        self.count += other.count;
+        self.error = self.error.take().or(other.error);
+    }
+}
+
+/// Which of our marked routes, rules and addresses a dataplane may remove.
+#[derive(Clone, Debug)]
+pub enum Scope {
+    /// An agent tidies up after every agent before it.
+    Everything,
+    /// A trial by `lbctl doctor` touches only the addresses that it tries.
+    Only(Vec<IpAddr>),
+}
+
+impl Scope {
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        match self {
+            Self::Everything => true,
+            Self::Only(ips) => ips.contains(&ip),
+        }
+    }
+}
+
+/// The blocking half of a dataplane.
+pub trait Driver: Send + 'static {
+    /// Compares what is in place with what is wanted, so calling it again is also the repair.
+    fn apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, Failure>;
+    fn remove(&mut self) -> Result<()>;
+    fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome;
+    fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()>;
+    /// Does the periodic work. Returns true if something that the kernel does not announce calls for a repair.
+    fn maintain(&mut self) -> Result<bool>;
+    /// Takes away whatever must not outlive this process.
+    fn stop(&mut self) -> Result<()>;
+}
+
+pub enum Job {
+    Apply {
+        id: ActionId,
+        layout: Layout,
+        plan: Vec<PlanEntry>,
+    },
+    Remove {
+        id: ActionId,
+    },
+    Reset {
+        selector: FlowSelector,
+        reply: oneshot::Sender<ResetOutcome>,
+    },
+    ClearPassOver(SocketAddr),
+    /// This is answered once every job before it is done.
+    Flush(oneshot::Sender<()>),
+    Stop {
+        remove: bool,
+        reply: oneshot::Sender<()>,
+    },
+}
+
+struct Worker<D> {
+    dataplane: Dataplane,
+    driver: D,
+    report: Reporter,
+    last_warning: Option<String>,
+}
+
+pub fn spawn(dataplane: Dataplane, driver: impl Driver, report: Reporter) -> io::Result<mpsc::Sender<Job>> {
+    let (sender, jobs) = mpsc::channel();
+    let worker = Worker { dataplane, driver, report, last_warning: None };
+    thread::Builder::new().name(format!("{dataplane}-worker")).spawn(move || worker.run(&jobs))?;
+    Ok(sender)
+}
+
+impl<D: Driver> Worker<D> {
+    fn run(mut self, jobs: &mpsc::Receiver<Job>) {
+        let (mut queue, mut maintain_at) = (VecDeque::new(), Instant::now() + MAINTENANCE_INTERVAL);
+        loop {
+            if queue.is_empty() {
+                match jobs.recv_timeout(maintain_at.saturating_duration_since(Instant::now())) {
+                    Ok(job) => queue.push_back(job),
+                    Err(mpsc::RecvTimeoutError::Timeout) => {}
+                    Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                }
+            }
+            queue.extend(jobs.try_iter());
+            match queue.pop_front() {
+                Some(Job::Stop { remove, reply }) => return self.stop(remove, reply),
+                // A newer plan is waiting right behind this one.
+                Some(Job::Apply { .. }) if matches!(queue.front(), Some(Job::Apply { .. })) => {}
+                Some(job) => self.perform(job),
+                None => {}
+            }
+            if maintain_at <= Instant::now() {
+                let result = self.driver.maintain();
+                if self.warn_on_error("maintain", result) == Some(true) {
+                    (self.report)(Report::Lifecycle(Event::NeedsApply(self.dataplane)));
+                }
+                maintain_at = Instant::now() + MAINTENANCE_INTERVAL;
+            }
+        }
+    }
+
+    fn perform(&mut self, job: Job) {
+        let dataplane = self.dataplane;
+        match job {
+            Job::Apply { id, layout, plan } => {
+                let result = self.driver.apply(&layout, &plan);
+                (self.report)(Report::Lifecycle(Event::Applied { id, dataplane, result }));
+            }
+            Job::Remove { id } => {
+                let result = self.driver.remove();
+                let ok = self.warn_on_error("remove", result).is_some();
+                (self.report)(Report::Lifecycle(Event::Removed { id, dataplane, ok }));
+            }
+            Job::Reset { selector, reply } => drop(reply.send(self.driver.reset(&selector))),
+            Job::ClearPassOver(backend) => {
+                let result = self.driver.clear_pass_over(backend);
+                self.warn_on_error("update", result);
+            }
+            Job::Flush(reply) | Job::Stop { reply, .. } => drop(reply.send(())),
+        }
+    }
+
+    fn stop(mut self, remove: bool, reply: oneshot::Sender<()>) {
+        let result = if remove { self.driver.remove() } else { Ok(()) }.and(self.driver.stop());
+        self.warn_on_error("remove", result);
+        drop(self);
+        let _ = reply.send(());
+    }
+
+    /// Logs an error, unless it is the same as the last one.
+    fn warn_on_error<T>(&mut self, verb: &str, result: Result<T>) -> Option<T> {
+        if let Err(error) = &result {
+            let warning = format!("cannot {verb} the {} dataplane: {error:#}", self.dataplane);
+            if self.last_warning.as_ref() != Some(&warning) {
+                warn!("{warning}");
+                self.last_warning = Some(warning);
+            }
+        }
+        result.ok()
+    }
+}

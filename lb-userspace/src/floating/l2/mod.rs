@@ -1,0 +1,34 @@
+//! Announcing the floating VIP on a layer 2 network, by ARP or IPv6 neighbour discovery.
+
+mod frames;
+mod socket;
+
+use std::{net::IpAddr, time::Duration};
+
+use lb_core::election::Mac;
+use tokio::time::timeout;
+
+pub use self::{
+    frames::{Incoming, Outgoing},
+    socket::LanSocket,
+};
+use crate::sys::address::Lan;
+
+/// The MAC address that answers for `vip`, if any does within a second.
+pub async fn who_has(vip: IpAddr, lan: Lan) -> Result<Option<Mac>, String> {
+    let socket = LanSocket::open(vip, lan)?;
+    for _ in 0..5 {
+        socket.send(Outgoing::Probe).map_err(|error| format!("cannot send on {}: {error}", socket.lan.name))?;
+        let answer = async {
+            loop {
+                if let Incoming::Held(mac) = socket.recv().await {
+                    return mac;
+                }
+            }
+        };
+        if let Ok(mac) = timeout(Duration::from_millis(200), answer).await {
+            return Ok(Some(mac));
+        }
+    }
+    Ok(None)
+}

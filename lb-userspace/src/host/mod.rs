@@ -1,0 +1,214 @@
+//! A snapshot of the node, kept current on a thread of its own.
+//!
+//! Routes, addresses and links are read again when the kernel announces a change. It announces neither new listeners
+//! nor new programs on a cgroup, so those two are polled.
+
+pub mod cgroup;
+mod changes;
+pub mod own;
+pub mod resolver;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use lb_core::membership::Locality;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep_until},
+};
+use tracing::{debug, warn};
+
+pub use self::changes::Change;
+use self::{
+    cgroup::Cgroup,
+    changes::{Interests, Subscription},
+    own::OwnObjects,
+};
+use crate::{
+    config::Config,
+    sys::{
+        address::{self, VipAddress},
+        bpf::{self, Hook},
+        network,
+        thread::RuntimeThread,
+    },
+};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(4);
+/// One command often causes a burst of announcements, which is handled as one change.
+const SETTLE_TIME: Duration = Duration::from_millis(20);
+/// However busy the network is, changes are reported no closer together than this.
+const MIN_CHANGE_GAP: Duration = Duration::from_millis(200);
+const CILIUM_INTERFACE: &str = "cilium_host";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostState {
+    /// The backends that were looked up.
+    pub backends: BTreeSet<IpAddr>,
+    /// A backend is missing here if the kernel could not be asked about it.
+    pub localities: BTreeMap<IpAddr, Locality>,
+    /// Where other processes listen, or None if the sockets could not be listed.
+    pub listeners: Option<Vec<SocketAddr>>,
+    pub cilium_needs_cgroup_hooks: bool,
+    pub floating_address_is_taken: bool,
+}
+
+pub enum HostEvent {
+    State(HostState),
+    Changed(Change),
+}
+
+enum Request {
+    Watch(BTreeSet<IpAddr>),
+    Poll(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct HostMonitor(mpsc::UnboundedSender<Request>);
+
+impl HostMonitor {
+    /// The monitor runs for as long as the returned thread is kept.
+    pub fn start(
+        config: &Config,
+        own: OwnObjects,
+        report: impl Fn(HostEvent) + Send + 'static,
+    ) -> io::Result<(Self, RuntimeThread)> {
+        let (sender, requests) = mpsc::unbounded_channel();
+        let interests = Interests {
+            vips: config.vips().iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()).collect(),
+            interface_names: config.interface.iter().cloned().chain([CILIUM_INTERFACE.into()]).collect(),
+            ..Interests::default()
+        };
+        let (floating, cgroup) = (config.floating_vip.map(|vip| vip.ip()), config.cgroup.clone());
+        let reader = Reader { interests, floating, cgroup, own, state: HostState::default(), routes_are_stale: true };
+        let thread = RuntimeThread::start("host")?;
+        thread.handle.spawn(reader.run(requests, report));
+        Ok((Self(sender), thread))
+    }
+
+    pub fn watch(&self, backends: BTreeSet<IpAddr>) {
+        let _ = self.0.send(Request::Watch(backends));
+    }
+
+    /// Has the listeners polled at once. By the time that the receiver is answered, any new state has been reported.
+    pub fn poll_now(&self) -> oneshot::Receiver<()> {
+        let (done, answered) = oneshot::channel();
+        let _ = self.0.send(Request::Poll(done));
+        answered
+    }
+}
+
+struct Reader {
+    interests: Interests,
+    floating: Option<IpAddr>,
+    cgroup: Option<PathBuf>,
+    own: OwnObjects,
+    state: HostState,
+    routes_are_stale: bool,
+}
+
+impl Reader {
+    async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>, report: impl Fn(HostEvent)) {
+        let mut subscription = Subscription::open()
+            .inspect_err(|error| warn!("cannot follow changes of the network: {error}; it is polled instead"))
+            .ok();
+        let (mut wake_at, mut changed_at) = (Instant::now() + POLL_INTERVAL, None);
+        let (mut pending, mut reported) = (None, None);
+        loop {
+            let announced = async {
+                match &mut subscription {
+                    Some(subscription) => subscription.next(&self.interests).await,
+                    None => std::future::pending().await,
+                }
+            };
+            let (mut waiter, mut change) = (None, None);
+            tokio::select! {
+                request = requests.recv() => match request {
+                    Some(Request::Watch(backends)) => (self.interests.backends, self.routes_are_stale) = (backends, true),
+                    Some(Request::Poll(done)) => waiter = Some(done),
+                    None => return,
+                },
+                announced = announced => {
+                    pending = pending.max(Some(announced));
+                    let settled = Instant::now() + SETTLE_TIME;
+                    wake_at = wake_at.min(changed_at.map_or(settled, |at| settled.max(at + MIN_CHANGE_GAP)));
+                    continue;
+                }
+                () = sleep_until(wake_at) => {
+                    wake_at = Instant::now() + POLL_INTERVAL;
+                    change = if subscription.is_some() { pending.take() } else { Some(Change::Network) };
+                }
+            }
+            self.routes_are_stale |= change.is_some();
+            self.refresh_state();
+            if reported.as_ref() != Some(&self.state) {
+                reported = Some(self.state.clone());
+                report(HostEvent::State(self.state.clone()));
+            }
+            if let Some(change) = change {
+                debug!(?change, "the node's network has changed");
+                changed_at = Some(Instant::now());
+                report(HostEvent::Changed(change));
+            }
+            if let Some(waiter) = waiter {
+                let _ = waiter.send(());
+            }
+        }
+    }
+
+    fn refresh_state(&mut self) {
+        if self.routes_are_stale {
+            self.state.backends.clone_from(&self.interests.backends);
+            // What could not be read stays as it was, and is tried again at the next poll.
+            let result = self.read_routes().inspect_err(|error| debug!(%error, "cannot read the node's routes"));
+            self.routes_are_stale = result.is_err();
+        }
+        self.state.listeners = self.own.foreign_listeners().ok();
+        if let Ok(needs_hooks) = self.cilium_needs_cgroup_hooks() {
+            self.state.cilium_needs_cgroup_hooks = needs_hooks;
+        }
+    }
+
+    fn read_routes(&mut self) -> io::Result<()> {
+        let (mut localities, mut interfaces) = (BTreeMap::new(), BTreeSet::new());
+        for &ip in self.interests.backends.iter().chain(&self.interests.vips) {
+            let locality = match network::path(ip, None)? {
+                None => Locality::NoRoute,
+                Some(path) if path.local => {
+                    interfaces.extend(address::interface_with(ip)?);
+                    Locality::Local
+                }
+                Some(path) => {
+                    interfaces.extend(network::multipath(ip)?.into_iter().chain([path.ifindex]));
+                    Locality::Routed
+                }
+            };
+            localities.insert(ip, locality);
+        }
+        if let Some(ip) = self.floating {
+            let is_local = localities.get(&ip) == Some(&Locality::Local);
+            // It is asked for twice, because our own election may have just taken it away.
+            self.state.floating_address_is_taken =
+                is_local && !VipAddress::all()?.contains(&VipAddress { ip }) && network::is_local(ip)?;
+        }
+        (self.state.localities, self.interests.interfaces) = (localities, interfaces);
+        Ok(())
+    }
+
+    /// Cilium's socket balancer is taken to be off when no program but ours is on the connect hook.
+    fn cilium_needs_cgroup_hooks(&self) -> anyhow::Result<bool> {
+        match nix::net::if_::if_nametoindex(CILIUM_INTERFACE) {
+            Err(nix::errno::Errno::ENODEV) => return Ok(false),
+            result => result?,
+        };
+        let cgroup = Cgroup::open(self.cgroup.as_deref())?;
+        let attached = bpf::attached(cgroup.fd(), Hook::BPF_CGROUP_INET4_CONNECT)?;
+        let ours = &self.own.lock().connect_programs;
+        Ok(attached.ids.iter().all(|id| ours.contains(id)))
+    }
+}

@@ -1,0 +1,37 @@
+//! The kernel objects that are this agent's, so that it does not mistake them for another program's.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    net::SocketAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use crate::sys::diag;
+
+#[derive(Clone, Default)]
+pub struct OwnObjects(Arc<Mutex<Ids>>);
+
+#[derive(Default)]
+pub struct Ids {
+    /// The cookies of the proxy's listeners. Each is added before it listens, and removed after it is closed.
+    pub listeners: BTreeSet<u64>,
+    /// The programs that this agent, or the one before it, has on the connect hook.
+    pub connect_programs: BTreeSet<u32>,
+}
+
+impl OwnObjects {
+    pub fn lock(&self) -> MutexGuard<'_, Ids> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Where other processes listen.
+    pub fn foreign_listeners(&self) -> io::Result<Vec<SocketAddr>> {
+        // One of ours may be opened or closed during the dump.
+        let mut ours = self.lock().listeners.clone();
+        let all = diag::listeners()?;
+        ours.extend(&self.lock().listeners);
+        let foreign: BTreeSet<_> = all.iter().filter(|s| !ours.contains(&s.cookie)).map(|s| s.local).collect();
+        Ok(foreign.into_iter().collect())
+    }
+}

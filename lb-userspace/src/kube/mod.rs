@@ -1,0 +1,9 @@
+//! Everything that talks to the Kubernetes API. Forwarding needs none of it.
+
+pub mod access;
+pub mod calico;
+pub mod credentials;
+pub mod endpoints;
+pub mod lease;
+pub mod tls;
+mod watch;

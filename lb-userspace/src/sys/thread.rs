@@ -1,0 +1,37 @@
+//! A thread with an async runtime of its own, for work that the agent's loop must neither wait for nor hold up.
+
+use std::{io, thread};
+
+use tokio::{runtime, sync::oneshot};
+
+/// Dropping it drops its tasks, and waits for the thread to end.
+pub struct RuntimeThread {
+    pub handle: runtime::Handle,
+    running: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
+}
+
+impl RuntimeThread {
+    pub fn start(name: &str) -> io::Result<Self> {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let handle = runtime.handle().clone();
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::Builder::new().name(name.into()).spawn(move || drop(runtime.block_on(stopped)))?;
+        Ok(Self { handle, running: Some((stop, thread)) })
+    }
+}
+
+impl Drop for RuntimeThread {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Runs blocking work on a thread of tokio's pool.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
