@@ -224,6 +224,13 @@ impl Agent<'_> {
         Ok(command)
     }
 
+    /// `lbctl` under the agent's own restriction.
+    pub fn restricted_lbctl_command(&self, args: &str) -> Result<Command> {
+        let mut command = self.command("lbctl", self.restriction.as_ref())?;
+        command.args(self.dirs()).args(args.split_whitespace());
+        Ok(command)
+    }
+
     /// Fails unless `lbctl` exits with 0.
     pub fn lbctl(&self, args: &str) -> Result<String> {
         crate::output(&mut self.lbctl_command(args)?)

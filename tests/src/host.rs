@@ -82,7 +82,7 @@ impl Host {
             setns(&*self.namespace, CloneFlags::CLONE_NEWNET)?;
             work()
         };
-        thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        thread::scope(|scope| crate::join(scope.spawn(inside)))
     }
 
     pub fn spawn<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
@@ -93,6 +93,7 @@ impl Host {
     pub fn snapshot(&self) -> Result<String> {
         self.sh(
             "ip -d link; ip addr; ip route show table all; ip -6 route show table all; ip neigh show nud permanent; \
+                 ip rule; ip -6 rule; \
                  tc qdisc; bpftool net show",
         )
     }

@@ -28,6 +28,7 @@ pub mod packet;
 mod pki;
 mod process;
 pub mod soak;
+mod stall;
 mod stand_in;
 
 use std::{
@@ -47,7 +48,8 @@ pub use incumbent::Incumbent;
 pub use lab::Lab;
 pub use load::{Load, Tally};
 pub use machine::Machine;
-pub use process::{Process, Usage, output};
+pub use process::{DescriptorShortage, Process, Usage, output};
+pub use stall::LoadStall;
 pub use stand_in::{StandIn, fill};
 
 pub const PORT: u16 = 6443;
@@ -93,13 +95,15 @@ pub fn within<T>(deadline: Duration, what: &str, mut check: impl FnMut() -> Resu
     }
 }
 
+/// Waits for a thread, and passes its panic on.
+pub fn join<T>(thread: std::thread::ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// Runs `work` on each item at the same time.
 pub fn in_parallel<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> Result<T> + Sync) -> Result<Vec<T>> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
+        threads.into_iter().map(join).collect()
     })
 }

@@ -56,6 +56,19 @@ impl Usage {
     }
 }
 
+/// A process can open nothing until this is dropped.
+pub struct DescriptorShortage {
+    pid: String,
+    former_limit: String,
+}
+
+impl Drop for DescriptorShortage {
+    fn drop(&mut self) {
+        // The process may have ended.
+        let _ = output(Command::new("prlimit").args(["--pid", &self.pid, &format!("--nofile={}:", self.former_limit)]));
+    }
+}
+
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -78,6 +91,14 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill(Pid::from_raw(self.child.id() as i32), signal)?)
+    }
+
+    pub fn deny_new_descriptors(&self) -> Result<DescriptorShortage> {
+        let pid = self.id().to_string();
+        let prlimit = |args: &[&str]| output(Command::new("prlimit").args(["--pid", &pid]).args(args));
+        let former_limit = prlimit(&["--nofile", "--output=SOFT", "--noheadings"])?.trim().to_owned();
+        prlimit(&["--nofile=3:"])?;
+        Ok(DescriptorShortage { pid, former_limit })
     }
 
     pub fn usage(&self) -> Result<Usage> {

@@ -18,7 +18,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{
     Agent, Cluster, Dataplane, FLOATING_VIP, Floaters, Host, Lab, PORT, Restriction, User, cluster::endpoint_slice,
-    eventually, require, within,
+    eventually, join, require, within,
 };
 
 const LIST_CHANGES: u32 = 1000;
@@ -221,9 +221,6 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
                 change_list(lab, &backends, &mut list_rng)
             })
         });
-        let join = |thread: thread::ScopedJoinHandle<Result<()>>| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
         let result = soak.faults(duration).and(join(lists));
         stop.store(true, Relaxed);
         streams.into_iter().try_for_each(join).and(result)

@@ -107,6 +107,13 @@ impl StandIn {
         Ok(SockRef::from(&self.listener).listen(if paused { 1 } else { 4096 })?)
     }
 
+    /// Stops accepting, and lets tens of thousands of connections wait in the queue, where they need no descriptor.
+    pub fn queue_connections(&self) -> Result<()> {
+        self.host.sysctl("net/core/somaxconn", "65535")?;
+        self.switches.paused.store(true, Ordering::Relaxed);
+        Ok(SockRef::from(&self.listener).listen(65_535)?)
+    }
+
     pub fn reply_without_end(&self) {
         self.switches.endless.store(true, Ordering::Relaxed);
     }

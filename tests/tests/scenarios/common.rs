@@ -1,9 +1,9 @@
 //! Steps that many scenarios share.
 
-use std::{fmt::Debug, net::SocketAddr};
+use std::{fmt::Debug, fs, net::SocketAddr, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, StandIn, User, eventually, output};
+use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, StandIn, User, built, eventually, output};
 use serde_json::Value;
 
 pub const BY_HAND: &str = "--endpoint-reconciler-type=none";
@@ -114,8 +114,31 @@ pub fn tc_programs(host: &Host) -> Result<[usize; 2]> {
     Ok([count(TcAttachType::Ingress, "ingress")?, count(TcAttachType::Egress, "egress")?])
 }
 
+/// Changes the host's routing rules and changes them back, after which the agent tests each path again.
+pub fn provoke_self_test(host: &Host) -> Result<()> {
+    host.sh("ip rule add pref 999 to 192.0.2.99 prohibit; ip rule del pref 999").map(drop)
+}
+
+/// Makes a copy of the product, and returns its directory. `patch` gets each eBPF instruction that loads the time for
+/// which a backend is passed over.
+pub fn with_patched_programs(lab: &Lab, patch: impl Fn(&mut [u8])) -> Result<PathBuf> {
+    const LOAD_64_BITS: u8 = 0x18;
+    let (dir, mut program) = (lab.dir.join("patched"), fs::read(built("apiserver-lb")?)?);
+    let constant = [&lb_common::PASS_OVER_NS.to_le_bytes()[..4], &[0; 8]].concat();
+    for at in 0..program.len() - 16 {
+        if program[at] == LOAD_64_BITS && program[at + 4..].starts_with(&constant) {
+            patch(&mut program[at..at + 16]);
+        }
+    }
+    fs::create_dir(&dir)?;
+    fs::copy(built("lbctl")?, dir.join("lbctl"))?;
+    fs::write(dir.join("apiserver-lb"), program)?;
+    fs::set_permissions(dir.join("apiserver-lb"), fs::Permissions::from_mode(0o755))?;
+    Ok(dir)
+}
+
 /// A path in the repository.
-pub fn source(path: &str) -> std::path::PathBuf {
+pub fn source(path: &str) -> PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 

@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr, time::Duration};
 
 use anyhow::{Result, ensure};
-use lb_lab::{Agent, Cluster, Dataplane, Lab, User, eventually, require, within};
+use lb_lab::{Agent, Cluster, Dataplane, Lab, Restriction, User, eventually, require, within};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -14,6 +14,7 @@ crate::scenarios![
     the_cache_starts_a_node_and_bad_lists_cost_only_a_warning,
     unreachable_addresses_and_another_clusters_get_no_traffic,
     credentials_are_picked_up_when_they_appear_and_rotate,
+    a_backend_that_has_left_the_pool_is_watched_while_it_has_connections,
 ];
 
 fn method(agent: &Agent, expected: &str) -> Result<()> {
@@ -123,4 +124,37 @@ fn credentials_are_picked_up_when_they_appear_and_rotate(lab: &Lab) -> Result<()
     fs::rename(lab.kubeconfig(User::Kubelet, agent.vip())?.with_extension("pem"), expired.with_extension("pem"))?;
     eventually("the new certificate to be used", || method(&agent, "poll-endpoints"))?;
     require!(agent.metric("sync_age_seconds")? < 60.0, "the list is stale")
+}
+
+fn a_backend_that_has_left_the_pool_is_watched_while_it_has_connections(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 2)?;
+    let (backends, hosts) = (addresses(&servers), lab.dir.join("hosts"));
+    let point_at = |backend: SocketAddr| fs::write(&hosts, format!("{} apiserver.lab.invalid\n", backend.ip()));
+    point_at(backends[0])?;
+    let own_hosts = Restriction::After(format!("mount --bind {} /etc/hosts", hosts.display()));
+    let by_name = |&dataplane: &Dataplane| {
+        lab.agent_on(dataplane, &[])?.flag("--backend=apiserver.lab.invalid").restricted(own_hosts.clone()).started()
+    };
+    // The last two learn of the change by a restart.
+    let mut agents = lb_lab::in_parallel(&[&Dataplane::ALL[..], &Dataplane::EBPF].concat(), by_name)?;
+    let mut held = each(&agents, |agent| agent.connect())?;
+    point_at(backends[1])?;
+    for agent in &mut agents[Dataplane::ALL.len()..] {
+        agent.stop(Signal::SIGKILL)?;
+        agent.start()?;
+    }
+    each(&agents, |agent| {
+        agent.wait_state(backends[1], "ready")?;
+        eventually("the first to be removed", || {
+            same(&agent.backends()?[&backends[0]]["sources"], &json!(["removed"]))
+        })?;
+        same(used(agent)?, [12])
+    })?;
+    check_all(&mut held)?;
+    let _fault = lab.silence(&servers[0].host)?;
+    held.iter_mut().try_for_each(was_reset)?;
+    each(&agents, |agent| {
+        eventually("it to be forgotten", || require!(!agent.http("/metrics")?.1.contains("192.0.2.11"), "it is not"))
+    })
+    .map(drop)
 }

@@ -1,13 +1,20 @@
 //! `lbctl doctor`.
 
+use std::fs;
+
 use anyhow::{Result, ensure};
-use lb_lab::{Agent, Cluster, Incumbent, LOOPBACK_VIP, Lab, PACKET_VIP, Restriction, User};
+use lb_lab::{Agent, Cluster, Incumbent, LOOPBACK_VIP, Lab, LoadStall, PACKET_VIP, Restriction, User};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::{calico::set_map, common::*};
 
-crate::scenarios![it_tries_everything_and_leaves_no_trace, it_names_each_problem_and_its_remedy];
+crate::scenarios![
+    it_tries_everything_and_leaves_no_trace,
+    it_names_each_problem_and_its_remedy,
+    it_warns_when_kubelet_is_outside_the_covered_cgroup,
+    an_agent_that_starts_during_its_trial_waits_and_loses_nothing,
+];
 
 /// Checks the exit code, and that each expected check has that result and says that.
 fn finds(agent: &Agent, code: i32, expected: &[(&str, &str, &str)]) -> Result<()> {
@@ -105,4 +112,51 @@ fn it_names_each_problem_and_its_remedy(lab: &Lab) -> Result<()> {
         0,
         &[("port of 127.0.0.1:6443", "warn", "held by nginx"), ("cgroup hooks", "ok", "shared with cilconnect4")],
     )
+}
+
+fn it_warns_when_kubelet_is_outside_the_covered_cgroup(lab: &Lab) -> Result<()> {
+    let (server, node) = stand_in(lab)?;
+    // As in a container, the root of the agent's cgroup namespace is the cgroup that it was started in.
+    let private_root = lab.dir.join("private");
+    fs::create_dir(&private_root)?;
+    let container = format!(
+        r#"set -- unshare --cgroup sh -ec 'mount -t cgroup2 none {}; exec "$@"' sh "$@""#,
+        private_root.display()
+    );
+    let mut agent =
+        lab.agent(&node, &[LOOPBACK_VIP], &[server.host.address()])?.restricted(Restriction::After(container));
+    agent.cgroup = private_root.clone();
+    agent.start()?;
+    has(&agent.lbctl("status")?, &format!("Cgroup     {} (not the host's root", private_root.display()))?;
+
+    // Only its name and its cgroup matter.
+    fs::copy("/bin/sleep", lab.dir.join("kubelet"))?;
+    let kubelet = lab.spawn("kubelet", node.command(lab.dir.join("kubelet")).arg("600"))?;
+    (agent.restriction, agent.cgroup) = (None, lab.cgroup.clone());
+    finds(&agent, 0, &[("cgroup2", "ok", "/lab, which is not the host's root")])?;
+    fs::create_dir(lab.cgroup.join("system"))?;
+    fs::write(lab.cgroup.join("system/cgroup.procs"), kubelet.id().to_string())?;
+    finds(&agent, 0, &[("cgroup2", "warn", &format!("kubelet (pid {}) is outside", kubelet.id()))])
+}
+
+fn an_agent_that_starts_during_its_trial_waits_and_loses_nothing(lab: &Lab) -> Result<()> {
+    let ((server, node), stall) = (stand_in(lab)?, LoadStall::new(lab)?);
+    let new_agent = || lab.agent(&node, &[PACKET_VIP], &[server.host.address()]);
+    let (examiner, mut agent) = (new_agent()?.restricted(stall.restriction()), new_agent()?);
+    std::thread::scope(|scope| {
+        let doctor = scope.spawn(|| finds(&examiner, 0, &[("connect to 198.51.100.1:6443", "ok", "packet dataplane")]));
+        // The loads before the trial's are let through.
+        let mut load = stall.catch()?;
+        while !agent.state_dir.exists() {
+            drop(load);
+            load = stall.catch()?;
+        }
+        let waited = agent.launch().and_then(|()| agent.process()?.wait_for_log("waiting for it to stop"));
+        drop(load);
+        stall.lifted(|| lb_lab::join(doctor)).and(waited)
+    })?;
+    agent.wait_ready()?;
+    agent.connect()?.check()?;
+    ensure!(!agent.log().contains("put in place again"), "the agent had to repair something");
+    Ok(())
 }

@@ -12,6 +12,7 @@ crate::scenarios![
     client_go_leaves_a_silent_backend_without_a_relist,
     a_stopped_apiserver_costs_two_connects_and_is_used_again_once_ready,
     the_kernel_passes_over_a_stopped_apiserver_with_the_agent_dead,
+    a_reset_that_fails_for_want_of_descriptors_is_tried_again,
 ];
 
 fn client_go_leaves_a_silent_backend_without_a_relist(lab: &Lab) -> Result<()> {
@@ -120,4 +121,16 @@ fn clients_leave_a_frozen_apiserver_and_one_cut_off_from_etcd(lab: &Lab) -> Resu
         same(agent.metric("resets_total{reason=\"unready\"")?, 2.0)?;
     }
     Ok(())
+}
+
+fn a_reset_that_fails_for_want_of_descriptors_is_tried_again(lab: &Lab) -> Result<()> {
+    let cluster = Cluster::start(lab, 2, &[])?;
+    let agents = nodes(&cluster, &Dataplane::EBPF, None)?;
+    let mut held = each(&agents, |agent| agent.steered(cluster.address(0), || agent.connect()))?;
+    // This fault is found on the probes' open connections, so the verdict needs no new descriptor.
+    let shortages = each(&agents, |agent| agent.process()?.deny_new_descriptors())?;
+    let _fault = lab.cut_from_etcd(&cluster.servers[0].host)?;
+    each(&agents, |agent| agent.process()?.wait_for_log("were not reset, and that is tried again"))?;
+    drop(shortages);
+    held.iter_mut().try_for_each(was_reset)
 }

@@ -10,6 +10,7 @@ use crate::common::*;
 
 crate::scenarios![
     each_refusal_is_explained_and_leaves_nothing_attached,
+    a_rejected_program_is_explained_in_the_verifiers_own_words,
     four_capabilities_are_enough,
     without_a_bpffs_ebpf_ends_with_the_process,
     switching_dataplanes_leaves_nothing_stale,
@@ -18,9 +19,16 @@ crate::scenarios![
 fn nothing_is_attached(agent: &Agent) -> Result<()> {
     // Where bpf(2) is denied, a link goes a moment after its pin.
     eventually("the hooks to be empty", || {
-        same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host)?), (0, [0, 0]))
-    })?;
-    same(agent.host.sh("ip route show proto 164; ip neigh show nud permanent")?, "")
+        same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host)?), (0, [0, 0]))?;
+        same(agent.host.sh("ip route show proto 164; ip neigh show nud permanent")?, "")?;
+        same(
+            agent
+                .host
+                .sh(&format!("bpftool cgroup show {}/elsewhere 2> /dev/null || true", agent.lab.cgroup.display()))?
+                .trim(),
+            "",
+        )
+    })
 }
 
 fn each_refusal_is_explained_and_leaves_nothing_attached(lab: &Lab) -> Result<()> {
@@ -72,9 +80,20 @@ fn each_refusal_is_explained_and_leaves_nothing_attached(lab: &Lab) -> Result<()
         expected.iter().try_for_each(|part| has(&reason, part).and(has(&agent.log(), part)))?;
         vips.iter().try_for_each(|&vip| lab.connect(&agent.host, vip)?.check())?;
         nothing_is_attached(&agent)?;
-        same(lab.switch.sh(&format!("bpftool cgroup show {}", elsewhere.display()))?.trim(), "")?;
+        // It would try eBPF again during the later cases.
+        agent.stop(Signal::SIGTERM)?;
     }
     Ok(())
+}
+
+fn a_rejected_program_is_explained_in_the_verifiers_own_words(lab: &Lab) -> Result<()> {
+    const FRAME_POINTER: u8 = 10;
+    let (server, node) = stand_in(lab)?;
+    let mut agent = lab.agent(&node, &[LOOPBACK_VIP], &[server.host.address()])?;
+    agent.bin_dir = with_patched_programs(lab, |instruction| instruction[1] = FRAME_POINTER)?;
+    agent.start()?;
+    has(&agent.wait_vip("proxy", "serving")?, "the verifier says: frame pointer is read only")?;
+    has(&String::from_utf8(agent.lbctl_command("status")?.output()?.stdout)?, "program load failed")
 }
 
 fn four_capabilities_are_enough(lab: &Lab) -> Result<()> {

@@ -145,7 +145,8 @@ fn frozen_etcd_neither_moves_the_address_nor_stops_a_takeover(lab: &Lab) -> Resu
     let holder = masquerade.settle()?;
     let load = Load::requests(lab, &client, FLOATING_VIP, 10)?;
     cluster.etcd.signal(Signal::SIGSTOP)?;
-    sleep(Duration::from_secs(60));
+    // This outlasts the Lease, and the time after which every apiserver is found unready.
+    sleep(Duration::from_secs(20));
     load.finish().ensure_flawless()?;
     same(masquerade.holders()?, [holder])?;
     let fault = lab.silence(&hosts[holder])?;
@@ -179,9 +180,10 @@ fn it_moves_however_its_holder_ends_and_one_is_left_after_a_partition(lab: &Lab)
             let (holder, mut old, mut idle) =
                 (floaters.settle()?, lab.connect(&client, vip)?, lab.connect(&client, vip)?);
             floaters.agents[holder].stop(signal)?;
-            let successor = &floaters.agents[floaters.holder()?];
             let client_port = |held: &Connection| anyhow::Ok(held.socket().local_addr()?.to_string());
             eventually("the client to follow", || {
+                // Two standbys may claim it together, and the first to be seen need not be the one that stays.
+                let successor = &floaters.agents[floaters.holder()?];
                 let held = lab.connect(&client, vip)?;
                 has(&successor.lbctl("flows")?, &client_port(&held)?)
             })?;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lb_lab::{Cluster, Dataplane, LOOPBACK_VIP, LOOPBACK_VIP6, Lab, PACKET_VIP, PACKET_VIP6, eventually};
+use lb_lab::{Cluster, Dataplane, LOOPBACK_VIP, LOOPBACK_VIP6, Lab, PACKET_VIP, PACKET_VIP6, User, eventually};
 use nix::sys::signal::Signal;
 
 use crate::common::*;
@@ -17,6 +17,7 @@ crate::scenarios![
     a_pods_loopback_is_its_own_and_a_real_listener_wins,
     a_control_plane_node_keeps_its_port_in_either_order,
     a_control_plane_node_with_a_specific_address_prefers_itself,
+    a_worker_is_promoted_and_demoted_on_both_loopback_dataplanes,
     a_loopback_backend_gets_no_packets,
     a_node_without_ipv6_starts_without_complaint,
     a_vip_with_no_backend_of_its_family_is_unserved,
@@ -198,4 +199,31 @@ fn a_loopback_backend_gets_no_packets(lab: &Lab) -> Result<()> {
     agent.wait_all_ready(&seeds)?;
     same(used(&agent)?, [12])?;
     same(agent.metric("dataplane_events_total{dataplane=\"packet\",reason=\"steered\"")?, 0.0)
+}
+
+fn a_worker_is_promoted_and_demoted_on_both_loopback_dataplanes(lab: &Lab) -> Result<()> {
+    let mut cluster = Cluster::start(lab, 1, &[])?;
+    let agents = nodes(&cluster, &[Dataplane::Socket, Dataplane::Proxy], Some(User::Agent))?;
+    for (mut agent, dataplane) in agents.into_iter().zip(["socket", "proxy"]) {
+        let own = agent.host.address();
+        // A hook holds no port. The proxy lets go of its own once the node is one of its seeds.
+        if dataplane == "proxy" {
+            agent.stop(Signal::SIGTERM)?;
+            agent = agent.flag(&format!("--backend={own}")).started()?;
+        }
+        let index = cluster.add_on(agent.host.clone(), &[])?;
+        cluster.restart(index)?;
+        agent.wait_vip(dataplane, "yielded")?;
+        same(used(&agent)?, [agent.host.number])?;
+
+        // Draining it for a restart must not cost it the port.
+        agent.lbctl(&format!("drain {own}"))?;
+        cluster.servers[index].stop(Signal::SIGTERM)?;
+        agent.wait_state(own, "refusing")?;
+        agent.wait_vip(dataplane, "yielded")?;
+        agent.lbctl(&format!("drain {own}"))?;
+        agent.wait_vip(dataplane, "serving")?;
+        eventually("the others to be used", || same(used(&agent)?, [11]))?;
+    }
+    Ok(())
 }

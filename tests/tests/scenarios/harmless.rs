@@ -1,4 +1,5 @@
 //! Trouble in which a balancer must do nothing. Each fault lasts a set time, because the point is what does not happen.
+//! That time only has to outlast the agent's timers, since the pool's simulation runs the same faults for far longer.
 
 use std::{net::TcpStream, thread::sleep, time::Duration};
 
@@ -10,7 +11,7 @@ use crate::common::*;
 
 crate::scenarios![
     packet_loss_on_every_link_and_on_one,
-    etcd_frozen_for_a_minute,
+    etcd_frozen_for_longer_than_any_timer,
     the_nodes_own_link_down_and_back,
     a_lone_backend_whatever_its_health,
     an_idle_agent_is_quiet,
@@ -70,7 +71,7 @@ fn packet_loss_on_every_link_and_on_one(lab: &Lab) -> Result<()> {
     let (started, mut clients) = (std::time::Instant::now(), Clients::start(&agents)?);
     for lossy in [&hosts[..], &hosts[..1]] {
         let _fault = lab.lose(lossy, 5)?;
-        let until = std::time::Instant::now() + Duration::from_secs(60);
+        let until = std::time::Instant::now() + Duration::from_secs(20);
         while std::time::Instant::now() < until {
             clients.check()?;
             seconds(1);
@@ -115,14 +116,15 @@ fn the_nodes_own_link_down_and_back(lab: &Lab) -> Result<()> {
     clients.finish().map(drop)
 }
 
-fn etcd_frozen_for_a_minute(lab: &Lab) -> Result<()> {
+fn etcd_frozen_for_longer_than_any_timer(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 3, &[])?;
     let agents = nodes(&cluster, &Dataplane::ALL, Some(User::Agent))?;
     let mut clients = Clients::start(&agents)?;
     cluster.etcd.signal(Signal::SIGSTOP)?;
-    seconds(60);
     each(&agents, |agent| {
         cluster.addresses().into_iter().try_for_each(|backend| agent.wait_state(backend, "unready"))?;
+        // An unready backend's clients would be reset after 10 s.
+        seconds(15);
         same((agent.http("/healthz")?.0, agent.http("/readyz")?.0), (200, 503))
     })?;
     clients.check()?;
@@ -229,7 +231,7 @@ fn an_idle_agent_is_quiet(lab: &Lab) -> Result<()> {
     };
     let before = each(&agents, |agent| Ok(([requests(0, agent), requests(1, agent)], agent.log())))?;
     let started = std::time::Instant::now();
-    seconds(60);
+    seconds(35);
     for (agent, (before, log)) in agents.iter().zip(before) {
         for (index, before) in before.into_iter().enumerate() {
             let count = (requests(index, agent) - before) as u64;

@@ -2,6 +2,7 @@
 //!
 //! They need root and the lab's programs, so plain `cargo test` lists them as ignored, and `cargo xtask test` runs them.
 
+mod broken_paths;
 mod calico;
 mod common;
 mod discovery;
@@ -9,18 +10,21 @@ mod doctor;
 mod failover;
 mod fallback;
 mod floating;
+mod flow_tables;
 mod forwarding;
 mod harmless;
 mod kubelet;
 mod kubespray;
+mod last_release;
 mod neighbours;
+mod next_release;
 mod operating;
 mod packets;
 mod proxy;
 mod resets;
 mod restarts;
+mod takeover;
 mod translation;
-mod upgrades;
 mod usage;
 
 use std::process::{Command, ExitCode};
@@ -45,24 +49,28 @@ const HOLD: &str = "hold";
 fn main() -> ExitCode {
     // The longest come first, so that the run does not end with one of them alone.
     let all = [
+        discovery::ALL,
         kubespray::ALL,
         kubelet::ALL,
+        translation::ALL,
         operating::ALL,
         harmless::ALL,
         floating::ALL,
-        discovery::ALL,
         failover::ALL,
-        calico::ALL,
-        upgrades::ALL,
-        usage::ALL,
+        broken_paths::ALL,
+        last_release::ALL,
+        flow_tables::ALL,
         resets::ALL,
-        proxy::ALL,
-        fallback::ALL,
-        doctor::ALL,
-        neighbours::ALL,
-        translation::ALL,
         forwarding::ALL,
         restarts::ALL,
+        takeover::ALL,
+        calico::ALL,
+        next_release::ALL,
+        doctor::ALL,
+        usage::ALL,
+        proxy::ALL,
+        fallback::ALL,
+        neighbours::ALL,
         packets::ALL,
     ]
     .concat();

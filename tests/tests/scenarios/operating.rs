@@ -9,13 +9,20 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lb_lab::{Dataplane, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, PACKET_VIP, Restriction, built, eventually, output};
+use lb_lab::{
+    Agent, Dataplane, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, LoadStall, PACKET_VIP, Restriction, built, eventually,
+    output,
+};
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::common::*;
 
 crate::scenarios![
     a_minute_of_the_soak,
+    while_programs_load_the_loop_answers_and_the_election_goes_on,
+    a_stopped_agent_is_told_from_one_that_is_not_running,
+    the_debug_log_shows_the_evidence_behind_a_verdict_and_a_fallback,
     metrics_logs_and_watch_follow_an_outage,
     a_busy_or_besieged_health_port_stops_nothing,
     an_endless_reply_to_a_probe_meets_its_limit,
@@ -25,6 +32,81 @@ crate::scenarios![
 
 fn a_minute_of_the_soak(lab: &Lab) -> Result<()> {
     lb_lab::soak::run(lab, Duration::from_secs(60), 1)
+}
+
+fn while_programs_load_the_loop_answers_and_the_election_goes_on(lab: &Lab) -> Result<()> {
+    let (servers, client, stall) = (stand_ins(lab, 2)?, lab.node("client")?, LoadStall::new(lab)?);
+    let start = |host, forward| {
+        let mut agent = lab.agent(host, &[PACKET_VIP], &addresses(&servers))?.restricted(stall.restriction());
+        agent = agent.flag(&format!("--floating-vip={FLOATING_VIP}")).flag(forward);
+        agent.launch().map(|()| agent)
+    };
+    // A node whose floating VIP is waiting for the programs must not claim it.
+    let waiting = start(&servers[1].host, "--forward=masquerade")?;
+    let load = stall.catch()?;
+    let mut agent = start(&servers[0].host, "--forward=local")?;
+    for agent in [&waiting, &agent] {
+        agent.wait_all_ready(&addresses(&servers))?;
+        same((agent.http("/healthz")?.0, agent.http("/readyz")?.0), (200, 503))?;
+    }
+    eventually("it to hold the floating VIP", || same(agent.metric("floating_vip_held")?, 1.0))?;
+    lab.connect(&client, FLOATING_VIP)?.check()?;
+    ensure!(!waiting.log().contains(": held"), "a node without its programs claimed the address");
+    let fault = lab.silence(&servers[1].host)?;
+    agent.wait_state(servers[1].host.address(), "dead")?;
+    agent.wait_vip("packet", "unproven")?;
+    drop((fault, load));
+    stall.lifted(|| agent.wait_ready())
+}
+
+fn a_stopped_agent_is_told_from_one_that_is_not_running(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 1)?;
+    let mut agents = nodes_of(lab, &addresses(&servers), &[Dataplane::Socket, Dataplane::Proxy], Ok)?;
+    let status = |agent: &Agent| {
+        let output = agent.lbctl_command("status")?.output()?;
+        same(output.status.code(), Some(1))?;
+        anyhow::Ok(String::from_utf8(output.stdout)?)
+    };
+    each(&agents, |agent| {
+        agent.process()?.signal(Signal::SIGSTOP)?;
+        has(&status(agent)?, "Agent      not answering")?;
+        same(&agent.json("status")?["unresponsive"], &Value::Bool(true))
+    })?;
+    agents[0].stop(Signal::SIGKILL)?;
+    has(&status(&agents[0])?, "Agent      not running")
+}
+
+fn the_debug_log_shows_the_evidence_behind_a_verdict_and_a_fallback(lab: &Lab) -> Result<()> {
+    let servers = stand_ins(lab, 2)?;
+    let (seeds, denied) = (addresses(&servers), Restriction::DenyBpf(libc::EPERM));
+    let start = |level: &str| {
+        let agent = lab.agent(&lab.node(level)?, &[LOOPBACK_VIP], &seeds)?.restricted(denied.clone());
+        agent.flag("--log-format=json").flag(&format!("--log-level={level}")).started()
+    };
+    let agents = [start("debug")?, start("warn")?];
+    let mut held = each(&agents, |agent| agent.steered(seeds[0], || agent.connect()))?;
+    let _fault = lab.silence(&servers[0].host)?;
+    held.iter_mut().try_for_each(was_reset)?;
+    let [debug, warn] = agents
+        .each_ref()
+        .map(|agent| agent.log().lines().filter_map(|line| serde_json::from_str(line).ok()).collect::<Vec<Value>>());
+    let (dead, better, vip) = (seeds[0].to_string(), seeds[1].to_string(), LOOPBACK_VIP.to_string());
+    for (message, field, value, detail) in [
+        ("evidence", "backend", &dead, "ConnectionTrouble"),
+        ("evidence", "backend", &better, "accepted: true"),
+        ("no SYN was answered", "backend", &dead, "silent_for"),
+        ("evidence", "backend", &dead, "RecentTraffic { found: false }"),
+        ("resetting its connections", "backend", &dead, &better),
+        ("backend 192.0.2.11:6443: dead", "backend", &dead, "it does not answer"),
+        ("leaving eBPF", "vip", &vip, "EPERM"),
+        ("self-test", "vip", &vip, "Passed"),
+    ] {
+        let shows =
+            |line: &Value| line["message"] == message && line[field] == **value && line.to_string().contains(detail);
+        ensure!(debug.iter().any(shows), "no {message:?} about {value} with {detail:?}");
+    }
+    ensure!(!warn.is_empty() && warn.iter().all(|line| line["level"] == "WARN"), "{warn:?}");
+    Ok(())
 }
 
 fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
@@ -53,8 +135,9 @@ fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
     let mut families = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE apiserver_lb_")?.split(' ').next());
     families.try_for_each(|name| has(&docs, &format!("`{name}`")))?;
 
+    // This is long enough for each VIP's path to be tested again.
     let quiet = agent.log();
-    std::thread::sleep(Duration::from_secs(10));
+    std::thread::sleep(Duration::from_secs(21));
     same(agent.log(), quiet)?;
     let _fault = lab.silence(&server.host)?;
     watch.wait_for_log("dead")?;

@@ -1,15 +1,14 @@
-//! Changes under a running node: of the release, and of the node's role.
+//! Upgrading a running node to a release that has other programs and other maps.
 
-use std::{fs, net::TcpStream, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::net::TcpStream;
 
 use anyhow::{Result, ensure};
-use lb_lab::{Agent, Cluster, Dataplane, LOOPBACK_VIP, Lab, Load, PACKET_VIP, StandIn, User, built, eventually};
+use lb_lab::{Agent, Cluster, LOOPBACK_VIP, Lab, Load, PACKET_VIP, StandIn, built};
 use nix::sys::signal::Signal;
 
 use crate::common::*;
 
 crate::scenarios![
-    a_worker_is_promoted_and_demoted_on_both_loopback_dataplanes,
     new_programs_and_new_layouts_keep_every_connection,
     installed_from_git_without_llvm_both_programs_work,
 ];
@@ -25,21 +24,6 @@ fn installed_from_git_without_llvm_both_programs_work(lab: &Lab) -> Result<()> {
     agent.start()?;
     agent.vips.iter().try_for_each(|&vip| kubectl_works(lab, &agent.host, vip))?;
     has(&agent.lbctl("status")?, "198.51.100.1:6443  packet     serving")
-}
-
-/// A copy of the product whose programs pass over a backend for a nanosecond longer.
-fn with_other_programs(lab: &Lab) -> Result<PathBuf> {
-    let (dir, mut program) = (lab.dir.join("other"), fs::read(built("apiserver-lb")?)?);
-    let constant = [&lb_common::PASS_OVER_NS.to_le_bytes()[..4], &[0; 8]].concat();
-    for at in 4..program.len() - 12 {
-        const LOAD_64_BITS: u8 = 0x18;
-        program[at] += u8::from(program[at - 4] == LOAD_64_BITS && program[at..].starts_with(&constant));
-    }
-    fs::create_dir(&dir)?;
-    fs::copy(built("lbctl")?, dir.join("lbctl"))?;
-    fs::write(dir.join("apiserver-lb"), program)?;
-    fs::set_permissions(dir.join("apiserver-lb"), fs::Permissions::from_mode(0o755))?;
-    Ok(dir)
 }
 
 /// The hashes of the instructions on the connect hook and on tc egress.
@@ -61,7 +45,9 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
     let mut held =
         agent.steered(seeds[0], || vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>())?;
     let loads = vips.map(|vip| [Load::requests(lab, &node, vip, 30), Load::connects(&node, vip, 300)]);
-    for (release, version) in [(with_other_programs(lab)?, 1), (built(NEXT)?, 2), (built("")?, 1)] {
+    for (release, version) in
+        [(with_patched_programs(lab, |instruction| instruction[4] += 1)?, 1), (built(NEXT)?, 2), (built("")?, 1)]
+    {
         let (before, busy) = (tags(&agent)?, node.enter(|| Ok(TcpStream::connect(PACKET_VIP)?))?);
         agent.stop(Signal::SIGTERM)?;
         agent.bin_dir = release;
@@ -70,7 +56,7 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
             while !upgrade.is_finished() {
                 StandIn::echo(&busy, 64 << 10)?;
             }
-            upgrade.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            lb_lab::join(upgrade)
         })?;
         let after = tags(&agent)?;
         ensure!(after.len() == 2 && after[0] != before[0] && after[1] != before[1], "{before:?} became {after:?}");
@@ -82,31 +68,4 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
     // Their records came along too, or they could not be reset.
     let _fault = lab.silence(&servers[0].host)?;
     held.iter_mut().try_for_each(was_reset)
-}
-
-fn a_worker_is_promoted_and_demoted_on_both_loopback_dataplanes(lab: &Lab) -> Result<()> {
-    let mut cluster = Cluster::start(lab, 1, &[])?;
-    let agents = nodes(&cluster, &[Dataplane::Socket, Dataplane::Proxy], Some(User::Agent))?;
-    for (mut agent, dataplane) in agents.into_iter().zip(["socket", "proxy"]) {
-        let own = agent.host.address();
-        // A hook holds no port. The proxy lets go of its own once the node is one of its seeds.
-        if dataplane == "proxy" {
-            agent.stop(Signal::SIGTERM)?;
-            agent = agent.flag(&format!("--backend={own}")).started()?;
-        }
-        let index = cluster.add_on(agent.host.clone(), &[])?;
-        cluster.restart(index)?;
-        agent.wait_vip(dataplane, "yielded")?;
-        same(used(&agent)?, [agent.host.number])?;
-
-        // Draining it for a restart must not cost it the port.
-        agent.lbctl(&format!("drain {own}"))?;
-        cluster.servers[index].stop(Signal::SIGTERM)?;
-        agent.wait_state(own, "refusing")?;
-        agent.wait_vip(dataplane, "yielded")?;
-        agent.lbctl(&format!("drain {own}"))?;
-        agent.wait_vip(dataplane, "serving")?;
-        eventually("the others to be used", || same(used(&agent)?, [11]))?;
-    }
-    Ok(())
 }
