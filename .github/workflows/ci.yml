@@ -19,6 +19,9 @@ jobs:
       options: --privileged --init --cgroupns=host
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The tests build the last release from the history.
+          fetch-depth: 0
       - run: rustup component add clippy rustfmt && git config --global --add safe.directory "$PWD"
       - run: .ci/run
 

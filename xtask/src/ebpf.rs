@@ -42,51 +42,76 @@ pub fn cargo(workspace: &Path, subcommand: &str) -> Result<Command> {
     Ok(command)
 }
 
-pub fn build(check: bool) -> Result<()> {
-    if check {
-        ensure_fresh()?;
-    }
-    compile(root())?;
+pub fn build() -> Result<()> {
+    replace_objects(root())?;
     Ok(fs::write(root().join(STAMP), stamp()?)?)
 }
 
-pub fn compile(workspace: &Path) -> Result<()> {
-    setup::ensure(&[Need::Ebpf])?;
-    // Copies of the workspace share the target directory, where cargo would take one's output for the other's.
-    run(cargo(workspace, "clean")?.args(["--quiet", "--package=lb-common"]))?;
-    run(cargo(workspace, "build")?.arg("--features=kernel"))?;
-    for object in OBJECTS {
-        let built = root()
-            .join("target/bpf/bpfel-unknown-none/ebpf")
-            .join(PathBuf::from(object).file_stem().unwrap_or_default());
-        let stripped = built.with_extension("o");
-        run(command("llvm-objcopy").args(["--strip-debug", "--remove-section=.rel.BTF*"]).arg(built).arg(&stripped))?;
-        let (bytes, committed) = (fs::read(stripped)?, workspace.join(object));
-        let same = fs::read(&committed).is_ok_and(|before| before == bytes);
-        println!("{object}: {} KiB, {}", bytes.len() >> 10, if same { "unchanged" } else { "replaced" });
-        if !same {
-            fs::write(committed, bytes)?;
+/// The committed objects are what ships, so they must be both what the sources give and what the tests then run.
+pub fn check() -> Result<()> {
+    ensure_fresh()?;
+    ensure_identical(root(), &compile(root())?)
+}
+
+fn ensure_identical(workspace: &Path, built: &[Vec<u8>]) -> Result<()> {
+    for (object, bytes) in OBJECTS.iter().zip(built) {
+        let is_identical = fs::read(workspace.join(object))? == *bytes;
+        ensure!(is_identical, "{object} is not what its sources give with this toolchain: run `cargo xtask ebpf`");
+    }
+    Ok(())
+}
+
+pub fn replace_objects(workspace: &Path) -> Result<()> {
+    for (object, bytes) in OBJECTS.iter().zip(compile(workspace)?) {
+        let path = workspace.join(object);
+        let is_same = fs::read(&path).is_ok_and(|before| before == bytes);
+        println!("{}: {} KiB, {}", path.display(), bytes.len() >> 10, if is_same { "unchanged" } else { "replaced" });
+        if !is_same {
+            fs::write(path, bytes)?;
         }
     }
     Ok(())
 }
 
-/// One hash over the objects, their sources and the locked versions of the libraries in them.
-fn stamp() -> Result<String> {
-    let mut pending: Vec<PathBuf> =
-        ["lb-common", "lb-ebpf"].iter().chain(&OBJECTS).map(|path| root().join(path)).collect();
+/// Returns the objects in the order of [`OBJECTS`].
+fn compile(workspace: &Path) -> Result<Vec<Vec<u8>>> {
+    setup::ensure(&[Need::Ebpf])?;
+    // Copies of the workspace share the target directory, where cargo would take one's output for the other's.
+    run(cargo(workspace, "clean")?.args(["--quiet", "--package=lb-common"]))?;
+    run(cargo(workspace, "build")?.arg("--features=kernel"))?;
+    let strip = |object: &&str| {
+        let name = Path::new(object).file_stem().unwrap_or_default();
+        let built = root().join("target/bpf/bpfel-unknown-none/ebpf").join(name);
+        let stripped = built.with_extension("o");
+        run(command("llvm-objcopy").args(["--strip-debug", "--remove-section=.rel.BTF*"]).arg(built).arg(&stripped))?;
+        Ok(fs::read(stripped)?)
+    };
+    OBJECTS.iter().map(strip).collect()
+}
+
+/// Hashes the Rust sources, the manifests and the objects under some paths of the workspace.
+pub fn hash_sources(paths: &[&str]) -> Result<Sha256> {
+    let mut pending: Vec<PathBuf> = paths.iter().map(|path| root().join(path)).collect();
     let mut files = Vec::new();
     while let Some(path) = pending.pop() {
         if path.is_dir() {
             pending.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
-        } else if path.extension().is_some_and(|extension| ["rs", "toml", "o"].iter().any(|known| extension == *known))
+        } else if path.extension().is_some_and(|found| ["rs", "toml", "lock", "o"].iter().any(|known| found == *known))
         {
             files.push(path);
         }
     }
     files.sort();
     let mut hash = Sha256::new();
-    files.iter().try_for_each(|file| fs::read(file).map(|bytes| hash.update(bytes)))?;
+    for file in files {
+        hash.update(fs::read(file)?);
+    }
+    Ok(hash)
+}
+
+/// One hash over the objects, their sources and the locked versions of the libraries in them.
+fn stamp() -> Result<String> {
+    let mut hash = hash_sources(&["lb-common", "lb-ebpf", OBJECTS[0], OBJECTS[1]])?;
     let lock = fs::read_to_string(root().join("Cargo.lock"))?;
     let libraries = lock.split("\n\n").filter(|package| package.contains("name = \"aya-"));
     libraries.flat_map(|package| package.lines().take(3)).for_each(|line| hash.update(line));
@@ -102,4 +127,16 @@ fn ensure_fresh() -> Result<()> {
 #[test]
 fn the_committed_objects_are_as_new_as_their_sources() -> Result<()> {
     ensure_fresh()
+}
+
+#[test]
+fn a_check_fails_on_one_differing_byte_and_replaces_nothing() -> Result<()> {
+    let committed = OBJECTS.iter().map(|object| fs::read(root().join(object))).collect::<Result<Vec<_>, _>>()?;
+    ensure_identical(root(), &committed)?;
+    let mut built = committed.clone();
+    built[1][1000] ^= 1;
+    let error = ensure_identical(root(), &built).err().map(|error| error.to_string()).unwrap_or_default();
+    ensure!(error.contains("packet.o is not what its sources give"), "{error:?}");
+    ensure!(fs::read(root().join(OBJECTS[1]))? == committed[1], "the committed object was replaced");
+    Ok(())
 }

@@ -3,20 +3,22 @@
 mod bench;
 mod demo;
 mod ebpf;
+#[cfg(test)]
+mod imports;
 mod next;
 mod package;
+mod previous;
 mod setup;
 mod shell;
+mod test;
 mod vm;
-
-use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::{
     setup::Need,
-    shell::{cargo, command, root, run},
+    shell::{Profile, cargo, command, root, run},
 };
 
 #[derive(Parser)]
@@ -32,7 +34,7 @@ enum Task {
     Setup { needs: Vec<Need> },
     /// Rebuild the committed eBPF objects
     Ebpf {
-        /// First fail if the committed ones are older than their sources
+        /// Change nothing, and fail unless the sources give exactly the committed objects
         #[arg(long)]
         check: bool,
     },
@@ -46,6 +48,9 @@ enum Task {
     Test {
         /// Run only the lab's scenarios whose names contain this
         filter: Option<String>,
+        /// Test the programs exactly as they ship, which takes minutes longer to build
+        #[arg(long)]
+        release: bool,
     },
     /// Measure, and print the tables that the docs hold
     Bench {
@@ -68,46 +73,22 @@ enum Task {
 fn main() -> Result<()> {
     match Cli::parse().task {
         Task::Setup { needs } => setup::ensure(if needs.is_empty() { &Need::ALL } else { &needs }),
-        Task::Ebpf { check } => ebpf::build(check),
+        Task::Ebpf { check: true } => ebpf::check(),
+        Task::Ebpf { check: false } => ebpf::build(),
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
-        Task::Test { filter } => test(filter),
+        Task::Test { filter, release } => {
+            test::run_all(filter, if release { Profile::Release } else { Profile::Quick })
+        }
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
         Task::Vm { kernels } => {
             setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
-            let bin_dir = shell::build_product()?;
+            let bin_dir = shell::build_product(Profile::Quick)?;
             kernels.iter().try_for_each(|kernel| vm::test(kernel, &bin_dir))
         }
-        Task::Image => package::dist(&shell::build_product()?),
+        Task::Image => package::dist(&shell::build_product(Profile::Release)?),
         Task::Manifest => setup::ensure(&[Need::Lab]).and_then(|()| package::manifest(false)),
         Task::Lint => lint(),
     }
-}
-
-/// Builds everything that the scenarios use, and gives its directory.
-fn under_test() -> Result<PathBuf> {
-    // The release build ends on one core, which leaves the other free.
-    std::thread::scope(|scope| {
-        let next = scope.spawn(|| next::install(&shell::bin_dir()));
-        let bin_dir = shell::build_product()?;
-        package::build(&bin_dir)?;
-        next.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|()| bin_dir)
-    })
-}
-
-fn test(filter: Option<String>) -> Result<()> {
-    setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
-    if filter.is_none() {
-        run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
-        run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
-    }
-    let bin_dir = under_test()?;
-    let runner = format!("target.'cfg(all())'.runner={:?}", shell::as_root(&bin_dir));
-    // Scenarios mostly wait, so a few more than there are cores can run at once.
-    let threads = std::thread::available_parallelism()?.get() + 3;
-    let mut command = cargo();
-    command.args(["test", "--locked", "--workspace", "--test", "scenarios", "--config", &runner, "--"]);
-    run(command.arg(format!("--test-threads={}", threads.min(8))).args(&filter))?;
-    if filter.is_none() { vm::test(vm::KERNELS[0], &bin_dir) } else { Ok(()) }
 }
 
 fn lint() -> Result<()> {
@@ -115,6 +96,7 @@ fn lint() -> Result<()> {
     run(cargo().args(["fmt", "--all", "--check"]))?;
     run(cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]))?;
     run(ebpf::cargo(root(), "clippy")?.args(["--features=kernel", "--", "-Dwarnings"]))?;
+    run(command("cargo-deny").args(["--locked", "--workspace", "check", "bans", "licenses", "sources"]))?;
     run(command("shellcheck").arg(".ci/run"))?;
     run(command("ansible-lint").current_dir(root().join("deploy/ansible")).args(["--offline", "--strict", "-q"]))?;
     run(command("helm").args(["lint", "--quiet", "--strict", "deploy/chart", "--set", "backends={192.0.2.11}"]))?;

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use lb_lab::{oci, output};
 
-use crate::shell::{command, root, run};
+use crate::shell::{Profile, command, root, run};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROGRAMS: [&str; 2] = ["apiserver-lb", "lbctl"];
@@ -20,12 +20,19 @@ const MANIFEST: &str = "deploy/apiserver-lb.yaml";
 pub fn build(bin_dir: &Path) -> Result<[PathBuf; 2]> {
     let programs = PROGRAMS.map(|name| bin_dir.join(name));
     let image = oci::image(&format!("localhost/apiserver-lb:{VERSION}"), &[&programs[0], &programs[1]], &["run"])?;
-    ensure!(image.len() < IMAGE_LIMIT, "the image has {} bytes, and its limit is {IMAGE_LIMIT}", image.len());
+    let is_shipped = bin_dir == Profile::Release.bin_dir();
+    ensure!(
+        !is_shipped || image.len() < IMAGE_LIMIT,
+        "the image has {} bytes, and its limit is {IMAGE_LIMIT}",
+        image.len()
+    );
     let licences = ["LICENSE-APACHE", "LICENSE-MIT"].map(|name| oci::file(name, 0o644, &root().join(name)));
     let files = PROGRAMS.iter().zip(&programs).map(|(name, path)| oci::file(name, 0o755, path)).chain(licences);
     fs::write(bin_dir.join("image.tar"), image)?;
     fs::write(bin_dir.join("release.tar"), oci::tar(&files.collect::<Result<Vec<_>>>()?)?)?;
-    run(command("gzip").args(["--force", "--no-name"]).arg(bin_dir.join("release.tar")))?;
+    run(command("gzip")
+        .args(["--force", "--no-name", if is_shipped { "-6" } else { "-1" }])
+        .arg(bin_dir.join("release.tar")))?;
     Ok(["image.tar", "release.tar.gz"].map(|name| bin_dir.join(name)))
 }
 

@@ -20,6 +20,7 @@ const KUBERNETES_PROGRAMS: [&str; 5] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl"];
 const HELM: &str = "3.19.0";
 const ACTIONLINT: &str = "1.7.7";
+const CARGO_DENY: &str = "0.19.0";
 const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -32,7 +33,7 @@ pub enum Need {
     Ebpf,
     /// An emulator for other kernels
     Vm,
-    /// Linters for what is not Rust
+    /// Linters for the dependencies, and for what is not Rust
     Lint,
 }
 
@@ -81,6 +82,9 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     }
     if needs.contains(&Need::Lint) && !has("actionlint") {
         actionlint()?;
+    }
+    if needs.contains(&Need::Lint) && !has("cargo-deny") {
+        cargo_deny()?;
     }
     if needs.contains(&Need::Ebpf) {
         rust_source()?;
@@ -147,6 +151,16 @@ fn actionlint() -> Result<()> {
     println!("Downloading actionlint {ACTIONLINT} from its maker into {}", tools().display());
     let stem = format!("https://github.com/rhysd/actionlint/releases/download/v{ACTIONLINT}/actionlint_{ACTIONLINT}");
     unpack(&format!("{stem}_linux_{ARCH}.tar.gz"), &format!("{stem}_checksums.txt"), "actionlint")
+}
+
+fn cargo_deny() -> Result<()> {
+    if has("micromamba") {
+        return conda("cargo-deny", &[format!("cargo-deny={CARGO_DENY}")]).map(drop);
+    }
+    println!("Downloading cargo-deny {CARGO_DENY} from its maker into {}", tools().display());
+    let name = format!("cargo-deny-{CARGO_DENY}-{}-unknown-linux-musl", std::env::consts::ARCH);
+    let url = format!("https://github.com/EmbarkStudios/cargo-deny/releases/download/{CARGO_DENY}/{name}.tar.gz");
+    unpack(&url, &format!("{url}.sha256"), &format!("{name}/cargo-deny"))
 }
 
 /// Takes one program out of an archive.

@@ -25,7 +25,8 @@ pub fn tools() -> PathBuf {
 /// Our own tools come first, so that kubectl matches the apiserver.
 pub fn search_path() -> String {
     let (tools, inherited) = (tools().display().to_string(), env::var("PATH").unwrap_or_default());
-    format!("{tools}/bin:{tools}/conda/bin:{tools}/actionlint/bin:{}/bin:{inherited}:/usr/sbin:/sbin", setup::LLVM)
+    let ours = ["", "/conda", "/actionlint", "/cargo-deny"].map(|prefix| format!("{tools}{prefix}/bin")).join(":");
+    format!("{ours}:{}/bin:{inherited}:/usr/sbin:/sbin", setup::LLVM)
 }
 
 pub fn has(program: &str) -> bool {
@@ -67,17 +68,30 @@ fn target() -> String {
     format!("{}-unknown-linux-gnu", env::consts::ARCH)
 }
 
-pub fn bin_dir() -> PathBuf {
-    root().join("target").join(target()).join("release")
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Profile {
+    /// This is what ships.
+    Release,
+    /// This has no link-time optimisation, and so is rebuilt in seconds.
+    Quick,
 }
 
-/// Builds the two programs as they ship, statically linked, and gives their directory.
-pub fn build_product() -> Result<PathBuf> {
+impl Profile {
+    fn name(self) -> &'static str {
+        if self == Self::Release { "release" } else { "quick" }
+    }
+
+    pub fn bin_dir(self) -> PathBuf {
+        root().join("target").join(target()).join(self.name())
+    }
+}
+
+/// Builds the two programs, statically linked, and returns their directory.
+pub fn build_product(profile: Profile) -> Result<PathBuf> {
     let mut command = cargo();
-    command
-        .args("build --locked --release --package=lb-userspace --target-dir=target --target".split(' '))
-        .arg(target());
-    run(command.env("RUSTFLAGS", "-Ctarget-feature=+crt-static")).map(|()| bin_dir())
+    command.args(["build", "--locked", "--package=lb-userspace", "--target-dir=target", "--profile", profile.name()]);
+    command.arg("--target").arg(target()).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    run(&mut command).map(|()| profile.bin_dir())
 }
 
 /// Sets up and builds as this user, then runs this same task again as root, where `work` gets a lab.
@@ -87,6 +101,6 @@ pub fn in_lab(needs: &[Need], work: impl FnOnce(&Lab) -> Result<()>) -> Result<(
         return work(&lab).inspect_err(|_| eprintln!("{}", lab.logs()));
     }
     setup::ensure(needs)?;
-    let words = as_root(&build_product()?);
+    let words = as_root(&build_product(Profile::Release)?);
     run(command(&words[0]).args(&words[1..]).arg(env::current_exe()?).args(env::args_os().skip(1)))
 }

@@ -64,7 +64,7 @@ poweroff -f
     )
 }
 
-fn scenarios() -> Result<PathBuf> {
+pub fn scenarios() -> Result<PathBuf> {
     let built =
         output(cargo().args("test --locked --workspace --test scenarios --no-run --message-format=json".split(' ')))?;
     let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());

@@ -165,7 +165,7 @@ impl<'a> Run<'a> {
                     sleep(Duration::from_millis(200));
                 }
                 let spared = (last_failure.elapsed() > Duration::from_secs(11)).then_some(last_failure);
-                let moved = moved.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                let moved = lb_lab::join(moved)?;
                 Ok((seconds(at, spared), seconds(at, moved)))
             })
         })?;

@@ -1,0 +1,60 @@
+//! `cargo xtask test`: builds what the chosen scenarios need, and nothing else, and runs them.
+
+use std::{fs, path::Path, thread};
+
+use anyhow::{Result, ensure};
+use lb_lab::{join, output};
+
+use crate::{
+    next, package, previous,
+    setup::{self, Need},
+    shell::{Profile, as_root, build_product, cargo, command, root, run},
+    vm,
+};
+
+/// The scenarios whose names start with one of these need something built beside the two programs.
+const NEED_PACKAGES: [&str; 2] = ["kubelet::", "kubespray::"];
+const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
+const NEED_LAST_RELEASE: [&str; 1] = ["last_release::"];
+
+pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
+    setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
+    if filter.is_none() {
+        run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
+        run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
+    }
+    let scenarios = vm::scenarios()?;
+    let listed = output(command(&scenarios).arg("--list").args(&filter))?;
+    let names: Vec<_> = listed.lines().filter_map(|line| line.strip_suffix(": test")).collect();
+    ensure!(!names.is_empty(), "no scenario's name contains {:?}", filter.unwrap_or_default());
+    build_for(&names, profile)?;
+
+    let (words, bin_dir) = (as_root(&profile.bin_dir()), profile.bin_dir());
+    // Scenarios mostly wait, so several more than there are cores can run at once.
+    let threads = (thread::available_parallelism()?.get() + 4).min(12);
+    let mut runner = command(&words[0]);
+    runner.current_dir(root().join("tests")).args(&words[1..]).arg(scenarios);
+    run(runner.arg(format!("--test-threads={threads}")).args(&filter))?;
+    if filter.is_none() { vm::test(vm::KERNELS[0], &bin_dir) } else { Ok(()) }
+}
+
+fn build_for(names: &[&str], profile: Profile) -> Result<()> {
+    let needs = |prefixes: &[&str]| names.iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)));
+    let other_releases = |bin_dir: &Path| {
+        if needs(&NEED_NEXT_RELEASE) {
+            next::install(bin_dir)?;
+        }
+        if needs(&NEED_LAST_RELEASE) { previous::install(bin_dir) } else { Ok(()) }
+    };
+    let bin_dir = profile.bin_dir();
+    fs::create_dir_all(&bin_dir)?;
+    // A release build ends on one core, which leaves the other free.
+    thread::scope(|scope| {
+        let others = scope.spawn(|| other_releases(&bin_dir));
+        build_product(profile)?;
+        if needs(&NEED_PACKAGES) {
+            package::build(&bin_dir)?;
+        }
+        join(others)
+    })
+}
