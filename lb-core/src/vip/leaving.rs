@@ -51,6 +51,9 @@ impl Vip {
     pub fn leave_ebpf_if_it_fails(&mut self, context: &Context, now: Time) {
         let Phase::Ebpf { since } = self.phase else { return };
         let Some(cause) = self.ebpf_fault(context).filter(|_| context.choice == DataplaneChoice::Auto) else { return };
+        if self.is_better_kept(&cause, context) {
+            return;
+        }
         if since + FAILURE_MEMORY <= now {
             self.recent_failures = 0;
         }
@@ -66,8 +69,17 @@ impl Vip {
         self.phase = Phase::Fallback(Fallback { cause, method, remainder: Remainder::HandingOver, retry });
     }
 
+    /// A shortage is waited out if the only fallback is the address, which would cut what the programs still carry.
+    fn is_better_kept(&self, cause: &Cause, context: &Context) -> bool {
+        let slot = self.ebpf_slot(context);
+        let is_shortage = matches!(cause, Cause::Failed(_)) && !cause.is_lasting();
+        let port_is_taken =
+            self.is_yielded_on(Dataplane::Proxy, context) || context.host.has_listener_on(self.address) == Some(true);
+        is_shortage && (slot.is_adopted() || slot.is_proven()) && !self.needs_no_capture() && port_is_taken
+    }
+
     /// Rules can lead only to our own listener, because another's cannot reply from an address that is not the node's.
-    pub fn use_address_if_rules_cannot_work(&mut self, context: &Context) {
+    pub fn use_address_if_rules_cannot_work(&mut self, context: &Context, now: Time) {
         let cannot_work = self.is_yielded_on(Dataplane::Proxy, context)
             || matches!(
                 context.slots.proxy.problem(self.address),
@@ -79,7 +91,7 @@ impl Vip {
         {
             debug!(vip = %self.address, "routing rules cannot lead to the proxy, so the address goes on the node");
             (fallback.method, fallback.remainder) = (CaptureMethod::Address, Remainder::HandingOver);
-            fallback.abandon_trial();
+            fallback.retry = Retry::after_refusal(self.recent_failures, now);
         }
     }
 
@@ -103,9 +115,10 @@ impl Vip {
                     *until = (*until).min(*since + FIRST_RETRY);
                 }
             }
-            Phase::Fallback(fallback)
-                if fallback.remainder == Remainder::HandingOver && is_in_place && !slot.awaits_takeover() =>
-            {
+            // An earlier agent's programs stay for as long as this one may yet take them over.
+            Phase::Fallback(Fallback { cause: Cause::Failed(_) | Cause::HiddenPins, .. }) if slot.awaits_takeover() => {
+            }
+            Phase::Fallback(fallback) if fallback.remainder == Remainder::HandingOver && is_in_place => {
                 let can_coexist = fallback.method == CaptureMethod::Rules || floats;
                 fallback.remainder = if can_coexist && slot.has_confirmed(self.address) {
                     Remainder::Connections { forwarded: true, check: LeftoverCheck::Due(now) }

@@ -138,6 +138,7 @@ impl Lifecycle {
             Event::Counted { id, result } => {
                 for vip in vips {
                     vip.handle_count(id, result, now, outbox);
+                    vip.handle_recount(id, result, now);
                 }
             }
             Event::NeedsApply(dataplane) => shared.slots.get_mut(dataplane).request_apply(),
@@ -172,7 +173,7 @@ impl Lifecycle {
         let (context, outbox) = (self.shared.context(), &mut self.outbox);
         for vip in &mut self.vips {
             vip.leave_ebpf_if_it_fails(&context, now);
-            vip.use_address_if_rules_cannot_work(&context);
+            vip.use_address_if_rules_cannot_work(&context, now);
             vip.finish_handover(&context, now);
             vip.advance_retry(&context, now, outbox);
             vip.prepare_self_test(&context, now, outbox);
@@ -222,7 +223,7 @@ impl Lifecycle {
             match retry {
                 Retry::Waiting { until, .. } => times.push(Some(*until)),
                 Retry::Trial { test, .. } => times.extend(test.deadlines()),
-                Retry::Counting(_) | Retry::Switching { .. } => {}
+                Retry::Counting(_) | Retry::Switching { .. } | Retry::Recounting(_) => {}
             }
         }
         times.into_iter().flatten().filter(|&at| at > now).min()

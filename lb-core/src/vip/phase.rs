@@ -112,6 +112,8 @@ pub enum Retry {
     Switching {
         test: SelfTestState,
     },
+    /// eBPF has the VIP, and its address is about to leave the node. Clients may have connected during the load.
+    Recounting(ActionId),
 }
 
 impl Cause {

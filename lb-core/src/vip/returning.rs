@@ -19,31 +19,31 @@ const LONGEST_RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(300);
 /// Each pod's connection to the proxy keeps a routing rule of its own, and every route lookup walks those.
 const MOST_POD_CONNECTIONS: usize = 256;
 
-impl Fallback {
-    pub fn abandon_trial(&mut self) {
-        if !matches!(self.retry, Retry::Waiting { .. }) {
-            self.retry = Retry::Waiting { since: Time::ZERO, until: Time::ZERO };
-        }
+impl Retry {
+    /// The long wait, for when another try is unlikely to work, or disturbs clients if it does not.
+    pub fn after_refusal(failures: u32, now: Time) -> Self {
+        let wait = back_off(failures, FIRST_RETRY_AFTER_REFUSAL, LONGEST_RETRY_AFTER_REFUSAL);
+        Self::Waiting { since: now, until: now + wait }
     }
 }
 
 impl Vip {
     pub fn wait_to_retry(&mut self, cause: &Cause, now: Time) -> Retry {
-        let (first, longest) = match cause {
-            // These are seen to end, and nothing is tried until they have.
-            Cause::NoBackendOfFamily { .. } | Cause::Cilium | Cause::HiddenPins => {
-                return Retry::Waiting { since: now, until: now };
-            }
-            _ if cause.is_lasting() => (FIRST_RETRY_AFTER_REFUSAL, LONGEST_RETRY_AFTER_REFUSAL),
-            Cause::Failed(_) | Cause::PathBroken { .. } => (FIRST_RETRY, LONGEST_RETRY),
-        };
+        // These are seen to end, and nothing is tried until they have.
+        if matches!(cause, Cause::NoBackendOfFamily { .. } | Cause::Cilium | Cause::HiddenPins) {
+            return Retry::Waiting { since: now, until: now };
+        }
         self.recent_failures += 1;
-        Retry::Waiting { since: now, until: now + back_off(self.recent_failures, first, longest) }
+        if cause.is_lasting() {
+            return Retry::after_refusal(self.recent_failures, now);
+        }
+        Retry::Waiting { since: now, until: now + back_off(self.recent_failures, FIRST_RETRY, LONGEST_RETRY) }
     }
 
-    /// A change of the network may have mended a broken path.
+    /// A change of the network may have mended a broken path. That is worth finding out only where a trial is possible.
     pub fn retry_sooner(&mut self) {
-        if let Phase::Fallback(Fallback { cause: Cause::PathBroken { .. }, retry, .. }) = &mut self.phase
+        if let Phase::Fallback(Fallback { cause: Cause::PathBroken { .. }, method, retry, .. }) = &mut self.phase
+            && *method != CaptureMethod::Address
             && let Retry::Waiting { since, until } = retry
         {
             *until = (*until).min(*since + FIRST_RETRY);
@@ -58,7 +58,9 @@ impl Vip {
             Retry::Trial { test: SelfTestState { evidence: Evidence::Broken { why, .. }, .. }, .. } => {
                 Some(Cause::PathBroken { dataplane: self.ebpf(), why: format!("eBPF {why}") })
             }
-            Retry::Trial { .. } | Retry::Switching { .. } => slot.final_failure().cloned().map(Cause::Failed),
+            Retry::Trial { .. } | Retry::Switching { .. } | Retry::Recounting(_) => {
+                slot.final_failure().cloned().map(Cause::Failed)
+            }
         }
     }
 
@@ -79,15 +81,14 @@ impl Vip {
                 Retry::Switching { test: SelfTestState::new(self.ebpf()) }
             }
             Retry::Trial { test, .. } if test.is_passing() => Retry::Switching { test: test.clone() },
-            Retry::Waiting { .. } | Retry::Counting(_) | Retry::Trial { .. } | Retry::Switching { .. } => {
-                return self.switch_if_ready(context, now);
-            }
+            Retry::Switching { .. } => return self.switch_if_ready(context, now, outbox),
+            Retry::Waiting { .. } | Retry::Counting(_) | Retry::Trial { .. } | Retry::Recounting(_) => return,
         };
         debug!(%vip, step = ?next, loaded = slot.is_active(), "trying eBPF again");
         if let Phase::Fallback(fallback) = &mut self.phase {
             fallback.retry = next;
         }
-        self.switch_if_ready(context, now);
+        self.switch_if_ready(context, now, outbox);
     }
 
     fn stay_on_fallback(&mut self, cause: Cause, now: Time) {
@@ -100,17 +101,40 @@ impl Vip {
         }
     }
 
-    fn switch_if_ready(&mut self, context: &Context, now: Time) {
-        let Phase::Fallback(Fallback { retry: Retry::Switching { test }, .. }) = &self.phase else { return };
-        let slot = self.ebpf_slot(context);
-        let has_vip =
-            slot.has(|entry| entry.address == self.address && matches!(entry.role, Role::Serve | Role::Yield));
-        if has_vip && slot.problem(self.address).is_none() {
-            debug!(vip = %self.address, to = %self.ebpf(), "returning to eBPF");
-            self.test = test.clone();
-            self.test.request(now);
-            self.phase = Phase::Ebpf { since: now };
+    fn switch_if_ready(&mut self, context: &Context, now: Time, outbox: &mut Outbox) {
+        let (vip, slot) = (self.address, self.ebpf_slot(context));
+        let Phase::Fallback(Fallback { retry, method, .. }) = &mut self.phase else { return };
+        let Retry::Switching { test } = retry else { return };
+        let has_vip = slot.has(|entry| entry.address == vip && matches!(entry.role, Role::Serve | Role::Yield));
+        if !has_vip || slot.problem(vip).is_some() {
+            return;
         }
+        if *method == CaptureMethod::Address {
+            *retry = Retry::Recounting(outbox.push(|id| Action::CountConnections { id, vip, from_pods_only: false }));
+        } else {
+            let test = test.clone();
+            self.return_to_ebpf(test, now);
+        }
+    }
+
+    pub fn handle_recount(&mut self, id: ActionId, count: Option<usize>, now: Time) {
+        let Phase::Fallback(Fallback { retry, .. }) = &mut self.phase else { return };
+        if !matches!(*retry, Retry::Recounting(expected) if expected == id) {
+            return;
+        }
+        if count == Some(0) {
+            self.return_to_ebpf(SelfTestState::new(self.ebpf()), now);
+        } else {
+            debug!(vip = %self.address, connections = ?count, "its fallback is in use again");
+            *retry = Retry::Waiting { since: now, until: now + LONGEST_RETRY };
+        }
+    }
+
+    fn return_to_ebpf(&mut self, test: SelfTestState, now: Time) {
+        debug!(vip = %self.address, to = %self.ebpf(), "returning to eBPF");
+        self.test = test;
+        self.test.request(now);
+        self.phase = Phase::Ebpf { since: now };
     }
 
     fn new_trial(&self, outbox: &mut Outbox) -> Retry {

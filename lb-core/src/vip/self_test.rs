@@ -96,6 +96,11 @@ impl SelfTestState {
         self.run = Run::Due(self.earliest_start(now));
     }
 
+    /// Gives up on a test that could not be set up, and leaves time for the reason to pass.
+    pub fn postpone(&mut self, now: Time) {
+        self.run = Run::Due(now + RETRY_INTERVAL);
+    }
+
     fn earliest_start(&self, now: Time) -> Time {
         self.last_started.map_or(now, |last| now.max(last + MIN_GAP))
     }

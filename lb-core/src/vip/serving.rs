@@ -40,7 +40,7 @@ impl Vip {
             return if matches!(self.phase, Phase::Ebpf { .. }) { vec![serve] } else { Vec::new() };
         };
         let mut entries = match (remainder, retry) {
-            (_, Retry::Switching { .. }) => vec![serve],
+            (_, Retry::Switching { .. } | Retry::Recounting(_)) => vec![serve],
             (_, Retry::Trial { .. }) if self.ebpf() == Dataplane::Packet => vec![serve],
             (Remainder::HandingOver, _) => vec![serve],
             // No rules keep new connections to a floating VIP away from the packet dataplane.
@@ -97,8 +97,9 @@ impl Vip {
         let needs_spare = may_be_elsewhere || self.is_yielded_on(dataplane, context) || self.is_shadowed(context);
         if let Some(target) = self.test.target() {
             let slot = context.slots.get(dataplane);
-            let is_wrong = if target == self.address { needs_spare } else { slot.problem(target).is_some() };
-            if is_wrong || (!can_run && self.test.prepared_target().is_some()) {
+            if target != self.address && slot.problem(target).is_some() {
+                self.test.postpone(now);
+            } else if (target == self.address && needs_spare) || (!can_run && self.test.prepared_target().is_some()) {
                 self.test.cancel(now);
             }
         }
@@ -133,14 +134,18 @@ impl Vip {
         // A connect that fails while there is no route, for example, says nothing about the dataplane.
         let is_excused = self.obstacle(context).is_some() && *outcome != SelfTestOutcome::Passed;
         let outcome = if is_excused { &SelfTestOutcome::Inconclusive } else { outcome };
-        let mut tests = vec![&mut self.test];
-        if let Phase::Fallback(Fallback { retry: Retry::Trial { test, .. }, .. }) = &mut self.phase {
-            tests.push(test);
+        let passed = *outcome == SelfTestOutcome::Passed;
+        if self.test.handle_outcome(self.address, id, outcome, now, outbox) {
+            return passed.then_some(self.test.dataplane);
         }
-        for test in tests {
-            if test.handle_outcome(self.address, id, outcome, now, outbox) && *outcome == SelfTestOutcome::Passed {
-                return Some(test.dataplane);
+        if let Phase::Fallback(Fallback { retry: Retry::Trial { port, test }, .. }) = &mut self.phase
+            && test.handle_outcome(self.address, id, outcome, now, outbox)
+        {
+            if *outcome == SelfTestOutcome::Inconclusive {
+                // Another socket may have the port, and may keep it for good.
+                *port = outbox.spare_port();
             }
+            return passed.then_some(test.dataplane);
         }
         None
     }

@@ -5,7 +5,7 @@ use std::{fmt, net::SocketAddr};
 use super::{
     input::VipKind,
     layout::{Failure, Problem},
-    phase::{Cause, Context, Phase, Vip},
+    phase::{CaptureMethod, Cause, Context, Phase, Remainder, Vip},
     self_test::Evidence,
 };
 use crate::model::{Dataplane, VipState};
@@ -42,6 +42,8 @@ pub enum VipReason {
     Fallback(Cause),
     /// An earlier agent's programs still carry some of its connections.
     EarlierProgramsRemain,
+    /// The host's new connections go to the proxy, but the pods' do not yet.
+    PodsRemain,
 }
 
 impl fmt::Display for VipReason {
@@ -61,6 +63,9 @@ impl fmt::Display for VipReason {
             Self::TableFull => f.write_str("the flow table is full, so new connections are refused; see `lbctl flows`"),
             Self::ProxyCannotSharePort => {
                 f.write_str("the proxy cannot share the apiserver's port, so it forwards as with --forward local")
+            }
+            Self::PodsRemain => {
+                f.write_str("pods stay on eBPF, untested, while they may have working connections there")
             }
             Self::EarlierProgramsRemain => {
                 f.write_str("the earlier agent's programs go on forwarding by its last plan")
@@ -144,6 +149,10 @@ impl Vip {
         }
         if let Phase::Fallback(fallback) = &self.phase {
             reasons.push(VipReason::Fallback(fallback.cause.clone()));
+            let keeps_pods = matches!(fallback.remainder, Remainder::Connections { forwarded: true, .. });
+            if keeps_pods && fallback.method == CaptureMethod::Rules {
+                reasons.push(VipReason::PodsRemain);
+            }
         }
         let slot = self.ebpf_slot(context);
         if slot.awaits_takeover() && (slot.is_hidden() || slot.failure().is_some()) {

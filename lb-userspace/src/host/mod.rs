@@ -85,7 +85,9 @@ impl HostMonitor {
             ..Interests::default()
         };
         let (floating, cgroup) = (config.floating_vip.map(|vip| vip.ip()), config.cgroup.clone());
-        let reader = Reader { interests, floating, cgroup, own, state: HostState::default(), routes_are_stale: true };
+        let interface = config.interface.clone();
+        let reader =
+            Reader { interests, floating, interface, cgroup, own, state: HostState::default(), routes_are_stale: true };
         let thread = RuntimeThread::start("host")?;
         thread.handle.spawn(reader.run(requests, report));
         Ok((Self(sender), thread))
@@ -106,6 +108,7 @@ impl HostMonitor {
 struct Reader {
     interests: Interests,
     floating: Option<IpAddr>,
+    interface: Option<String>,
     cgroup: Option<PathBuf>,
     own: OwnObjects,
     state: HostState,
@@ -191,6 +194,7 @@ impl Reader {
             localities.insert(ip, locality);
         }
         if let Some(ip) = self.floating {
+            interfaces.extend(address::find_lan(ip, self.interface.as_deref())?.map(|lan| lan.ifindex));
             let is_local = localities.get(&ip) == Some(&Locality::Local);
             // It is asked for twice, because our own election may have just taken it away.
             self.state.floating_address_is_taken =

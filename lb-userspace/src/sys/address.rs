@@ -87,20 +87,34 @@ pub struct Lan {
 }
 
 /// The Ethernet interface that has a name, or else the one whose subnet fits the VIP most closely.
-pub fn lan(vip: IpAddr, name: Option<&str>) -> Result<Lan, String> {
-    let mut candidates = addresses().map_err(|error| format!("cannot list the node's addresses: {error}"))?;
+pub fn find_lan(vip: IpAddr, name: Option<&str>) -> io::Result<Option<Lan>> {
+    let mut candidates = addresses()?;
     candidates.retain(|(ip, _)| ip.is_ipv4() == vip.is_ipv4() && *ip != vip);
     let fit = |(ip, message): &(IpAddr, AddressMessage)| {
         Some(message.header.prefix_len).filter(|&len| common_prefix_len(*ip, vip) >= Some(len.into()))
     };
     candidates.sort_by_key(|candidate| std::cmp::Reverse(fit(candidate)));
-    let named = name.map(|name| nix::net::if_::if_nametoindex(name).unwrap_or(0));
+    let named = match name.map(nix::net::if_::if_nametoindex).transpose() {
+        Err(nix::errno::Errno::ENODEV) => return Ok(None),
+        named => named?,
+    };
     let wanted = candidates.iter().filter(|c| named.map_or(fit(c).is_some(), |index| index == c.1.header.index));
-    let mut lans = wanted.filter_map(|(source, message)| {
-        let interface = network::interface(message.header.index).ok()?;
-        Some(Lan { ifindex: interface.index, mac: interface.mac?, name: interface.name, source: *source })
-    });
-    lans.next().ok_or_else(|| match name {
+    for (source, message) in wanted {
+        let interface = match network::interface(message.header.index) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
+            interface => interface?,
+        };
+        if let Some(mac) = interface.mac {
+            return Ok(Some(Lan { ifindex: interface.index, mac, name: interface.name, source: *source }));
+        }
+    }
+    Ok(None)
+}
+
+/// As [`find_lan`], but with a message for the operator if there is none.
+pub fn lan(vip: IpAddr, name: Option<&str>) -> Result<Lan, String> {
+    let found = find_lan(vip, name).map_err(|error| format!("cannot list the node's addresses: {error}"))?;
+    found.ok_or_else(|| match name {
         Some(name) => format!("{name} is not an Ethernet interface with an address of the family of {vip}"),
         None => format!("{vip} is in the subnet of no Ethernet interface: name one with --interface"),
     })

@@ -41,3 +41,9 @@ pub fn tolerate(result: io::Result<()>, errnos: &[i32]) -> io::Result<()> {
         other => other,
     }
 }
+
+/// Whether the node was short of memory, descriptors or threads, so that another try may work.
+pub fn is_shortage(error: &io::Error) -> bool {
+    use libc::{EAGAIN, EINTR, EMFILE, ENFILE, ENOBUFS, ENOMEM};
+    matches!(error.raw_os_error(), Some(ENOMEM | ENOBUFS | EMFILE | ENFILE | EAGAIN | EINTR))
+}

@@ -29,12 +29,8 @@ const GENERAL_PRIORITY: u32 = 7;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Clients {
     One(SocketAddr),
-    Ports {
-        first: u16,
-        last: u16,
-    },
-    /// The host's connections to the proxy, which the table's route gives a loopback source address.
-    Loopback,
+    Ports { first: u16, last: u16 },
+    From(IpAddr),
     Host,
     All,
 }
@@ -47,7 +43,8 @@ pub struct Rule {
     pub to_proxy: bool,
 }
 
-fn loopback(like: IpAddr) -> IpAddr {
+/// The source address that the table's route gives the host's connections to the proxy.
+pub fn loopback(like: IpAddr) -> IpAddr {
     if like.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 
@@ -68,7 +65,7 @@ impl Rule {
         let (source, ports) = match self.clients {
             Clients::One(client) => (Some(client.ip()), Some((client.port(), client.port()))),
             Clients::Ports { first, last } => (None, Some((first, last))),
-            Clients::Loopback => (Some(loopback(ip)), None),
+            Clients::From(source) => (Some(source), None),
             Clients::Host | Clients::All => (None, None),
         };
         if let Some(source) = source {
@@ -103,7 +100,7 @@ impl Rule {
         let clients = match (source, ports) {
             (Some(ip), Some((port, _))) => Clients::One(SocketAddr::new(ip, port)),
             (None, Some((first, last))) => Clients::Ports { first, last },
-            (Some(_), None) => Clients::Loopback,
+            (Some(ip), None) => Clients::From(ip),
             (None, None) if host_only => Clients::Host,
             (None, None) => Clients::All,
         };

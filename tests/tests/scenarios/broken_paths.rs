@@ -11,6 +11,7 @@ use crate::common::*;
 crate::scenarios![
     a_vip_moves_to_the_proxy_and_back_without_cutting_a_working_connection,
     connections_that_are_stuck_on_a_broken_path_are_reset,
+    more_connections_than_can_have_a_rule_each_survive_the_move,
     two_vips_on_one_address_each_have_their_own_fate,
     each_change_of_the_network_is_followed_by_a_self_test_that_no_apiserver_sees,
     an_adopted_dataplane_must_fail_two_self_tests_and_a_new_one_only_one,
@@ -117,6 +118,22 @@ fn connections_that_are_stuck_on_a_broken_path_are_reset(lab: &Lab) -> Result<()
         in_parallel(&[(PACKET_VIP, Signal::SIGTERM), (PACKET_VIP6, Signal::SIGKILL)], outage)?;
         lb_lab::join(without_proxy)
     })
+}
+
+fn more_connections_than_can_have_a_rule_each_survive_the_move(lab: &Lab) -> Result<()> {
+    let server = stand_ins(lab, 1)?.remove(0);
+    let agent = agent_for(lab, &server, PACKET_VIP)?.started()?;
+    let mut held = lab.connect_many(&agent.host, PACKET_VIP, 300)?;
+    block(&agent.host, PACKET_VIP, ONLY_NEW)?;
+    provoke_self_test(&agent.host)?;
+    agent.wait_vip("proxy", "serving")?;
+    held.push(agent.connect()?);
+    check_all(&mut held)?;
+    let rules = || anyhow::Ok(agent.host.sh("ip rule show pref 6")?.lines().count());
+    ensure!(rules()? < 10, "each connection has a rule");
+    held.truncate(20);
+    eventually("a rule for each of the rest", || require!(rules()? > 20, "they share one"))?;
+    check_all(&mut held)
 }
 
 fn two_vips_on_one_address_each_have_their_own_fate(lab: &Lab) -> Result<()> {

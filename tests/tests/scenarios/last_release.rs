@@ -96,7 +96,9 @@ fn an_upgrade_and_a_downgrade_keep_connections_state_and_interface(lab: &Lab) ->
         lab.connect(&client, FLOATING_VIP)?.check()?;
         agent.wait_all_ready(&all[..2])?;
         agent.wait_state(all[2], "draining")?;
-        same(used(agent)?, [11, 12])?;
+        ensure!(!used(agent)?.contains(&13), "the drained backend is used");
+        // After a retransmission that no agent was there to look into, the kernel passes over a backend for a moment.
+        eventually("both others to be used", || same(used(agent)?, [11, 12]))?;
         check_all(&mut held)
     };
     is_working(&agent)?;

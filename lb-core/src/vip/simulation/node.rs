@@ -44,6 +44,10 @@ pub struct Node {
     pub blocked: BTreeSet<(SocketAddr, Dataplane)>,
     /// Each `Apply` of these dataplanes fails.
     pub refused: BTreeMap<Dataplane, FailureKind>,
+    /// No spare port can be bound.
+    pub has_no_spare_port: bool,
+    /// No self-test has a clear result.
+    pub is_unjudgeable: bool,
     /// The share of all actions that fail for a passing reason.
     pub failures: f64,
     /// Connections that work. A firewall that blocks only new connections leaves them alone.
@@ -72,6 +76,8 @@ impl Node {
             installed: BTreeMap::new(),
             blocked: BTreeSet::new(),
             refused: BTreeMap::new(),
+            has_no_spare_port: false,
+            is_unjudgeable: false,
             failures: 0.0,
             connections: BTreeSet::new(),
             cut: Vec::new(),
@@ -168,7 +174,7 @@ impl Node {
 
     fn self_test(&mut self, test: &SelfTest) -> (Duration, SelfTestOutcome) {
         let reached = self.route(test.target, false, test.source_ports);
-        if self.fails() {
+        if self.fails() || self.is_unjudgeable {
             (ms(1400), SelfTestOutcome::Inconclusive)
         } else if reached != Some(test.dataplane) || self.blocked.contains(&(test.target, test.dataplane)) {
             (ms(1400), SelfTestOutcome::Broken("self-test failed".into()))
@@ -218,8 +224,10 @@ impl Node {
                 let result = match self.refused.get(&dataplane).copied().or(passing.flatten()) {
                     Some(kind) => Err(Failure { kind, message: format!("{kind:?}") }),
                     None => {
+                        let unbound = layout.iter().filter(|entry| entry.role == Role::Spare && self.has_no_spare_port);
+                        let problems = unbound.map(|entry| (entry.address, Problem::PortTaken)).collect();
                         self.install(dataplane, Some(layout));
-                        Ok(Applied::default())
+                        Ok(Applied { problems, ..Applied::default() })
                     }
                 };
                 if dataplane == Dataplane::Proxy {

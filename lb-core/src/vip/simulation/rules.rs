@@ -204,3 +204,100 @@ fn a_former_holder_resets_its_clients_once_and_again_if_that_fails() {
     node.run(ms(60_000));
     assert_eq!(resets(&node), 4);
 }
+
+#[test]
+fn a_pinned_hook_is_removed_if_cilium_came_while_no_agent_ran() {
+    let mut node = node(&[LOOPBACK], DataplaneChoice::Auto);
+    node.inherit(&[address(LOOPBACK)]);
+    node.lifecycle.set_host(HostView { cilium_needs_cgroup_hooks: true, ..HostView::default() });
+    let node = started(node);
+    assert_eq!((node.ready_on(), was_removed(&node, Socket)), (vec![Some(Proxy)], true));
+}
+
+/// A node whose own apiserver listens on the VIP's port of every address.
+fn control_plane_node(vip: &str) -> Node {
+    let mut node = node(&[vip], DataplaneChoice::Auto);
+    let own = OwnApiserver { address: address("192.0.2.11:6443"), binding: Binding::Loopback, expected: true };
+    node.lifecycle.set_host(HostView { own_apiserver: Some(own), ..HostView::default() });
+    node
+}
+
+#[test]
+fn a_shortage_cuts_nothing_on_a_node_whose_apiserver_has_the_port() {
+    let mut node = control_plane_node(ROUTED);
+    node.inherit(&[address(ROUTED)]);
+    node.connect(address(ROUTED), true);
+    node.refused.insert(Packet, FailureKind::Temporary);
+    node.start();
+    node.run(ms(600_000));
+    node.refused.clear();
+    node.run(ms(65_000));
+    assert_eq!((node.ready_on(), &node.cut), (vec![Some(Packet)], &vec![]));
+}
+
+#[test]
+fn a_return_that_cannot_be_tried_first_is_rare_while_the_path_stays_broken() {
+    let mut node = control_plane_node(ROUTED);
+    node.blocked.insert((address(ROUTED), Packet));
+    node.start();
+    for _ in 0..3600 {
+        node.send(Event::NetworkChanged);
+        node.run(ms(1000));
+    }
+    let attempts = self_tests(&node).iter().filter(|test| test.dataplane == Packet).count();
+    assert!((10..=20).contains(&attempts), "{attempts}");
+}
+
+#[test]
+fn a_client_that_connects_while_ebpf_loads_keeps_the_address_on_the_node() {
+    let mut node = node(&[ROUTED], DataplaneChoice::Auto);
+    node.refused.insert(Packet, FailureKind::Lasting);
+    let mut node = started(node);
+    node.refused.clear();
+    node.actions.clear();
+    while !node.actions.iter().any(|(_, action)| matches!(action, Action::Apply { dataplane: Packet, .. })) {
+        node.run(ms(1));
+    }
+    node.connect(address(ROUTED), false);
+    node.run(ms(120_000));
+    assert_eq!((node.ready_on(), &node.cut), (vec![Some(Proxy)], &vec![]));
+}
+
+#[test]
+fn a_spare_port_that_cannot_be_bound_is_tried_once_a_second() {
+    let mut node = control_plane_node(LOOPBACK);
+    node.refused.insert(Socket, FailureKind::Lasting);
+    node.has_no_spare_port = true;
+    node.start();
+    node.run(ms(20_000));
+    assert!(node.actions.len() < 50, "{} actions", node.actions.len());
+    node.has_no_spare_port = false;
+    node.run(ms(2000));
+    assert_eq!(node.ready_on(), [Some(Proxy)]);
+}
+
+#[test]
+fn the_status_says_while_pods_stay_on_a_path_that_failed_the_host() {
+    let mut node = started(node(&[ROUTED], DataplaneChoice::Auto));
+    let says_so = |node: &Node| node.lifecycle.status()[0].reasons.contains(&VipReason::PodsRemain);
+    node.connect(address(ROUTED), true);
+    node.blocked.insert((address(ROUTED), Packet));
+    node.run(ms(60_000));
+    assert_eq!((node.ready_on(), says_so(&node)), (vec![Some(Proxy)], true));
+    node.connections.clear();
+    node.run(ms(20_000));
+    assert!(!says_so(&node));
+}
+
+#[test]
+fn a_trial_that_cannot_be_judged_moves_to_another_port() {
+    let mut node = node(&[LOOPBACK], DataplaneChoice::Auto);
+    node.blocked.insert((address(LOOPBACK), Socket));
+    let mut node = started(node);
+    node.actions.clear();
+    node.is_unjudgeable = true;
+    node.run(ms(20_000));
+    let mut targets: Vec<_> = self_tests(&node).iter().filter(|t| t.dataplane == Socket).map(|t| t.target).collect();
+    targets.dedup();
+    assert!(targets.len() > 3, "{targets:?}");
+}

@@ -6,6 +6,8 @@ use aya::programs::ProgramError;
 use lb_core::vip::{self, FailureKind};
 use nix::errno::Errno;
 
+use crate::sys;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     MapCreation,
@@ -16,6 +18,7 @@ pub enum Step {
 #[derive(Clone, Debug)]
 pub struct Failure {
     step: Step,
+    kind: FailureKind,
     cause: String,
     errno: Option<Errno>,
     remedy: Option<String>,
@@ -31,9 +34,7 @@ fn errno_of(error: &anyhow::Error) -> Option<Errno> {
 fn kind_of(errno: Option<Errno>) -> FailureKind {
     match errno {
         Some(Errno::ENETDOWN | Errno::ENODEV | Errno::ENETUNREACH) => FailureKind::LinkDown,
-        Some(Errno::ENOMEM | Errno::ENOBUFS | Errno::EMFILE | Errno::ENFILE | Errno::EAGAIN | Errno::EINTR) => {
-            FailureKind::Temporary
-        }
+        Some(errno) if sys::is_shortage(&errno.into()) => FailureKind::Temporary,
         _ => FailureKind::Lasting,
     }
 }
@@ -67,7 +68,12 @@ impl Failure {
     pub fn new(step: Step, error: &anyhow::Error) -> Self {
         let errno = errno_of(error);
         let remedy = errno.and_then(|errno| remedy(step, errno, &Restrictions::read()));
-        Self { step, cause: describe(error), errno, remedy }
+        Self { step, kind: kind_of(errno), cause: describe(error), errno, remedy }
+    }
+
+    /// Marks a failure without an errno as one that is no reason to remove an earlier agent's programs.
+    pub fn temporary(self) -> Self {
+        Self { kind: FailureKind::Temporary, ..self }
     }
 
     pub fn with_remedy(self, remedy: &str) -> Self {
@@ -98,7 +104,7 @@ impl std::error::Error for Failure {}
 
 impl From<Failure> for vip::Failure {
     fn from(failure: Failure) -> Self {
-        Self { kind: kind_of(failure.errno), message: failure.to_string() }
+        Self { kind: failure.kind, message: failure.to_string() }
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     EbpfLoader,
     maps::{Array, Map, MapData, MapError, RingBuf},
@@ -78,13 +78,24 @@ pub struct Loaded {
     pub logger: Logger,
 }
 
-/// With `dir`, the maps are pinned there, or are those that are pinned there already.
-pub fn load(object: &Object, dir: Option<&Path>) -> Result<Loaded, Failure> {
-    // aya reports a refusal of its own feature probes as a missing feature, which would hide the errno.
-    match Array::<MapData, u32>::create(1, 0) {
+/// aya probes the kernel's features once for each process, and takes a probe that is refused for a missing feature.
+/// So this first makes more maps than the probes hold at a time, which shows a refusal or a shortage with its errno.
+fn probe_features() -> Result<(), Failure> {
+    let trial: Result<Vec<_>, _> = (0..8).map(|_| Array::<MapData, u32>::create(1, 0)).collect();
+    match trial {
         Err(MapError::CreateError { io_error, .. }) => Err(io_error).during(Step::MapCreation)?,
         trial => drop(trial.during(Step::MapCreation)?),
     }
+    if aya::features().bpf_global_data() {
+        return Ok(());
+    }
+    let failure = Failure::new(Step::Load, &anyhow!("the kernel's features could not be confirmed"));
+    Err(failure.temporary().with_remedy("it is too old, or was short of memory; if the latter, restart the agent"))
+}
+
+/// With `dir`, the maps are pinned there, or are those that are pinned there already.
+pub fn load(object: &Object, dir: Option<&Path>) -> Result<Loaded, Failure> {
+    probe_features()?;
     let namespace;
     let mut loader = EbpfLoader::new();
     if object.dataplane == Dataplane::Socket {

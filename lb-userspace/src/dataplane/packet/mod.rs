@@ -64,7 +64,10 @@ fn masqueraded_vip(config: &Config) -> Option<SocketAddr> {
 
 fn find_paths(config: &Config, layout: &Layout, backends: &[SocketAddr]) -> Result<Paths> {
     let floating = masqueraded_vip(config).filter(|&vip| layout.iter().any(|entry| entry.address == vip));
-    let lan = floating.and_then(|vip| Some((vip, address::lan(vip.ip(), config.interface.as_deref()).ok()?.ifindex)));
+    let lan = match floating {
+        Some(vip) => address::find_lan(vip.ip(), config.interface.as_deref())?.map(|lan| (vip, lan.ifindex)),
+        None => None,
+    };
     // With a floating VIP, `--interface` names the LAN, which need not be the way to the backends.
     let only = config.interface.as_deref().filter(|_| config.floating_vip.is_none());
     Paths::find(layout, backends, only, lan)

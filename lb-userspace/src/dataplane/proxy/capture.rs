@@ -12,6 +12,7 @@ use super::table::Shared;
 use crate::{
     dataplane::worker::Scope,
     sys::{
+        self,
         address::VipAddress,
         diag, network,
         rules::{self, Clients, Rule},
@@ -19,6 +20,7 @@ use crate::{
 };
 
 /// Every route lookup on the node walks the rules, so only this many of the host's connections are kept by one each.
+/// More are kept by their source address, which also keeps any new client that binds that address.
 const MOST_HOST_EXCEPTIONS: usize = 256;
 
 pub fn add_address(ip: IpAddr) -> io::Result<()> {
@@ -47,7 +49,7 @@ struct Diversion {
 fn on_packet_dataplane(vip: SocketAddr) -> io::Result<BTreeSet<SocketAddr>> {
     let sockets = diag::connected_to(vip)?;
     let established = sockets.iter().filter(|socket| !socket.connecting && !socket.local.ip().is_loopback());
-    Ok(established.map(|socket| socket.local).take(MOST_HOST_EXCEPTIONS).collect())
+    Ok(established.map(|socket| socket.local).collect())
 }
 
 impl Rules {
@@ -56,14 +58,17 @@ impl Rules {
     }
 
     /// Takes the captures of a layout. A VIP that the proxy cannot listen on gets no rules.
-    pub fn set_layout(&mut self, layout: &Layout, is_listening: impl Fn(SocketAddr) -> bool) {
+    pub fn set_layout(&mut self, layout: &Layout, is_listening: impl Fn(SocketAddr) -> bool) -> io::Result<()> {
         let mut captured = BTreeSet::new();
         for entry in layout.iter().filter(|entry| is_listening(entry.address)) {
             let Capture::Rules { pods, bypass_ports } = entry.capture else { continue };
             let diversion = self.vips.entry(entry.address).or_default();
             if diversion.clients.is_none() {
-                // Where sockets cannot be listed, those connections are cut, and their clients find the proxy.
-                diversion.earlier = on_packet_dataplane(entry.address).unwrap_or_default();
+                diversion.earlier = match on_packet_dataplane(entry.address) {
+                    Err(error) if sys::is_shortage(&error) => return Err(error),
+                    // Where sockets can never be listed, those connections are cut, and their clients find the proxy.
+                    listed => listed.unwrap_or_default(),
+                };
             }
             (diversion.clients, diversion.bypass_ports) =
                 (Some(if pods { Clients::All } else { Clients::Host }), bypass_ports);
@@ -76,6 +81,7 @@ impl Rules {
         if !self.vips.is_empty() {
             self.installed = None;
         }
+        Ok(())
     }
 
     /// Drops the exceptions for connections that have ended.
@@ -93,11 +99,14 @@ impl Rules {
         let mut wanted = BTreeSet::new();
         for (&vip, diversion) in &self.vips {
             let mut to_proxy = Vec::from_iter(diversion.clients);
-            to_proxy.push(Clients::Loopback);
+            to_proxy.push(Clients::From(rules::loopback(vip.ip())));
             if let Some(proxy) = proxy.filter(|_| diversion.clients != Some(Clients::All)) {
                 to_proxy.extend(proxy.table().pod_clients(vip).into_iter().map(Clients::One));
             }
-            let mut to_packet: Vec<_> = diversion.earlier.iter().copied().map(Clients::One).collect();
+            let are_few = diversion.earlier.len() <= MOST_HOST_EXCEPTIONS;
+            let exception =
+                |&client: &SocketAddr| if are_few { Clients::One(client) } else { Clients::From(client.ip()) };
+            let mut to_packet: Vec<_> = diversion.earlier.iter().map(exception).collect();
             to_packet.extend(
                 diversion.bypass_ports.map(|first| Clients::Ports { first, last: first + SELF_TEST_PORTS - 1 }),
             );

@@ -29,7 +29,7 @@ use super::{
     environment::Environment,
     worker::{Driver, FlowSelector, ResetOutcome},
 };
-use crate::sys::{address::VipAddress, thread::RuntimeThread};
+use crate::sys::{self, address::VipAddress, thread::RuntimeThread};
 
 /// This is sixteen times what a busy node holds.
 const CONNECTION_LIMIT: u64 = 16_384;
@@ -50,11 +50,13 @@ pub struct ProxyDriver {
     rules: Rules,
     /// These addresses were wanted on the node when the others were last taken off it.
     addresses: Option<BTreeSet<IpAddr>>,
+    /// The last layout was applied only in part, because an address could not be added or removed.
+    needs_apply: bool,
 }
 
 impl ProxyDriver {
     pub fn new(environment: Environment) -> Self {
-        Self { environment, proxy: None, rules: Rules::default(), addresses: None }
+        Self { environment, proxy: None, rules: Rules::default(), addresses: None, needs_apply: false }
     }
 
     fn start(&self) -> io::Result<Proxy> {
@@ -147,8 +149,13 @@ impl Driver for ProxyDriver {
                 problems.insert(entry.address, Problem::CannotAddAddress(error.to_string()));
             }
         }
-        self.rules.set_layout(layout, |vip| listened(layout).any(|open| open == vip) && !problems.contains_key(&vip));
-        if let Err(error) = self.install_rules() {
+        self.needs_apply = problems.values().any(|problem| matches!(problem, Problem::CannotAddAddress(_)));
+        let is_listening = |vip| listened(layout).any(|open| open == vip) && !problems.contains_key(&vip);
+        if let Err(error) = self.rules.set_layout(layout, is_listening).and_then(|()| self.install_rules()) {
+            // A VIP that cannot have rules gets an address, which cuts connections. A shortage is no reason for that.
+            if sys::is_shortage(&error) {
+                return Err(temporary_failure(format!("cannot update the routing rules: {error}")));
+            }
             for entry in layout.iter().filter(|entry| matches!(entry.capture, Capture::Rules { .. })) {
                 problems.entry(entry.address).or_insert_with(|| Problem::CannotAddRules(error.to_string()));
             }
@@ -156,12 +163,13 @@ impl Driver for ProxyDriver {
         // A former VIP's address that cannot be removed does not stop the others from being served.
         if let Err(error) = self.release_others(layout) {
             warn!("{error:#}");
+            self.needs_apply = true;
         }
         Ok(Applied { path_changed: false, problems })
     }
 
     fn remove(&mut self) -> Result<()> {
-        self.rules.set_layout(&Layout::new(), |_| false);
+        self.rules.set_layout(&Layout::new(), |_| false)?;
         self.install_rules().context("cannot remove a routing rule")?;
         self.release_others(&Layout::new())
     }
@@ -187,7 +195,7 @@ impl Driver for ProxyDriver {
             self.rules.forget_closed(self.shared().as_deref());
             self.install_rules().context("cannot update a routing rule")?;
         }
-        Ok(false)
+        Ok(self.needs_apply)
     }
 
     /// The connections are reset first, while their rules still lead the RSTs to their clients.
