@@ -31,6 +31,8 @@ pub fn output(command: &mut Command) -> Result<String> {
 pub struct Usage {
     /// Bytes, with shared pages divided among those who share them.
     pub pss: u64,
+    /// The part of `pss` that no file backs, and that the kernel therefore cannot drop or share.
+    pub private: u64,
     /// Bytes of heap and stack.
     pub anonymous: u64,
     /// The most bytes that were ever resident.
@@ -47,6 +49,7 @@ impl Usage {
             anyhow::Ok(value.with_context(|| format!("{file} has no {field}"))?.trim().parse::<u64>()? << 10)
         };
         self.pss += bytes("smaps_rollup", "Pss:")?;
+        self.private += bytes("smaps_rollup", "Pss_Anon:")?;
         self.anonymous += bytes("smaps_rollup", "Anonymous:")?;
         self.peak += bytes("status", "VmHWM:")?;
         self.descriptors += fs::read_dir(format!("/proc/{id}/fd"))?.count();

@@ -27,6 +27,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     idle(&cluster, &mut table)?;
     for dataplane in Dataplane::ALL.repeat(ROUNDS) {
         starts(&cluster, dataplane, &mut table)?;
+        liveness(&cluster, dataplane, &mut table)?;
     }
     joiner(&cluster, &mut table)?;
     cluster.servers.clear();
@@ -64,6 +65,7 @@ fn idle(cluster: &Cluster, table: &mut Table) -> Result<()> {
     for (contestant, before) in all.iter().zip(before) {
         let (name, usage) = (&contestant.name, contestant.process()?.usage()?);
         table.add("Idle PSS, MB", name, usage.pss as f64 / MB);
+        table.add("Of that private, MB", name, usage.private as f64 / MB);
         table.add("Idle CPU, % of a core", name, 100.0 * (usage.cpu - before.cpu).div_duration_f64(WINDOW));
         if let Some(agent) = &contestant.agent {
             table.add("Peak resident memory, MB", name, usage.peak as f64 / MB);
@@ -127,6 +129,30 @@ fn starts(cluster: &Cluster, dataplane: Dataplane, table: &mut Table) -> Result<
         table.add(&format!("From start to the proxy, when {cause}, ms"), dataplane, launch(&mut agent)?);
         agent.stop(Signal::SIGTERM)?;
     }
+    agent.lbctl("cleanup").map(drop)
+}
+
+/// The first wait counts from the launch, so it includes the time until the port is open.
+fn liveness(cluster: &Cluster, dataplane: Dataplane, table: &mut Table) -> Result<()> {
+    let mut agent = watching(cluster, dataplane, User::Agent)?;
+    let passes = |agent: &Agent, path| agent.http(path).is_ok_and(|(status, _)| status == 200);
+    let started = Instant::now();
+    let (mut answered, mut longest) = (started, Duration::ZERO);
+    agent.launch()?;
+    loop {
+        ensure!(started.elapsed() < DEADLINE, "{} did not become ready", agent.host.name);
+        let is_ready = passes(&agent, "/readyz");
+        if passes(&agent, "/healthz") {
+            longest = longest.max(answered.elapsed());
+            answered = Instant::now();
+            if is_ready {
+                break;
+            }
+        }
+        sleep(Duration::from_millis(1));
+    }
+    table.add("The longest wait for `/healthz` during a start, ms", dataplane, longest.as_secs_f64() * 1e3);
+    agent.stop(Signal::SIGTERM)?;
     agent.lbctl("cleanup").map(drop)
 }
 

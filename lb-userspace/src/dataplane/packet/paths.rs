@@ -1,7 +1,7 @@
 //! How the node reaches the backends just now, and so where the hooks and each VIP's route belong.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     net::{IpAddr, SocketAddr},
 };
 
@@ -84,8 +84,8 @@ impl Paths {
             (false, None) => (Some(path.ifindex), network::multipath(ip)?),
         };
         for index in first.into_iter().chain(others) {
-            if !self.interfaces.contains_key(&index) {
-                self.interfaces.insert(index, network::interface(index)?);
+            if let Entry::Vacant(vacant) = self.interfaces.entry(index) {
+                vacant.insert(network::interface(index)?);
             }
         }
         let exit = first.map(|ifindex| Exit { ifindex, source: path.source, is_local });
