@@ -22,7 +22,7 @@ pub use self::{
     event::{Action, Discovery, Event, Listing, Locality, NotABackend},
 };
 use crate::model::{
-    BackendState, Member, PlanEntry, Standing, Time,
+    BackendState, Member, MemberStatus, PlanEntry, Time,
     address::{is_localhost, is_unicast},
     back_off,
 };
@@ -154,7 +154,7 @@ impl Membership {
 
     /// The next [`Action::Save`] holds the change.
     pub fn set_drained(&mut self, backend: SocketAddr, drain: bool, now: Time) -> Result<(), NotABackend> {
-        let member = self.members.iter().find(|m| m.address == backend && m.standing != Standing::Removed).copied();
+        let member = self.members.iter().find(|m| m.address == backend && m.status != MemberStatus::Removed).copied();
         if !self.cache.drained.remove(&backend) && member.is_none() {
             return Err(NotABackend);
         }
@@ -217,14 +217,14 @@ impl Membership {
         self.listed.as_ref().is_some_and(|listed| listed.contains(&address))
     }
 
-    fn standing(&self, address: SocketAddr) -> Standing {
+    fn status(&self, address: SocketAddr) -> MemberStatus {
         let is_cached = self.cache.backends.contains_key(&address);
         if is_cached && self.listed.is_some() && !self.is_listed(address) {
-            Standing::Unlisted
+            MemberStatus::Unlisted
         } else if is_cached || self.is_seed(address) {
-            Standing::Current
+            MemberStatus::Current
         } else {
-            Standing::Inherited
+            MemberStatus::Inherited
         }
     }
 
@@ -232,25 +232,25 @@ impl Membership {
         let mut standings = BTreeMap::new();
         for address in self.seed_addresses().into_iter().chain(self.cache.by_recency()).chain(self.inherited.clone()) {
             if standings.len() < MAX_BACKENDS && self.can_be_backend(address) {
-                standings.insert(address, self.standing(address));
+                standings.insert(address, self.status(address));
                 self.removed.forget(address);
             }
         }
         for member in &self.members {
-            if member.standing != Standing::Removed && !standings.contains_key(&member.address) {
+            if member.status != MemberStatus::Removed && !standings.contains_key(&member.address) {
                 self.removed.add(member.address, now);
             }
         }
-        standings.extend(self.removed.addresses().map(|address| (address, Standing::Removed)));
-        let member = |(address, standing): (SocketAddr, Standing)| Member {
+        standings.extend(self.removed.addresses().map(|address| (address, MemberStatus::Removed)));
+        let member = |(address, status): (SocketAddr, MemberStatus)| Member {
             address,
-            standing,
+            status,
             own: self.localities.get(&address.ip()) == Some(&Locality::Local),
             drained: self.cache.drained.contains(&address),
         };
         let members: Vec<_> = standings.into_iter().map(member).collect();
-        for Member { address, own, standing, drained } in members.iter().filter(|new| !self.members.contains(new)) {
-            debug!(backend = %address, ?standing, own, drained, sources = ?self.sources(*address), "member");
+        for Member { address, own, status, drained } in members.iter().filter(|new| !self.members.contains(new)) {
+            debug!(backend = %address, ?status, own, drained, sources = ?self.sources(*address), "member");
         }
         self.members = members;
         self.update_binding();

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use tracing::debug;
 
 use super::{Membership, event::Locality};
-use crate::model::{BackendState, Binding, OwnApiserver, Standing, address::covers};
+use crate::model::{BackendState, Binding, MemberStatus, OwnApiserver, address::covers};
 
 /// This is longer than kubelet's longest back-off, so an apiserver in a crash loop keeps its port.
 const EXPECTED_FOR: Duration = Duration::from_secs(600);
@@ -18,7 +18,7 @@ impl Membership {
     }
 
     fn own_address(&self) -> Option<SocketAddr> {
-        let own = self.members.iter().filter(|member| member.own && member.standing != Standing::Removed);
+        let own = self.members.iter().filter(|member| member.own && member.status != MemberStatus::Removed);
         own.map(|member| member.address).max_by_key(|&address| self.is_expected(address))
     }
 
@@ -44,7 +44,7 @@ impl Membership {
             Some(bound) if bound.ip().is_unspecified() => Some(Binding::Loopback),
             Some(_) => Some(Binding::Specific),
             None => {
-                // It is alive, since it lists itself, and yet it does not listen at that address.
+                // The cluster lists this apiserver, so it is running, but its listed address refuses connections.
                 let is_elsewhere = self.is_listed(own) && self.states.get(&own) == Some(&BackendState::Refusing);
                 let on_loopback = listeners.iter().any(|bound| bound.port() == own.port() && bound.ip().is_loopback());
                 (self.cache.own_apiserver == Binding::Unknown && is_elsewhere && on_loopback)

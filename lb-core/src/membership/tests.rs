@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 use lb_common::MAX_BACKENDS;
 
 use super::{Action, Cache, Discovery, Event, Listing, Locality, Membership};
-use crate::model::{BackendState, Binding, PlanEntry, Standing, Standing::*, Time};
+use crate::model::{BackendState, Binding, MemberStatus, MemberStatus::*, PlanEntry, Time};
 
 const WEEK: u64 = 7 * 24 * 3600;
 
@@ -81,8 +81,8 @@ impl World {
         }
     }
 
-    fn view(&self) -> Vec<(SocketAddr, Standing)> {
-        self.membership.members().iter().map(|member| (member.address, member.standing)).collect()
+    fn view(&self) -> Vec<(SocketAddr, MemberStatus)> {
+        self.membership.members().iter().map(|member| (member.address, member.status)).collect()
     }
 }
 
@@ -200,7 +200,7 @@ fn the_invariants_hold_in_any_history() {
             let before = world.view();
             let most = if world.rng.u8(..10) == 0 { 60 } else { 4 };
             let hosts: Vec<_> = (0..world.rng.usize(..most)).map(|_| world.rng.u16(1..70)).collect();
-            let some_member = world.rng.choice(&before).map(|&(address, standing)| (address, standing != Removed));
+            let some_member = world.rng.choice(&before).map(|&(address, status)| (address, status != Removed));
             match (world.rng.u8(..8), some_member) {
                 (0, _) => {
                     seeds = hosts.iter().copied().take(8).collect();

@@ -13,14 +13,14 @@ pub struct Member {
     pub address: SocketAddr,
     /// It is this node's own apiserver.
     pub own: bool,
-    pub standing: Standing,
+    pub status: MemberStatus,
     /// An operator has drained it.
     pub drained: bool,
 }
 
 /// Why an address is in the pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum MemberStatus {
     /// It is a seed, or the cluster lists it, or the cluster did when it was last asked.
     Current,
     /// The cluster listed it once, and no longer does.

@@ -7,7 +7,7 @@ mod reason;
 
 use std::time::Duration;
 
-pub use backend::{BackendState, Binding, Member, OwnApiserver, PlanEntry, Standing};
+pub use backend::{BackendState, Binding, Member, MemberStatus, OwnApiserver, PlanEntry};
 pub use dataplane::{Dataplane, VipState};
 pub use reason::BackendReason;
 

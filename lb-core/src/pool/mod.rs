@@ -13,7 +13,7 @@ use tracing::debug;
 
 use self::backend::{Backend, Health, RETRY_INTERVAL, silence::Step};
 pub use self::event::{Action, Event, Identity, ProbeOutcome};
-use crate::model::{Member, PlanEntry, Standing, Time};
+use crate::model::{Member, MemberStatus, PlanEntry, Time};
 
 /// The time between probes of a ready backend.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
@@ -44,7 +44,7 @@ impl Pool {
                 Some(index) => known.swap_remove(index),
                 None => Backend::new(member, now),
             };
-            if backend.member.standing != member.standing {
+            if backend.member.status != member.status {
                 backend.probes.soon(now);
             }
             backend.member = member;
@@ -231,7 +231,7 @@ impl Pool {
         let is_usable = |backend: &Backend| {
             backend.health == Health::Ready
                 && !backend.member.drained
-                && backend.member.standing != Standing::Inherited
+                && backend.member.status != MemberStatus::Inherited
                 && !matches!(backend.identity, Identity::Foreign(_))
         };
         let all_probed = self.in_plan().next().is_some() && self.in_plan().all(|b| b.health != Health::Unprobed);

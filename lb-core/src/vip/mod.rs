@@ -5,6 +5,7 @@
 //! the dataplane's [`Layout`]. A VIP takes its next step only when the dataplanes have confirmed the last one, so it
 //! always has its new path before it loses the old.
 
+mod dataplane_state;
 mod event;
 mod input;
 mod layout;
@@ -15,15 +16,14 @@ mod self_test;
 mod serving;
 #[cfg(test)]
 mod simulation;
-mod slot;
 mod status;
 
 use std::{net::SocketAddr, time::Duration};
 
 use self::{
+    dataplane_state::{DataplaneState, DataplaneStates},
     event::Outbox,
-    phase::{Context, Fallback, LeftoverCheck, Phase, Remainder, Retry, Vip},
-    slot::{Slot, Slots},
+    phase::{Context, EbpfDuty, Fallback, LeftoverCheck, Phase, Retry, Vip},
 };
 pub use self::{
     event::{Action, ActionId, Depth, Event, Leftovers, SelfTest, SelfTestOutcome},
@@ -52,12 +52,12 @@ struct Shared {
     choice: DataplaneChoice,
     plan: Vec<PlanEntry>,
     host: HostView,
-    slots: Slots,
+    dataplanes: DataplaneStates,
 }
 
 impl Shared {
     fn context(&self) -> Context<'_> {
-        Context { choice: self.choice, plan: &self.plan, host: &self.host, slots: &self.slots }
+        Context { choice: self.choice, plan: &self.plan, host: &self.host, dataplanes: &self.dataplanes }
     }
 }
 
@@ -69,17 +69,21 @@ enum FloatingReset {
     Issued { failures: u32 },
 }
 
-fn slots(inheritance: impl Fn(Dataplane) -> Inheritance) -> Slots {
-    let slot = |dataplane| Slot::new(dataplane, inheritance(dataplane));
-    Slots { socket: slot(Dataplane::Socket), packet: slot(Dataplane::Packet), proxy: slot(Dataplane::Proxy) }
+fn dataplanes(inheritance: impl Fn(Dataplane) -> Inheritance) -> DataplaneStates {
+    let state = |dataplane| DataplaneState::new(dataplane, inheritance(dataplane));
+    DataplaneStates {
+        socket: state(Dataplane::Socket),
+        packet: state(Dataplane::Packet),
+        proxy: state(Dataplane::Proxy),
+    }
 }
 
 impl Lifecycle {
     pub fn new(vips: &[(SocketAddr, VipKind)], choice: DataplaneChoice, seed: u64) -> Self {
-        let slots = slots(|_| Inheritance::Nothing);
+        let dataplanes = dataplanes(|_| Inheritance::Nothing);
         Self {
             vips: vips.iter().map(|&(address, kind)| Vip::new(address, kind, choice)).collect(),
-            shared: Shared { choice, plan: Vec::new(), host: HostView::default(), slots },
+            shared: Shared { choice, plan: Vec::new(), host: HostView::default(), dataplanes },
             started: false,
             floating_reset: FloatingReset::NotNeeded,
             outbox: Outbox::new(seed),
@@ -88,7 +92,7 @@ impl Lifecycle {
 
     /// Call this once the plan is good enough to replace the one that an earlier agent left.
     pub fn start(&mut self, inheritance: impl Fn(Dataplane) -> Inheritance) {
-        (self.shared.slots, self.started) = (slots(inheritance), true);
+        (self.shared.dataplanes, self.started) = (dataplanes(inheritance), true);
     }
 
     pub fn is_started(&self) -> bool {
@@ -108,7 +112,7 @@ impl Lifecycle {
 
     fn request_apply_everywhere(&mut self) {
         for dataplane in DATAPLANES {
-            self.shared.slots.get_mut(dataplane).request_apply();
+            self.shared.dataplanes.get_mut(dataplane).request_apply();
         }
     }
 
@@ -116,17 +120,17 @@ impl Lifecycle {
         let Self { vips, shared, outbox, .. } = self;
         match event {
             Event::Applied { id, dataplane, result } => {
-                if shared.slots.get_mut(dataplane).handle_applied(id, result, now) {
+                if shared.dataplanes.get_mut(dataplane).handle_applied(id, result, now) {
                     for vip in vips.iter_mut().filter(|vip| vip.test.dataplane == dataplane) {
                         vip.test.request(now);
                     }
                 }
             }
-            Event::Removed { id, dataplane, ok } => shared.slots.get_mut(dataplane).handle_removed(id, ok, now),
+            Event::Removed { id, dataplane, ok } => shared.dataplanes.get_mut(dataplane).handle_removed(id, ok, now),
             Event::SelfTested { id, outcome } => {
                 for vip in vips {
                     if let Some(dataplane) = vip.handle_self_test(id, &outcome, &shared.context(), now, outbox) {
-                        shared.slots.get_mut(dataplane).mark_proven();
+                        shared.dataplanes.get_mut(dataplane).mark_proven();
                     }
                 }
             }
@@ -141,7 +145,7 @@ impl Lifecycle {
                     vip.handle_recount(id, result, now);
                 }
             }
-            Event::NeedsApply(dataplane) => shared.slots.get_mut(dataplane).request_apply(),
+            Event::NeedsApply(dataplane) => shared.dataplanes.get_mut(dataplane).request_apply(),
             Event::SomethingDeleted => self.request_apply_everywhere(),
             Event::NetworkChanged => {
                 for vip in vips {
@@ -203,21 +207,21 @@ impl Lifecycle {
             self.vips.iter().filter(|vip| vip.ebpf() == dataplane).partition(|vip| vip.is_handing_over());
         let is_wanted = others.iter().any(|vip| !vip.layout_entries(dataplane, &context).is_empty());
         // A handover neither loads a dataplane nor removes one that an earlier agent left.
-        if handing_over.is_empty() || is_wanted || context.slots.get(dataplane).is_active() {
-            self.shared.slots.get_mut(dataplane).reconcile(layout, &self.shared.plan, now, &mut self.outbox);
+        if handing_over.is_empty() || is_wanted || context.dataplanes.get(dataplane).is_active() {
+            self.shared.dataplanes.get_mut(dataplane).reconcile(layout, &self.shared.plan, now, &mut self.outbox);
         }
     }
 
     /// The next time after `now` at which something is due. Whatever is overdue is waiting for an event.
     pub fn deadline(&self, now: Time) -> Option<Time> {
-        let mut times = Vec::from(DATAPLANES.map(|dataplane| self.shared.slots.get(dataplane).deadline()));
+        let mut times = Vec::from(DATAPLANES.map(|dataplane| self.shared.dataplanes.get(dataplane).deadline()));
         if let FloatingReset::Due { at, .. } = self.floating_reset {
             times.push(Some(at));
         }
         for vip in &self.vips {
             times.extend(vip.test.deadlines());
-            let Phase::Fallback(Fallback { remainder, retry, .. }) = &vip.phase else { continue };
-            if let Remainder::Connections { check: LeftoverCheck::Due(at), .. } = remainder {
+            let Phase::Fallback(Fallback { ebpf_duty, retry, .. }) = &vip.phase else { continue };
+            if let EbpfDuty::Connections { check: LeftoverCheck::Due(at), .. } = ebpf_duty {
                 times.push(Some(*at));
             }
             match retry {
@@ -247,7 +251,7 @@ impl Lifecycle {
 
     /// Whether this agent installed the dataplane from nothing. One that it adopted is not its to take away on failure.
     pub fn installed_afresh(&self, dataplane: Dataplane) -> bool {
-        let slot = self.shared.slots.get(dataplane);
-        slot.is_active() && !slot.is_adopted()
+        let state = self.shared.dataplanes.get(dataplane);
+        state.is_active() && !state.is_adopted()
     }
 }

@@ -10,11 +10,11 @@
 use std::{fmt, net::SocketAddr};
 
 use super::{
+    dataplane_state::{DataplaneState, DataplaneStates},
     event::ActionId,
     input::{DataplaneChoice, HostView, VipKind},
     layout::{Failure, FailureKind},
     self_test::SelfTestState,
-    slot::{Slot, Slots},
 };
 use crate::model::{Binding, Dataplane, PlanEntry, Time};
 
@@ -23,7 +23,7 @@ pub struct Context<'a> {
     pub choice: DataplaneChoice,
     pub plan: &'a [PlanEntry],
     pub host: &'a HostView,
-    pub slots: &'a Slots,
+    pub dataplanes: &'a DataplaneStates,
 }
 
 #[derive(Debug)]
@@ -54,7 +54,7 @@ pub enum Phase {
 pub struct Fallback {
     pub cause: Cause,
     pub method: CaptureMethod,
-    pub remainder: Remainder,
+    pub ebpf_duty: EbpfDuty,
     pub retry: Retry,
 }
 
@@ -77,12 +77,12 @@ pub enum CaptureMethod {
 
 /// What the eBPF dataplane still does for a VIP that has left it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Remainder {
+pub enum EbpfDuty {
     /// It serves the VIP until the fallback is in place.
     HandingOver,
-    /// It carries connections from before. `forwarded` means that pods may be among their clients.
+    /// It carries connections from before. Its clients may include pods until a check has found none.
     Connections {
-        forwarded: bool,
+        may_have_pods: bool,
         check: LeftoverCheck,
     },
     Nothing,
@@ -164,8 +164,8 @@ impl Vip {
         Dataplane::ebpf_for(self.address)
     }
 
-    pub fn ebpf_slot<'a>(&self, context: &Context<'a>) -> &'a Slot {
-        context.slots.get(self.ebpf())
+    pub fn ebpf_state<'a>(&self, context: &Context<'a>) -> &'a DataplaneState {
+        context.dataplanes.get(self.ebpf())
     }
 
     pub fn is_floating(&self) -> bool {
@@ -209,7 +209,7 @@ impl Vip {
         let (ebpf, plan) = (self.ebpf(), context.plan);
         let usable = || plan.iter().filter(|entry| ebpf.can_forward(self.address, entry.address));
         let only_others_work = plan.iter().any(PlanEntry::works) && usable().all(|entry| !entry.may_be_reachable);
-        if self.ebpf_slot(context).is_hidden() {
+        if self.ebpf_state(context).is_hidden() {
             Some(Cause::HiddenPins)
         } else if !plan.is_empty() && (usable().count() == 0 || only_others_work) {
             Some(Cause::NoBackendOfFamily { ipv4: self.address.is_ipv4() })

@@ -8,7 +8,7 @@ use super::{
     event::{Action, ActionId, Outbox},
     layout::Role,
     phase::{CaptureMethod, Cause, Context, Fallback, Phase, Retry, Vip},
-    self_test::{Evidence, SelfTestState},
+    self_test::{LastResult, SelfTestState},
 };
 use crate::model::{Time, back_off};
 
@@ -52,14 +52,14 @@ impl Vip {
 
     /// Why the attempt to return that is under way has failed.
     fn retry_fault(&self, retry: &Retry, context: &Context) -> Option<Cause> {
-        let slot = self.ebpf_slot(context);
+        let ebpf = self.ebpf_state(context);
         match retry {
             Retry::Waiting { .. } | Retry::Counting(_) => None,
-            Retry::Trial { test: SelfTestState { evidence: Evidence::Broken { why, .. }, .. }, .. } => {
+            Retry::Trial { test: SelfTestState { last_result: LastResult::Broken { why, .. }, .. }, .. } => {
                 Some(Cause::PathBroken { dataplane: self.ebpf(), why: format!("eBPF {why}") })
             }
             Retry::Trial { .. } | Retry::Switching { .. } | Retry::Recounting(_) => {
-                slot.final_failure().cloned().map(Cause::Failed)
+                ebpf.final_failure().cloned().map(Cause::Failed)
             }
         }
     }
@@ -69,7 +69,7 @@ impl Vip {
         if let Some(cause) = self.ebpf_blocker(context).or_else(|| self.retry_fault(&fallback.retry, context)) {
             return self.stay_on_fallback(cause, now);
         }
-        let (vip, slot) = (self.address, self.ebpf_slot(context));
+        let (vip, ebpf) = (self.address, self.ebpf_state(context));
         let next = match &fallback.retry {
             Retry::Waiting { until, .. } if *until <= now && vip.ip().is_loopback() => self.new_trial(outbox),
             Retry::Waiting { until, .. } if *until <= now => {
@@ -84,7 +84,7 @@ impl Vip {
             Retry::Switching { .. } => return self.switch_if_ready(context, now, outbox),
             Retry::Waiting { .. } | Retry::Counting(_) | Retry::Trial { .. } | Retry::Recounting(_) => return,
         };
-        debug!(%vip, step = ?next, loaded = slot.is_active(), "trying eBPF again");
+        debug!(%vip, step = ?next, loaded = ebpf.is_active(), "trying eBPF again");
         if let Phase::Fallback(fallback) = &mut self.phase {
             fallback.retry = next;
         }
@@ -102,11 +102,11 @@ impl Vip {
     }
 
     fn switch_if_ready(&mut self, context: &Context, now: Time, outbox: &mut Outbox) {
-        let (vip, slot) = (self.address, self.ebpf_slot(context));
+        let (vip, ebpf) = (self.address, self.ebpf_state(context));
         let Phase::Fallback(Fallback { retry, method, .. }) = &mut self.phase else { return };
         let Retry::Switching { test } = retry else { return };
-        let has_vip = slot.has(|entry| entry.address == vip && matches!(entry.role, Role::Serve | Role::Yield));
-        if !has_vip || slot.problem(vip).is_some() {
+        let has_vip = ebpf.has(|entry| entry.address == vip && matches!(entry.role, Role::Serve | Role::Yield));
+        if !has_vip || ebpf.problem(vip).is_some() {
             return;
         }
         if *method == CaptureMethod::Address {
@@ -161,13 +161,13 @@ impl Vip {
 
     /// Runs the self-test of a trial, once both dataplanes are set up for it.
     pub fn start_trial_test(&mut self, context: &Context, now: Time, outbox: &mut Outbox) {
-        let (vip, slot, proxy_entry) = (self.address, self.ebpf_slot(context), self.proxy_entry(context));
+        let (vip, ebpf, proxy_entry) = (self.address, self.ebpf_state(context), self.proxy_entry(context));
         let Phase::Fallback(Fallback { retry: Retry::Trial { port, test }, .. }) = &mut self.phase else { return };
         let on_loopback = vip.ip().is_loopback();
         let target = if on_loopback { SocketAddr::new(vip.ip(), *port) } else { vip };
-        let is_set_up = slot.has(|entry| entry.address == target)
-            && slot.problem(target).is_none()
-            && (on_loopback || context.slots.proxy.has(|entry| Some(*entry) == proxy_entry));
+        let is_set_up = ebpf.has(|entry| entry.address == target)
+            && ebpf.problem(target).is_none()
+            && (on_loopback || context.dataplanes.proxy.has(|entry| Some(*entry) == proxy_entry));
         let backends = test.backends(vip, context.plan);
         if test.is_due(now) && is_set_up && !backends.is_empty() {
             test.prepare(target);

@@ -17,7 +17,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const MIN_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Evidence {
+pub enum LastResult {
     /// No self-test has had a clear result lately.
     None,
     Passed {
@@ -48,7 +48,7 @@ enum Run {
 #[derive(Clone, Debug)]
 pub struct SelfTestState {
     pub dataplane: Dataplane,
-    pub evidence: Evidence,
+    pub last_result: LastResult,
     pub has_ever_passed: bool,
     run: Run,
     last_started: Option<Time>,
@@ -56,12 +56,12 @@ pub struct SelfTestState {
 
 impl SelfTestState {
     pub fn new(dataplane: Dataplane) -> Self {
-        let (evidence, run) = (Evidence::None, Run::Due(Time::ZERO));
-        Self { dataplane, evidence, has_ever_passed: false, run, last_started: None }
+        let (last_result, run) = (LastResult::None, Run::Due(Time::ZERO));
+        Self { dataplane, last_result, has_ever_passed: false, run, last_started: None }
     }
 
     pub fn is_passing(&self) -> bool {
-        matches!(self.evidence, Evidence::Passed { .. })
+        matches!(self.last_result, LastResult::Passed { .. })
     }
 
     /// The address that the dataplane must serve for the test that is under way.
@@ -78,8 +78,8 @@ impl SelfTestState {
     }
 
     pub fn expire(&mut self, now: Time) {
-        if matches!(self.evidence, Evidence::Passed { at } if at + PASS_LIFETIME <= now) {
-            self.evidence = Evidence::None;
+        if matches!(self.last_result, LastResult::Passed { at } if at + PASS_LIFETIME <= now) {
+            self.last_result = LastResult::None;
         }
     }
 
@@ -156,16 +156,16 @@ impl SelfTestState {
         self.run = Run::Due(now + RETRY_INTERVAL);
         match outcome {
             SelfTestOutcome::Passed => {
-                (self.evidence, self.has_ever_passed) = (Evidence::Passed { at: started }, true);
+                (self.last_result, self.has_ever_passed) = (LastResult::Passed { at: started }, true);
                 if !outdated {
                     self.run = Run::Due(started + Duration::from_millis(outbox.rng.u64(INTERVAL_MS)));
                 }
             }
             SelfTestOutcome::Broken(why) => {
-                let before = if let Evidence::Broken { in_a_row, .. } = self.evidence { in_a_row } else { 0 };
-                self.evidence = Evidence::Broken { why: why.clone(), in_a_row: before + 1 };
+                let before = if let LastResult::Broken { in_a_row, .. } = self.last_result { in_a_row } else { 0 };
+                self.last_result = LastResult::Broken { why: why.clone(), in_a_row: before + 1 };
             }
-            SelfTestOutcome::TableFull => self.evidence = Evidence::TableFull,
+            SelfTestOutcome::TableFull => self.last_result = LastResult::TableFull,
             SelfTestOutcome::Inconclusive => {}
         }
         true
@@ -173,7 +173,7 @@ impl SelfTestState {
 
     pub fn deadlines(&self) -> [Option<Time>; 2] {
         let due = if let Run::Due(at) = self.run { Some(at) } else { None };
-        let expiry = if let Evidence::Passed { at } = self.evidence { Some(at + PASS_LIFETIME) } else { None };
+        let expiry = if let LastResult::Passed { at } = self.last_result { Some(at + PASS_LIFETIME) } else { None };
         [due, expiry]
     }
 }

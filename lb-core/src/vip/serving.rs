@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use super::{
     event::{ActionId, Outbox, SelfTestOutcome},
     layout::{Capture, LayoutEntry, Role},
-    phase::{CaptureMethod, Context, Fallback, Phase, Remainder, Retry, Vip},
+    phase::{CaptureMethod, Context, EbpfDuty, Fallback, Phase, Retry, Vip},
     self_test::SelfTestState,
 };
 use crate::model::{Dataplane, Time};
@@ -24,8 +24,8 @@ impl Vip {
         let capture = match &self.phase {
             _ if self.dataplane(context) != Dataplane::Proxy => return None,
             _ if self.needs_no_capture() => Capture::None,
-            Phase::Fallback(Fallback { method: CaptureMethod::Rules, remainder, retry, .. }) => Capture::Rules {
-                pods: matches!(remainder, Remainder::Nothing | Remainder::Connections { forwarded: false, .. }),
+            Phase::Fallback(Fallback { method: CaptureMethod::Rules, ebpf_duty, retry, .. }) => Capture::Rules {
+                pods: matches!(ebpf_duty, EbpfDuty::Nothing | EbpfDuty::Connections { may_have_pods: false, .. }),
                 bypass_ports: if let Retry::Trial { port, .. } = retry { Some(*port) } else { None },
             },
             _ => Capture::Address,
@@ -36,17 +36,17 @@ impl Vip {
     /// The VIP's entries in its eBPF dataplane's layout, apart from the spare port of an ordinary self-test.
     fn ebpf_entries(&self, context: &Context) -> Vec<LayoutEntry> {
         let serve = entry(self.address, self.role_on(self.ebpf(), context));
-        let Phase::Fallback(Fallback { remainder, retry, .. }) = &self.phase else {
+        let Phase::Fallback(Fallback { ebpf_duty, retry, .. }) = &self.phase else {
             return if matches!(self.phase, Phase::Ebpf { .. }) { vec![serve] } else { Vec::new() };
         };
-        let mut entries = match (remainder, retry) {
+        let mut entries = match (ebpf_duty, retry) {
             (_, Retry::Switching { .. } | Retry::Recounting(_)) => vec![serve],
             (_, Retry::Trial { .. }) if self.ebpf() == Dataplane::Packet => vec![serve],
-            (Remainder::HandingOver, _) => vec![serve],
+            (EbpfDuty::HandingOver, _) => vec![serve],
             // No rules keep new connections to a floating VIP away from the packet dataplane.
-            (Remainder::Connections { .. }, _) if self.is_floating() => vec![entry(self.address, Role::Drain)],
-            (Remainder::Connections { .. }, _) => vec![serve],
-            (Remainder::Nothing, _) => Vec::new(),
+            (EbpfDuty::Connections { .. }, _) if self.is_floating() => vec![entry(self.address, Role::Drain)],
+            (EbpfDuty::Connections { .. }, _) => vec![serve],
+            (EbpfDuty::Nothing, _) => Vec::new(),
         };
         if let Retry::Trial { port, .. } = retry
             && self.ebpf() == Dataplane::Socket
@@ -76,8 +76,8 @@ impl Vip {
         match &self.phase {
             Phase::Ebpf { .. } => false,
             Phase::Chosen { handed_over } => !handed_over,
-            Phase::Fallback(Fallback { remainder, retry, .. }) => {
-                *remainder == Remainder::HandingOver && matches!(retry, Retry::Waiting { .. } | Retry::Counting(_))
+            Phase::Fallback(Fallback { ebpf_duty, retry, .. }) => {
+                *ebpf_duty == EbpfDuty::HandingOver && matches!(retry, Retry::Waiting { .. } | Retry::Counting(_))
             }
         }
     }
@@ -96,8 +96,8 @@ impl Vip {
         let may_be_elsewhere = self.is_floating() && dataplane == Dataplane::Proxy;
         let needs_spare = may_be_elsewhere || self.is_yielded_on(dataplane, context) || self.is_shadowed(context);
         if let Some(target) = self.test.target() {
-            let slot = context.slots.get(dataplane);
-            if target != self.address && slot.problem(target).is_some() {
+            let tested = context.dataplanes.get(dataplane);
+            if target != self.address && tested.problem(target).is_some() {
                 self.test.postpone(now);
             } else if (target == self.address && needs_spare) || (!can_run && self.test.prepared_target().is_some()) {
                 self.test.cancel(now);
@@ -114,10 +114,10 @@ impl Vip {
         let Some(target) = self.test.prepared_target() else { return };
         let other_is_busy = match self.test.dataplane {
             // A trial of eBPF can take long to load, and must not let the proxy's pass expire.
-            Dataplane::Proxy => !self.test.has_ever_passed && self.ebpf_slot(context).is_busy(),
-            _ => context.slots.proxy.is_busy(),
+            Dataplane::Proxy => !self.test.has_ever_passed && self.ebpf_state(context).is_busy(),
+            _ => context.dataplanes.proxy.is_busy(),
         };
-        if !other_is_busy && context.slots.get(self.test.dataplane).has(|entry| entry.address == target) {
+        if !other_is_busy && context.dataplanes.get(self.test.dataplane).has(|entry| entry.address == target) {
             self.test.start(self.test.backends(self.address, context.plan), None, now, outbox);
         }
     }

@@ -5,8 +5,8 @@ use std::{fmt, net::SocketAddr};
 use super::{
     input::VipKind,
     layout::{Failure, Problem},
-    phase::{CaptureMethod, Cause, Context, Phase, Remainder, Vip},
-    self_test::Evidence,
+    phase::{CaptureMethod, Cause, Context, EbpfDuty, Phase, Vip},
+    self_test::LastResult,
 };
 use crate::model::{Dataplane, VipState};
 
@@ -96,18 +96,18 @@ impl Vip {
                 return Some(VipReason::AddressTaken);
             }
         }
-        let slot = context.slots.get(dataplane);
-        if let Some(failure) = slot.failure() {
+        let serving = context.dataplanes.get(dataplane);
+        if let Some(failure) = serving.failure() {
             return Some(VipReason::DataplaneFailed(failure.clone()));
         }
-        slot.problem(self.address).filter(|problem| **problem != Problem::PortTaken).cloned().map(VipReason::Problem)
+        serving.problem(self.address).filter(|problem| **problem != Problem::PortTaken).cloned().map(VipReason::Problem)
     }
 
     /// Whether another process listens on the VIP, and so gets its connections.
     pub fn is_shadowed(&self, context: &Context) -> bool {
         match self.dataplane(context) {
             Dataplane::Socket => context.host.has_listener_on(self.address) == Some(true),
-            Dataplane::Proxy => context.slots.proxy.problem(self.address) == Some(&Problem::PortTaken),
+            Dataplane::Proxy => context.dataplanes.proxy.problem(self.address) == Some(&Problem::PortTaken),
             Dataplane::Packet | Dataplane::Local => false,
         }
     }
@@ -125,10 +125,10 @@ impl Vip {
 
     pub fn status(&self, context: &Context) -> VipStatus {
         let dataplane = self.dataplane(context);
-        let test_failure = match &self.test.evidence {
-            Evidence::Broken { why, .. } => Some(VipReason::SelfTestFailed(why.clone())),
-            Evidence::TableFull => Some(VipReason::TableFull),
-            Evidence::None | Evidence::Passed { .. } => None,
+        let test_failure = match &self.test.last_result {
+            LastResult::Broken { why, .. } => Some(VipReason::SelfTestFailed(why.clone())),
+            LastResult::TableFull => Some(VipReason::TableFull),
+            LastResult::None | LastResult::Passed { .. } => None,
         };
         let (state, mut reasons) = if let Some(obstacle) = self.obstacle(context) {
             (VipState::Unserved, vec![obstacle])
@@ -149,16 +149,16 @@ impl Vip {
         }
         if let Phase::Fallback(fallback) = &self.phase {
             reasons.push(VipReason::Fallback(fallback.cause.clone()));
-            let keeps_pods = matches!(fallback.remainder, Remainder::Connections { forwarded: true, .. });
+            let keeps_pods = matches!(fallback.ebpf_duty, EbpfDuty::Connections { may_have_pods: true, .. });
             if keeps_pods && fallback.method == CaptureMethod::Rules {
                 reasons.push(VipReason::PodsRemain);
             }
         }
-        let slot = self.ebpf_slot(context);
-        if slot.awaits_takeover() && (slot.is_hidden() || slot.failure().is_some()) {
+        let ebpf = self.ebpf_state(context);
+        if ebpf.awaits_takeover() && (ebpf.is_hidden() || ebpf.failure().is_some()) {
             reasons.push(VipReason::EarlierProgramsRemain);
         }
-        let installed = dataplane == Dataplane::Local || context.slots.get(dataplane).has_confirmed(self.address);
+        let installed = dataplane == Dataplane::Local || context.dataplanes.get(dataplane).has_confirmed(self.address);
         VipStatus { address: self.address, dataplane, state, reasons, installed, ready: self.is_ready(context) }
     }
 }

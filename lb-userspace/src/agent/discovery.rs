@@ -11,7 +11,7 @@ use crate::{
     config::{Config, Discovery, Seed},
     control::schema::DiscoveryMethod,
     host::resolver,
-    kube::endpoints::Report,
+    kube::endpoints::EndpointsReport,
 };
 
 const SERVER: &str = "the kubeconfig's server";
@@ -62,8 +62,8 @@ impl Sources {
         Some(event)
     }
 
-    pub fn handle_report(&mut self, report: Report) -> Event {
-        let Report::Listed(method, addresses) = report else {
+    pub fn handle_report(&mut self, report: EndpointsReport) -> Event {
+        let EndpointsReport::Listed(method, addresses) = report else {
             self.synced_at = self.sync_age().map(|age| Instant::now() - age);
             self.method = None;
             return Event::ListLost;

@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use lb_core::{
     election::Eligibility,
     membership,
-    model::{Dataplane, PlanEntry, Time, VipState},
+    model::{Dataplane, MemberStatus, PlanEntry, Time, VipState},
     pool,
     vip::{HostView, VipStatus},
 };
@@ -19,7 +19,7 @@ use tracing::trace;
 
 use super::{Agent, FIRST_PLAN_TIMEOUT, message::Message, queries::FRESHNESS_TIMEOUT};
 use crate::{
-    dataplane::FlowSelector, floating::Candidacy, kube::calico::keeper::ProvenVips, probe::readyz::Report,
+    dataplane::FlowSelector, floating::Candidacy, kube::calico::keeper::ProvenVips, probe::readyz::ProbeReport,
     sys::thread::blocking,
 };
 
@@ -134,8 +134,9 @@ impl Agent {
         if let Some(vip) = vips.iter().find(|vip| Some(vip.address) == self.config.floating_vip)
             && (vip.installed || vip.state == VipState::Unserved)
         {
-            let own = self.members.iter().find(|member| member.own).map(|member| member.address);
-            let eligibility = Eligibility::of(vip.dataplane, vip.state, &self.plan.borrow(), own);
+            let own = self.members.iter().find(|member| member.own && member.status != MemberStatus::Removed);
+            let eligibility =
+                Eligibility::of(vip.dataplane, vip.state, &self.plan.borrow(), own.map(|member| member.address));
             let candidacy = Candidacy { eligibility, needs_address: vip.dataplane != Dataplane::Packet };
             self.candidacy.send_if_modified(|current| std::mem::replace(current, candidacy) != candidacy);
         }
@@ -153,7 +154,7 @@ impl Agent {
                     let found = blocking(move || Ok(inspector.has_recent_traffic(backend, since.elapsed()))).await;
                     Message::Probe(
                         backend,
-                        Report::Evidence(pool::Event::RecentTraffic { found: found.unwrap_or(false) }),
+                        ProbeReport::Evidence(pool::Event::RecentTraffic { found: found.unwrap_or(false) }),
                     )
                 });
             }

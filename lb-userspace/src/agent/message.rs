@@ -17,14 +17,14 @@ use crate::{
 };
 
 pub enum Message {
-    Probe(SocketAddr, readyz::Report),
+    Probe(SocketAddr, readyz::ProbeReport),
     Membership(membership::Event),
-    Endpoints(endpoints::Report),
+    Endpoints(endpoints::EndpointsReport),
     Host(HostEvent),
     Inventory(Inventory),
-    Dataplane(dataplane::Report),
+    Dataplane(dataplane::DataplaneReport),
     ResetFinished { backend: SocketAddr, state: BackendState, outcome: ResetOutcome },
-    Floating(floating::Report),
+    Floating(floating::ElectionReport),
     CalicoSummary(String),
     Query(Query),
 }

@@ -43,7 +43,7 @@ use crate::{
     control::schema::{DiscoveryMethod, Floating},
     dataplane::{self, Dataplanes, Environment, inventory::Inventory},
     floating::{self, Candidacy},
-    host::{Change, HostEvent, HostMonitor, HostState},
+    host::{HostChange, HostEvent, HostMonitor, HostState},
     kube::{access::changed, calico::keeper::ProvenVips, credentials::CurrentCredentials},
     probe::readyz,
     state::cache,
@@ -149,10 +149,10 @@ impl Agent {
                 self.inventory = Some(inventory);
                 self.watch_members();
             }
-            Message::Dataplane(dataplane::Report::ConnectionTrouble(backend)) => {
+            Message::Dataplane(dataplane::DataplaneReport::ConnectionTrouble(backend)) => {
                 self.pool.handle_event(backend, pool::Event::ConnectionTrouble, now);
             }
-            Message::Dataplane(dataplane::Report::Lifecycle(event)) => {
+            Message::Dataplane(dataplane::DataplaneReport::Lifecycle(event)) => {
                 if let vip::Event::SelfTested { outcome: SelfTestOutcome::Inconclusive, .. } = event {
                     // A new listener on the VIP may be the cause.
                     self.host.poll_now();
@@ -172,17 +172,17 @@ impl Agent {
         }
     }
 
-    fn handle_probe_report(&mut self, backend: SocketAddr, report: readyz::Report, now: Time) {
-        // A prober's last words may arrive after its backend has been forgotten.
+    fn handle_probe_report(&mut self, backend: SocketAddr, report: readyz::ProbeReport, now: Time) {
+        // A report may arrive after its backend has left the pool.
         if self.members.iter().all(|member| member.address != backend) {
             return;
         }
         match report {
-            readyz::Report::Certificates(chain) => {
+            readyz::ProbeReport::Certificates(chain) => {
                 let vips = self.lifecycle.status().into_iter().map(|vip| vip.address.ip());
                 self.probers.record_certificate(backend, &chain, vips);
             }
-            readyz::Report::Evidence(event) => {
+            readyz::ProbeReport::Evidence(event) => {
                 if let pool::Event::Probed { started, outcome, .. } = &event
                     && outcome.connected()
                 {
@@ -200,20 +200,20 @@ impl Agent {
                 self.membership.handle_event(membership::Event::Host { localities, listeners }, now);
                 self.host_state = Some(state);
             }
-            HostEvent::Changed(Change::Network) => self.lifecycle.handle_event(vip::Event::NetworkChanged, now),
-            HostEvent::Changed(Change::Deletion) => self.lifecycle.handle_event(vip::Event::SomethingDeleted, now),
+            HostEvent::Changed(HostChange::Network) => self.lifecycle.handle_event(vip::Event::NetworkChanged, now),
+            HostEvent::Changed(HostChange::Deletion) => self.lifecycle.handle_event(vip::Event::SomethingDeleted, now),
         }
     }
 
-    fn handle_floating_report(&mut self, report: floating::Report, now: Time) {
+    fn handle_floating_report(&mut self, report: floating::ElectionReport, now: Time) {
         match report {
-            floating::Report::Status(status) => {
+            floating::ElectionReport::Status(status) => {
                 let is_elsewhere = !status.held && status.holder.is_some();
                 self.lifecycle.handle_event(vip::Event::FloatingHeldElsewhere(is_elsewhere), now);
                 self.journal.record_floating(&status);
                 self.floating = Some(status);
             }
-            floating::Report::HolderSilent => {
+            floating::ElectionReport::HolderSilent => {
                 for member in self.members.iter().filter(|member| !member.own) {
                     self.pool.handle_event(member.address, pool::Event::ConnectionTrouble, now);
                 }

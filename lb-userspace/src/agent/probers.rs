@@ -15,7 +15,7 @@ use super::message::{Inbox, Message};
 use crate::{
     kube::{credentials::CurrentCredentials, tls::Chain},
     probe::{
-        readyz::{Prober, Report},
+        readyz::{ProbeReport, Prober},
         syn,
     },
 };
@@ -49,7 +49,7 @@ impl Probers {
         let inbox = self.inbox.clone();
         tokio::spawn(async move {
             if let Some(accepted) = syn::probe(backend).await {
-                inbox.send(Message::Probe(backend, Report::Evidence(Event::SynAnswered { sent, accepted })));
+                inbox.send(Message::Probe(backend, ProbeReport::Evidence(Event::SynAnswered { sent, accepted })));
             }
         });
     }

@@ -87,9 +87,11 @@ async fn wait_for_lock(config: &Config) -> (Lock, Pinning) {
     let mut has_logged = false;
     loop {
         // If this fails, so does binding the control socket, which says so.
-        let _ = create_private_dir(&dirs.state);
+        let has_state_dir = create_private_dir(&dirs.state).is_ok();
         let can_pin = config.dataplane != DataplaneChoice::Proxy && pins::prepare(&dirs.pins).is_ok();
-        if let Some(lock) = Lock::take(dirs) {
+        // `lbctl doctor` removes the directories that it made, and a lock on a missing one would guard nothing.
+        let still_exist = || (!has_state_dir || dirs.state.exists()) && (!can_pin || dirs.pins.exists());
+        if let Some(lock) = Lock::take(dirs).filter(|_| still_exist()) {
             let root = dirs.pins.clone();
             return (lock, if can_pin { Pinning::Pinned(root) } else { Pinning::Unpinned(Some(root)) });
         }
@@ -198,7 +200,7 @@ async fn start_api_users(
     mut source: CredentialSource,
     current: watch::Sender<Option<Arc<Credentials>>>,
 ) {
-    // They are read before the first probe, so that no backend is trusted for want of the CA.
+    // The credentials are read before the first probe, so that every certificate is checked against the CA.
     source.refresh(&current).await;
     tokio::spawn(source.follow(current));
     if agent.follows_api {

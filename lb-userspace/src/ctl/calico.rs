@@ -47,13 +47,13 @@ pub enum Command {
 }
 
 #[derive(Serialize)]
-pub struct Outcome {
+pub struct CalicoResult {
     /// The ConfigMap was written, or without `--dry-run` would have been.
     pub changed: bool,
     pub message: String,
 }
 
-pub async fn run(command: Command, dirs: &Dirs) -> Result<Outcome> {
+pub async fn run(command: Command, dirs: &Dirs) -> Result<CalicoResult> {
     let status = node::status(dirs);
     let backends: Vec<_> = status.iter().flat_map(|status| &status.backends).map(|backend| backend.address).collect();
     let (common, policy) = match command {
@@ -86,13 +86,13 @@ async fn attempt(
     policy: Option<&Policy>,
     dry_run: bool,
     backends: &[SocketAddr],
-) -> Result<Outcome> {
+) -> Result<CalicoResult> {
     let client = &cluster.client;
     let calico = config_map::detect(client).await?;
     let map = config_map::read(client, calico).await?;
     let contents = map.as_ref().map(config_map::contents);
     let place = format!("{}/{NAME}", calico.namespace());
-    let unchanged = |message| Ok(Outcome { changed: false, message });
+    let unchanged = |message| Ok(CalicoResult { changed: false, message });
     let message = match policy.map(|policy| decision::decide(policy, calico, contents.as_ref())) {
         Some(Decision::Fine(message)) => return unchanged(message),
         Some(Decision::Report(message)) => bail!("{}", message.replace("--calico-configmap always", "--always")),
@@ -113,5 +113,5 @@ async fn attempt(
             Some((map, (before, delete))) => config_map::restore(client, calico, map, before, delete).await?,
         },
     };
-    Ok(Outcome { changed: true, message })
+    Ok(CalicoResult { changed: true, message })
 }

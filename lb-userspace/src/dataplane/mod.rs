@@ -24,7 +24,7 @@ use tracing::{debug, info, warn};
 pub use self::{
     environment::{Environment, Pinning},
     inspect::{Inspector, kernel_report},
-    worker::{FlowSelector, Report, ResetOutcome, Scope},
+    worker::{DataplaneReport, FlowSelector, ResetOutcome, Scope},
 };
 use self::{packet::PacketDriver, proxy::ProxyDriver, socket::SocketDriver, worker::Job};
 use crate::sys::{diag, thread::blocking};
@@ -117,7 +117,7 @@ impl Dataplanes {
         let report = self.environment.report.clone();
         self.tasks.spawn(async move {
             if let Some(event) = task.await {
-                report(Report::Lifecycle(event));
+                report(DataplaneReport::Lifecycle(event));
             }
         });
     }

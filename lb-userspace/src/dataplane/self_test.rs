@@ -26,7 +26,7 @@ use crate::{host::own::OwnObjects, kube::tls, probe::syn, sys::thread::blocking}
 const CONNECTS: u16 = SELF_TEST_PORTS;
 const SPACING: Duration = Duration::from_millis(200);
 
-enum Miss {
+enum ConnectFailure {
     /// No socket could be set up, which says nothing about the path.
     NoSocket,
     Failed(io::Error),
@@ -45,8 +45,8 @@ pub async fn run(test: &SelfTest, inspector: &Inspector, own: OwnObjects) -> Sel
     };
     let overflows_before = overflows(test.dataplane, inspector);
     // A success is turned into an error, because that ends the join at once.
-    let miss = async { first_success(test, inspector).await.map_or_else(Ok, Err) };
-    let (miss, accepted_meanwhile) = match tokio::try_join!(miss, accept_meanwhile) {
+    let failure = async { first_success(test, inspector).await.map_or_else(Ok, Err) };
+    let (failure, accepted_meanwhile) = match tokio::try_join!(failure, accept_meanwhile) {
         Ok(both) => both,
         Err(_) if test.depth == Depth::Syn => return SelfTestOutcome::Passed,
         Err(stream) => {
@@ -61,10 +61,10 @@ pub async fn run(test: &SelfTest, inspector: &Inspector, own: OwnObjects) -> Sel
         return SelfTestOutcome::TableFull;
     }
     let target = test.target;
-    let why = match miss {
-        Miss::NoSocket => return SelfTestOutcome::Inconclusive,
-        Miss::NotOurs => format!("self-test failed: something else answered on {target}"),
-        Miss::Failed(error) => {
+    let why = match failure {
+        ConnectFailure::NoSocket => return SelfTestOutcome::Inconclusive,
+        ConnectFailure::NotOurs => format!("self-test failed: something else answered on {target}"),
+        ConnectFailure::Failed(error) => {
             let errno = Errno::from_raw(error.raw_os_error().unwrap_or_default());
             format!("self-test failed with {errno:?}: cannot connect to {target}: {error}")
         }
@@ -86,27 +86,27 @@ fn overflows(dataplane: Dataplane, inspector: &Inspector) -> u64 {
     }
 }
 
-async fn first_success(test: &SelfTest, inspector: &Inspector) -> Result<TcpStream, Miss> {
+async fn first_success(test: &SelfTest, inspector: &Inspector) -> Result<TcpStream, ConnectFailure> {
     let attempt = |index: u16| async move {
         sleep(SPACING * index.into()).await;
         connect(test, test.source_ports.map_or(0, |first| first + index), inspector).await
     };
     let mut attempts: FuturesUnordered<_> = (0..CONNECTS).map(attempt).collect();
-    let mut miss = Miss::Failed(io::Error::from_raw_os_error(libc::ETIMEDOUT));
+    let mut failure = ConnectFailure::Failed(io::Error::from_raw_os_error(libc::ETIMEDOUT));
     let first = async {
         while let Some(result) = attempts.next().await {
             match result {
                 Ok(stream) => return Some(stream),
-                Err(Miss::NoSocket) => {
-                    miss = Miss::NoSocket;
+                Err(ConnectFailure::NoSocket) => {
+                    failure = ConnectFailure::NoSocket;
                     break;
                 }
-                Err(other) => miss = other,
+                Err(other) => failure = other,
             }
         }
         None
     };
-    timeout(SPACING * CONNECTS.into(), first).await.ok().flatten().ok_or(miss)
+    timeout(SPACING * CONNECTS.into(), first).await.ok().flatten().ok_or(failure)
 }
 
 fn new_socket(test: &SelfTest, source_port: u16) -> io::Result<TcpSocket> {
@@ -123,16 +123,16 @@ fn new_socket(test: &SelfTest, source_port: u16) -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
-async fn connect(test: &SelfTest, source_port: u16, inspector: &Inspector) -> Result<TcpStream, Miss> {
-    let socket = new_socket(test, source_port).map_err(|_| Miss::NoSocket)?;
+async fn connect(test: &SelfTest, source_port: u16, inspector: &Inspector) -> Result<TcpStream, ConnectFailure> {
+    let socket = new_socket(test, source_port).map_err(|_| ConnectFailure::NoSocket)?;
     if test.dataplane == Dataplane::Proxy {
-        let port = socket.local_addr().map_err(|_| Miss::NoSocket)?.port();
-        let accepted = inspector.proxy().ok_or(Miss::NoSocket)?.table().expect_self_test(port, test.depth);
-        let stream = socket.connect(test.target).await.map_err(Miss::Failed)?;
-        return timeout(SPACING * 2, accepted).await.map(|_| stream).map_err(|_| Miss::NotOurs);
+        let port = socket.local_addr().map_err(|_| ConnectFailure::NoSocket)?.port();
+        let accepted = inspector.proxy().ok_or(ConnectFailure::NoSocket)?.table().expect_self_test(port, test.depth);
+        let stream = socket.connect(test.target).await.map_err(ConnectFailure::Failed)?;
+        return timeout(SPACING * 2, accepted).await.map(|_| stream).map_err(|_| ConnectFailure::NotOurs);
     }
     let overflows_before = overflows(test.dataplane, inspector);
-    let stream = socket.connect(test.target).await.map_err(Miss::Failed)?;
+    let stream = socket.connect(test.target).await.map_err(ConnectFailure::Failed)?;
     let is_recorded = match inspector.maps(test.dataplane).as_ref().map(|maps| &maps.flows) {
         Some(Flows::Socket(flows)) => {
             // With its table full, the hook redirects a connect without recording it.
@@ -144,5 +144,5 @@ async fn connect(test: &SelfTest, source_port: u16, inspector: &Inspector) -> Re
         }),
         None => false,
     };
-    if is_recorded { Ok(stream) } else { Err(Miss::NotOurs) }
+    if is_recorded { Ok(stream) } else { Err(ConnectFailure::NotOurs) }
 }

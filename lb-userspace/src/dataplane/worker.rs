@@ -21,13 +21,13 @@ use tracing::warn;
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
 
 /// What a dataplane tells the agent.
-pub enum Report {
+pub enum DataplaneReport {
     Lifecycle(Event),
     /// A client's connection to this backend met a refusal or a retransmission.
     ConnectionTrouble(SocketAddr),
 }
 
-pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
+pub type Reporter = Arc<dyn Fn(DataplaneReport) + Send + Sync>;
 
 /// Which connections to reset. Direct ones are never ours.
 #[derive(Clone, Debug)]
@@ -147,7 +147,7 @@ impl<D: Driver> Worker<D> {
             if maintain_at <= Instant::now() {
                 let result = self.driver.maintain();
                 if self.warn_on_error("maintain", result) == Some(true) {
-                    (self.report)(Report::Lifecycle(Event::NeedsApply(self.dataplane)));
+                    (self.report)(DataplaneReport::Lifecycle(Event::NeedsApply(self.dataplane)));
                 }
                 maintain_at = Instant::now() + MAINTENANCE_INTERVAL;
             }
@@ -159,12 +159,12 @@ impl<D: Driver> Worker<D> {
         match job {
             Job::Apply { id, layout, plan } => {
                 let result = self.driver.apply(&layout, &plan);
-                (self.report)(Report::Lifecycle(Event::Applied { id, dataplane, result }));
+                (self.report)(DataplaneReport::Lifecycle(Event::Applied { id, dataplane, result }));
             }
             Job::Remove { id } => {
                 let result = self.driver.remove();
                 let ok = self.warn_on_error("remove", result).is_some();
-                (self.report)(Report::Lifecycle(Event::Removed { id, dataplane, ok }));
+                (self.report)(DataplaneReport::Lifecycle(Event::Removed { id, dataplane, ok }));
             }
             Job::Reset { selector, reply } => drop(reply.send(self.driver.reset(&selector))),
             Job::ClearPassOver(backend) => {

@@ -41,7 +41,7 @@ pub struct Candidacy {
     pub needs_address: bool,
 }
 
-pub enum Report {
+pub enum ElectionReport {
     Status(Floating),
     /// The holder has stopped answering, and its apiserver has probably gone with it.
     HolderSilent,
@@ -53,7 +53,7 @@ pub fn start(
     interface: Option<String>,
     candidacy: watch::Receiver<Candidacy>,
     api: Option<ApiAccess>,
-    report: impl Fn(Report) + Send + 'static,
+    report: impl Fn(ElectionReport) + Send + 'static,
 ) -> io::Result<RuntimeThread> {
     let (holding, (sender, lease_holders)) = (watch::Sender::new(None), mpsc::unbounded_channel());
     if let Some(access) = api {
@@ -76,7 +76,7 @@ struct Candidate<F> {
     report: F,
 }
 
-impl<F: Fn(Report)> Candidate<F> {
+impl<F: Fn(ElectionReport)> Candidate<F> {
     async fn run(mut self) {
         // What a killed agent left would look like another program's. If this fails, the address expires.
         let _ = VipAddress::remove_all(|address| address.ip != self.vip.ip());
@@ -100,7 +100,7 @@ impl<F: Fn(Report)> Candidate<F> {
         };
         if self.reported.as_ref() != Some(&status) {
             self.reported = Some(status.clone());
-            (self.report)(Report::Status(status));
+            (self.report)(ElectionReport::Status(status));
         }
     }
 
@@ -144,7 +144,7 @@ impl<F: Fn(Report)> Candidate<F> {
                 Action::Announce => session.send(Outgoing::Announce),
                 Action::Resign => session.send(Outgoing::Resign),
                 Action::ReadLease => self.holding.send_modify(|_| {}),
-                Action::SuspectBackends => (self.report)(Report::HolderSilent),
+                Action::SuspectBackends => (self.report)(ElectionReport::HolderSilent),
             }
         }
         self.report_status(Some(session), None);

@@ -23,7 +23,7 @@ use crate::sys::{
 
 /// The later variant calls for everything that the earlier one does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Change {
+pub enum HostChange {
     /// Something that a dataplane put in place may be gone.
     Deletion,
     /// The way to a VIP or to a backend may have changed.
@@ -53,7 +53,7 @@ impl Interests {
         self.interfaces.contains(&link.header.index) || self.interface_names.iter().any(is_named)
     }
 
-    fn classify(&self, message: &Message) -> Option<Change> {
+    fn classify(&self, message: &Message) -> Option<HostChange> {
         let is_vip = |entry| VipNeighbour::address_of(entry).is_some_and(|ip| self.vips.contains(&ip));
         let (applies, change) = match message {
             Message::NewRoute(route) if route.header.protocol == PROTOCOL => return None,
@@ -61,20 +61,22 @@ impl Interests {
             Message::NewAddress(address) if address::is_ours(address) => return None,
             Message::NewNeighbour(entry) if VipNeighbour::is_ours(entry) => return None,
 
-            Message::DelRoute(route) if route.header.protocol == PROTOCOL => (true, Change::Deletion),
-            Message::DelRule(rule) if Rule::is_ours(rule) => (true, Change::Deletion),
-            Message::DelAddress(address) if address::is_ours(address) => (true, Change::Deletion),
-            Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => (is_vip(entry), Change::Deletion),
+            Message::DelRoute(route) if route.header.protocol == PROTOCOL => (true, HostChange::Deletion),
+            Message::DelRule(rule) if Rule::is_ours(rule) => (true, HostChange::Deletion),
+            Message::DelAddress(address) if address::is_ours(address) => (true, HostChange::Deletion),
+            Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => (is_vip(entry), HostChange::Deletion),
             Message::DelTrafficFilter(tc) | Message::DelQueueDiscipline(tc) => {
-                (self.interfaces.contains(&(tc.header.index as u32)), Change::Deletion)
+                (self.interfaces.contains(&(tc.header.index as u32)), HostChange::Deletion)
             }
 
-            Message::NewRoute(route) | Message::DelRoute(route) => (self.is_affected_by_route(route), Change::Network),
-            Message::NewLink(link) | Message::DelLink(link) => (self.is_affected_by_link(link), Change::Network),
-            Message::NewAddress(address) | Message::DelAddress(address) => {
-                (self.interfaces.contains(&address.header.index), Change::Network)
+            Message::NewRoute(route) | Message::DelRoute(route) => {
+                (self.is_affected_by_route(route), HostChange::Network)
             }
-            Message::NewRule(_) | Message::DelRule(_) => (true, Change::Network),
+            Message::NewLink(link) | Message::DelLink(link) => (self.is_affected_by_link(link), HostChange::Network),
+            Message::NewAddress(address) | Message::DelAddress(address) => {
+                (self.interfaces.contains(&address.header.index), HostChange::Network)
+            }
+            Message::NewRule(_) | Message::DelRule(_) => (true, HostChange::Network),
             _ => return None,
         };
         applies.then_some(change)
@@ -108,13 +110,13 @@ impl Subscription {
     }
 
     /// Waits for a change that matters. Nothing is lost if the future is dropped.
-    pub async fn next(&mut self, interests: &Interests) -> Change {
+    pub async fn next(&mut self, interests: &Interests) -> HostChange {
         loop {
             self.buffer.clear();
             let interest = Interest::READABLE | Interest::ERROR;
             if self.socket.async_io(interest, |socket| socket.recv(&mut self.buffer, 0)).await.is_err() {
                 // The kernel has dropped announcements that were not read in time, and any of them may have mattered.
-                return Change::Network;
+                return HostChange::Network;
             }
             let classify = |payload| match payload {
                 NetlinkPayload::InnerMessage(message) => interests.classify(&message),

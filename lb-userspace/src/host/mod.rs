@@ -23,7 +23,7 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-pub use self::changes::Change;
+pub use self::changes::HostChange;
 use self::{
     cgroup::Cgroup,
     changes::{Interests, Subscription},
@@ -44,6 +44,9 @@ const POLL_INTERVAL: Duration = Duration::from_secs(4);
 const SETTLE_TIME: Duration = Duration::from_millis(20);
 /// However busy the network is, changes are reported no closer together than this.
 const MIN_CHANGE_GAP: Duration = Duration::from_millis(200);
+/// A failed reading of the routes is repeated quickly this many times, before the agent goes on without it.
+const QUICK_RETRIES: u32 = 10;
+const QUICK_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const CILIUM_INTERFACE: &str = "cilium_host";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -60,7 +63,7 @@ pub struct HostState {
 
 pub enum HostEvent {
     State(HostState),
-    Changed(Change),
+    Changed(HostChange),
 }
 
 enum Request {
@@ -86,8 +89,16 @@ impl HostMonitor {
         };
         let (floating, cgroup) = (config.floating_vip.map(|vip| vip.ip()), config.cgroup.clone());
         let interface = config.interface.clone();
-        let reader =
-            Reader { interests, floating, interface, cgroup, own, state: HostState::default(), routes_are_stale: true };
+        let reader = Reader {
+            interests,
+            floating,
+            interface,
+            cgroup,
+            own,
+            state: HostState::default(),
+            routes_are_stale: true,
+            failed_reads: 0,
+        };
         let thread = RuntimeThread::start("host")?;
         thread.handle.spawn(reader.run(requests, report));
         Ok((Self(sender), thread))
@@ -113,6 +124,7 @@ struct Reader {
     own: OwnObjects,
     state: HostState,
     routes_are_stale: bool,
+    failed_reads: u32,
 }
 
 impl Reader {
@@ -144,11 +156,14 @@ impl Reader {
                 }
                 () = sleep_until(wake_at) => {
                     wake_at = Instant::now() + POLL_INTERVAL;
-                    change = if subscription.is_some() { pending.take() } else { Some(Change::Network) };
+                    change = if subscription.is_some() { pending.take() } else { Some(HostChange::Network) };
                 }
             }
             self.routes_are_stale |= change.is_some();
             self.refresh_state();
+            if self.is_retrying() {
+                wake_at = wake_at.min(Instant::now() + QUICK_RETRY_INTERVAL);
+            }
             if reported.as_ref() != Some(&self.state) {
                 reported = Some(self.state.clone());
                 report(HostEvent::State(self.state.clone()));
@@ -164,12 +179,19 @@ impl Reader {
         }
     }
 
+    fn is_retrying(&self) -> bool {
+        (1..=QUICK_RETRIES).contains(&self.failed_reads)
+    }
+
     fn refresh_state(&mut self) {
         if self.routes_are_stale {
-            self.state.backends.clone_from(&self.interests.backends);
             // What could not be read stays as it was, and is tried again at the next poll.
             let result = self.read_routes().inspect_err(|error| debug!(%error, "cannot read the node's routes"));
             self.routes_are_stale = result.is_err();
+            self.failed_reads = if result.is_ok() { 0 } else { self.failed_reads.saturating_add(1) };
+            if !self.is_retrying() {
+                self.state.backends.clone_from(&self.interests.backends);
+            }
         }
         self.state.listeners = self.own.foreign_listeners().ok();
         if let Ok(needs_hooks) = self.cilium_needs_cgroup_hooks() {
@@ -196,7 +218,7 @@ impl Reader {
         if let Some(ip) = self.floating {
             interfaces.extend(address::find_lan(ip, self.interface.as_deref())?.map(|lan| lan.ifindex));
             let is_local = localities.get(&ip) == Some(&Locality::Local);
-            // It is asked for twice, because our own election may have just taken it away.
+            // The address is looked up again, because our election may have removed it between the two dumps.
             self.state.floating_address_is_taken =
                 is_local && !VipAddress::all()?.contains(&VipAddress { ip }) && network::is_local(ip)?;
         }

@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use lb_core::model::PlanEntry;
 use tokio::{sync::watch, time::timeout};
 
-use super::credentials::{self, CurrentCredentials};
+use super::{
+    credentials::{self, CurrentCredentials},
+    watch::guarded,
+};
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -53,7 +56,7 @@ impl ApiAccess {
             }
         };
         tokio::select! {
-            result = async { work(credentials.client(backend)?).await } => Some(result),
+            result = async { work(guarded(credentials.client(backend)?)).await } => Some(result),
             () = failed => None,
             () = changed(&mut self.credentials) => None,
         }

@@ -18,13 +18,13 @@ const POLL_INTERVAL: Duration = Duration::from_secs(24);
 /// How often a lesser method gives way to a try at the best one.
 const UPGRADE_INTERVAL: Duration = Duration::from_secs(120);
 
-pub enum Report {
+pub enum EndpointsReport {
     Listed(Method, BTreeSet<SocketAddr>),
     /// The last list can no longer be taken as current.
     Lost,
 }
 
-pub async fn follow(mut access: ApiAccess, report: impl Fn(Report)) {
+pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
     let mut method = Method::WatchEndpointslices;
     let mut upgrade_at = Instant::now() + UPGRADE_INTERVAL;
     let mut backoff = Backoff::new();
@@ -35,7 +35,7 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(Report)) {
             .session(async |client| {
                 let work = run(client, method, |addresses| {
                     listed = true;
-                    report(Report::Listed(method, addresses));
+                    report(EndpointsReport::Listed(method, addresses));
                 });
                 if method == Method::WatchEndpointslices {
                     work.await
@@ -51,7 +51,7 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(Report)) {
         let Some(Err(error)) = outcome else {
             (method, upgrade_at) = (Method::WatchEndpointslices, Instant::now() + UPGRADE_INTERVAL);
             if outcome.is_none() {
-                report(Report::Lost);
+                report(EndpointsReport::Lost);
             }
             if was_brief {
                 Backoff::new().wait().await;
@@ -66,7 +66,7 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(Report)) {
             }
             (Some(403), Method::WatchEndpoints) => Method::PollEndpoints,
             (status, _) => {
-                report(Report::Lost);
+                report(EndpointsReport::Lost);
                 // One failure is an apiserver restarting, which the pool reports.
                 if backoff.failures() == 2 {
                     warn!("cannot read the cluster's endpoints: {}; the known backends stay", explain(&error));

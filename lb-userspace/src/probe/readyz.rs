@@ -9,7 +9,7 @@ use hyper::{Request, StatusCode, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use lb_core::{
     model::Time,
-    pool::{Event, Identity, ProbeOutcome as Outcome},
+    pool::{Event, Identity, ProbeOutcome},
 };
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
@@ -34,13 +34,13 @@ const BODY_LIMIT: usize = 64 << 10;
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(2);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub enum Report {
+pub enum ProbeReport {
     Evidence(Event),
     /// A new connection was shown these certificates.
     Certificates(Chain),
 }
 
-type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
+type Reporter = Arc<dyn Fn(ProbeReport) + Send + Sync>;
 
 pub struct Prober {
     address: SocketAddr,
@@ -67,7 +67,7 @@ impl Prober {
     pub fn new(
         address: SocketAddr,
         credentials: CurrentCredentials,
-        report: impl Fn(Report) + Send + Sync + 'static,
+        report: impl Fn(ProbeReport) + Send + Sync + 'static,
     ) -> Self {
         Self {
             address,
@@ -92,35 +92,35 @@ impl Prober {
                 request = requests.recv() => {
                     let Some(started) = request else { return };
                     let (outcome, identity) = self.probe().await;
-                    (self.report)(Report::Evidence(Event::Probed { started, outcome, identity }));
+                    (self.report)(ProbeReport::Evidence(Event::Probed { started, outcome, identity }));
                 }
                 () = closed => {
                     self.connection = None;
-                    (self.report)(Report::Evidence(Event::ProbeConnectionClosed));
+                    (self.report)(ProbeReport::Evidence(Event::ProbeConnectionClosed));
                 }
             }
         }
     }
 
-    pub async fn probe(&mut self) -> (Outcome, Identity) {
+    pub async fn probe(&mut self) -> (ProbeOutcome, Identity) {
         let credentials = self.credentials.borrow().clone();
         let (mut outcome, mut identity) = self.request(credentials.as_ref()).await;
-        if outcome == Outcome::Denied && credentials.is_some() && !matches!(identity, Identity::Foreign(_)) {
+        if outcome == ProbeOutcome::Denied && credentials.is_some() && !matches!(identity, Identity::Foreign(_)) {
             // Try the other way at once the first time. From then on take turns, at one request a probe.
             self.authenticate = !self.authenticate;
             if !self.last_was_denied {
                 (outcome, identity) = self.request(credentials.as_ref()).await;
             }
         }
-        if matches!(outcome, Outcome::Broken(_)) {
+        if matches!(outcome, ProbeOutcome::Broken(_)) {
             // An authenticated handshake fails on a certificate that an anonymous one can explain.
             self.authenticate = false;
         }
-        self.last_was_denied = outcome == Outcome::Denied;
+        self.last_was_denied = outcome == ProbeOutcome::Denied;
         (outcome, identity)
     }
 
-    async fn request(&mut self, credentials: Option<&Arc<Credentials>>) -> (Outcome, Identity) {
+    async fn request(&mut self, credentials: Option<&Arc<Credentials>>) -> (ProbeOutcome, Identity) {
         let sending = credentials.filter(|_| self.authenticate);
         let same =
             |connection: &Connection| connection.credentials.as_ref().map(Arc::as_ptr) == sending.map(Arc::as_ptr);
@@ -135,17 +135,18 @@ impl Prober {
             self.connection = keep.then_some(connection);
             Ok(outcome)
         };
-        let hung = |_| Err(Outcome::Unready(format!("/readyz did not answer within {} s", PROBE_TIMEOUT.as_secs())));
+        let hung =
+            |_| Err(ProbeOutcome::Unready(format!("/readyz did not answer within {} s", PROBE_TIMEOUT.as_secs())));
         let (Ok(outcome) | Err(outcome)) = timeout(PROBE_TIMEOUT, attempt).await.unwrap_or_else(hung);
         (outcome, identity)
     }
 
-    async fn connect(&self, credentials: Option<&Arc<Credentials>>) -> Result<Connection, Outcome> {
+    async fn connect(&self, credentials: Option<&Arc<Credentials>>) -> Result<Connection, ProbeOutcome> {
         let stream = match timeout(CONNECT_TIMEOUT, TcpStream::connect(self.address)).await {
             Ok(Ok(stream)) => stream,
-            Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => return Err(Outcome::Refused),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => return Err(ProbeOutcome::Refused),
             Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionReset => return Err(broken(error)),
-            _ => return Err(Outcome::Unreachable),
+            _ => return Err(ProbeOutcome::Unreachable),
         };
         // The count is high because a miss only starts a confirmation; it must never end the connection.
         let keepalive =
@@ -155,7 +156,7 @@ impl Prober {
         let (stream, chain) = tls::handshake(stream, credentials.map(|c| c.tls.clone())).await.map_err(broken)?;
         let (sender, connection) =
             http1::Builder::new().max_buf_size(BODY_LIMIT).handshake(TokioIo::new(stream)).await.map_err(broken)?;
-        (self.report)(Report::Certificates(chain.clone()));
+        (self.report)(ProbeReport::Certificates(chain.clone()));
         let mut driver = JoinSet::new();
         let report = self.report.clone();
         driver.spawn(async move {
@@ -184,7 +185,7 @@ impl Connection {
     }
 
     /// Returns the outcome, and whether the connection stays open.
-    async fn readyz(&mut self) -> Result<(Outcome, bool), Outcome> {
+    async fn readyz(&mut self) -> Result<(ProbeOutcome, bool), ProbeOutcome> {
         let agent = concat!("apiserver-lb/", env!("CARGO_PKG_VERSION"));
         let mut request = Request::get("/readyz").header(header::HOST, CLUSTER_NAME).header(header::USER_AGENT, agent);
         if let Some(bearer) = self.credentials.as_ref().and_then(|credentials| credentials.bearer.as_ref()) {
@@ -196,7 +197,10 @@ impl Connection {
         let keep = response.headers().get(header::CONNECTION).is_none_or(|value| value != "close");
         let body = Limited::new(response.into_body(), BODY_LIMIT).collect().await.map_err(|error| {
             if error.is::<LengthLimitError>() {
-                Outcome::Unready(format!("its reply to /readyz is longer than the limit of {} KiB", BODY_LIMIT >> 10))
+                ProbeOutcome::Unready(format!(
+                    "its reply to /readyz is longer than the limit of {} KiB",
+                    BODY_LIMIT >> 10
+                ))
             } else {
                 broken(error)
             }
@@ -205,23 +209,23 @@ impl Connection {
     }
 }
 
-fn broken(error: impl std::fmt::Display) -> Outcome {
-    Outcome::Broken(format!("the probe's connection failed: {error}"))
+fn broken(error: impl std::fmt::Display) -> ProbeOutcome {
+    ProbeOutcome::Broken(format!("the probe's connection failed: {error}"))
 }
 
-fn outcome_of(status: StatusCode, body: &str) -> Outcome {
+fn outcome_of(status: StatusCode, body: &str) -> ProbeOutcome {
     let failed = || body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next());
     match status.as_u16() {
-        200 => Outcome::Ready,
+        200 => ProbeOutcome::Ready,
         // 429 is an overloaded apiserver declining to say. Moving its clients would overload the next one.
-        401 | 403 | 429 => Outcome::Denied,
-        _ if failed().any(|check| check == "shutdown") => Outcome::ShuttingDown,
+        401 | 403 | 429 => ProbeOutcome::Denied,
+        _ if failed().any(|check| check == "shutdown") => ProbeOutcome::ShuttingDown,
         code => {
             let names: String = failed()
                 .take(3)
                 .flat_map(|check| " ".chars().chain(check.chars().filter(char::is_ascii_graphic).take(60)))
                 .collect();
-            Outcome::Unready(if names.is_empty() {
+            ProbeOutcome::Unready(if names.is_empty() {
                 format!("/readyz answers {code}")
             } else {
                 format!("/readyz fails:{names}")
@@ -238,7 +242,7 @@ async fn watch_keepalives(socket: socket2::Socket, report: Reporter) {
         if quiet < overdue {
             sleep(overdue - quiet).await;
         } else if info.tcpi_probes > 0 || info.tcpi_unacked > 0 {
-            report(Report::Evidence(Event::ConnectionTrouble));
+            report(ProbeReport::Evidence(Event::ConnectionTrouble));
             sleep(Duration::from_secs(1)).await;
         } else {
             sleep(KEEPALIVE_TIMEOUT).await;
@@ -254,12 +258,12 @@ mod tests {
     #[test]
     fn shutdown_is_told_from_other_failures() {
         let failing = |body| outcome_of(StatusCode::INTERNAL_SERVER_ERROR, body);
-        assert_eq!(failing("[+]ping ok\n[-]shutdown failed: reason withheld\n"), Outcome::ShuttingDown);
+        assert_eq!(failing("[+]ping ok\n[-]shutdown failed: reason withheld\n"), ProbeOutcome::ShuttingDown);
         assert_eq!(
             failing("[-]etcd failed: reason withheld\n[-]etcd-readiness failed: x\n[+]shutdown ok\n"),
-            Outcome::Unready("/readyz fails: etcd etcd-readiness".into())
+            ProbeOutcome::Unready("/readyz fails: etcd etcd-readiness".into())
         );
-        assert_eq!(outcome_of(StatusCode::NOT_FOUND, "\u{1b}[2J"), Outcome::Unready("/readyz answers 404".into()));
-        assert_eq!(outcome_of(StatusCode::UNAUTHORIZED, ""), Outcome::Denied);
+        assert_eq!(outcome_of(StatusCode::NOT_FOUND, "\u{1b}[2J"), ProbeOutcome::Unready("/readyz answers 404".into()));
+        assert_eq!(outcome_of(StatusCode::UNAUTHORIZED, ""), ProbeOutcome::Denied);
     }
 }

@@ -15,7 +15,7 @@ use self::{
     silence::{MIN_CHECK_GAP, SilenceChecks, Stage},
 };
 use super::event::{Action, Identity, ProbeOutcome};
-use crate::model::{BackendReason, Member, Standing, Time};
+use crate::model::{BackendReason, Member, MemberStatus, Time};
 
 /// The time between probes, and between silence checks, of a backend that is not ready.
 pub const RETRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -101,7 +101,7 @@ impl Backend {
     }
 
     pub fn is_removed(&self) -> bool {
-        self.member.standing == Standing::Removed
+        self.member.status == MemberStatus::Removed
     }
 
     pub fn answers(&self) -> bool {

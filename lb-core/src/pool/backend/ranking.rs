@@ -4,7 +4,7 @@ use lb_common::Tier;
 
 use super::{Backend, Health};
 use crate::{
-    model::{BackendReason as Reason, BackendState as State, PlanEntry, Standing, Time},
+    model::{BackendReason as Reason, BackendState as State, MemberStatus, PlanEntry, Time},
     pool::event::ProbeOutcome,
 };
 
@@ -50,12 +50,12 @@ impl Backend {
 
     /// Why the backend should get no new connections, however healthy it is.
     fn why_spared(&self, now: Time) -> Option<Reason> {
-        match self.member.standing {
-            Standing::Removed => Some(Reason::Removed),
+        match self.member.status {
+            MemberStatus::Removed => Some(Reason::Removed),
             _ if self.member.drained => Some(Reason::Drained),
-            Standing::Unlisted if !self.recovery.may_be_listed_soon(now) => Some(Reason::Unlisted),
-            Standing::Inherited => Some(Reason::Inherited),
-            Standing::Unlisted | Standing::Current => None,
+            MemberStatus::Unlisted if !self.recovery.may_be_listed_soon(now) => Some(Reason::Unlisted),
+            MemberStatus::Inherited => Some(Reason::Inherited),
+            MemberStatus::Unlisted | MemberStatus::Current => None,
         }
     }
 }

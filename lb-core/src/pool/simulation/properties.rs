@@ -4,7 +4,7 @@ use lb_common::{FULL_WEIGHT, Tier};
 
 use super::world::{Condition, Condition::*, World, ms};
 use crate::{
-    model::{BackendReason, BackendState as State, PlanEntry, Standing},
+    model::{BackendReason, BackendState as State, MemberStatus, PlanEntry},
     pool::Event,
 };
 
@@ -27,8 +27,9 @@ fn disturb(world: &mut World) {
         20..80 => world.report(index, ms(0), Event::ConnectionTrouble),
         80..83 => world.change_member(index, |member| member.drained ^= true),
         83..88 => {
-            let standing = world.rng.choice([Standing::Current, Standing::Unlisted, Standing::Inherited]).unwrap();
-            world.change_member(index, |member| member.standing = standing);
+            let status =
+                world.rng.choice([MemberStatus::Current, MemberStatus::Unlisted, MemberStatus::Inherited]).unwrap();
+            world.change_member(index, |member| member.status = status);
         }
         _ => {}
     }
@@ -94,7 +95,7 @@ fn the_invariants_hold_in_any_history() {
         }
         for index in 0..count {
             world.set(index, Up);
-            world.change_member(index, |member| (member.drained, member.standing) = (false, Standing::Current));
+            world.change_member(index, |member| (member.drained, member.status) = (false, MemberStatus::Current));
         }
         world.run(ms(340_000));
         let has_recovered = |entry: &PlanEntry| (entry.state, entry.weight) == (State::Ready, FULL_WEIGHT);

@@ -6,7 +6,7 @@ use lb_common::{FULL_WEIGHT, Tier};
 
 use super::world::{Condition::*, World, ms};
 use crate::{
-    model::{BackendReason, BackendState as State, Standing},
+    model::{BackendReason, BackendState as State, MemberStatus},
     pool::{Action, Event},
 };
 
@@ -180,7 +180,7 @@ fn a_reset_that_fails_is_tried_again_less_and_less_often_until_it_works() {
 #[test]
 fn a_removed_backend_is_watched_but_is_neither_in_the_plan_nor_a_better_place() {
     let mut world = World::settled(2, 1);
-    world.change_member(0, |member| member.standing = Standing::Removed);
+    world.change_member(0, |member| member.status = MemberStatus::Removed);
     assert_eq!((world.plan().len(), world.pool.removed(world.now)[0].weight), (1, 0));
     world.set(1, Silent);
     world.run(ms(30_000));
@@ -208,8 +208,8 @@ fn a_backend_that_denies_probes_is_ready_but_waits_after_a_restart() {
 fn drained_unlisted_and_inherited_backends_are_spared_and_never_reset() {
     let mut world = World::settled(4, 1);
     world.change_member(0, |member| member.drained = true);
-    world.change_member(1, |member| member.standing = Standing::Unlisted);
-    world.change_member(2, |member| member.standing = Standing::Inherited);
+    world.change_member(1, |member| member.status = MemberStatus::Unlisted);
+    world.change_member(2, |member| member.status = MemberStatus::Inherited);
     world.run(ms(600_000));
     let tiers: Vec<_> = world.plan().iter().map(|entry| entry.tier).collect();
     assert_eq!((tiers, world.resets()), (vec![Tier::Spared, Tier::Spared, Tier::Spared, Tier::Ready], vec![]));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use crate::{
-    model::{BackendState, Member, PlanEntry, Standing, Time},
+    model::{BackendState, Member, MemberStatus, PlanEntry, Time},
     pool::{Action, Event, Identity, Pool, ProbeOutcome},
 };
 
@@ -61,7 +61,7 @@ impl World {
     pub fn new(backends: usize, dead_after: Duration, seed: u64) -> Self {
         let mut pool = Pool::new(dead_after, seed);
         let member =
-            |index| Member { address: address(index), own: false, standing: Standing::Current, drained: false };
+            |index| Member { address: address(index), own: false, status: MemberStatus::Current, drained: false };
         let members: Vec<_> = (0..backends).map(member).collect();
         pool.set_members(&members, Time::ZERO);
         let mut rng = fastrand::Rng::with_seed(!seed);

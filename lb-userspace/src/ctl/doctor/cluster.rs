@@ -13,7 +13,7 @@ use lb_core::{
 };
 use tokio::sync::watch;
 
-use super::{Outcome, Report};
+use super::{CheckResult, Findings};
 use crate::{
     config::{CalicoMode, Config, Discovery},
     control::schema::Status,
@@ -30,22 +30,27 @@ use crate::{
 };
 
 /// Returns the backends that work.
-pub async fn check(config: &Config, installed: Option<&Status>, report: &mut Report) -> Vec<PlanEntry> {
+pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut Findings) -> Vec<PlanEntry> {
     let mut backends: BTreeSet<_> =
         installed.iter().flat_map(|status| &status.backends).map(|backend| backend.address).collect();
     let mut credentials = None;
     if CredentialSource::find(config.kubeconfig.as_deref()).is_none() {
-        report.add(Outcome::Skip, "API", "no credentials, so only the seeds are used; --kubeconfig adds discovery");
+        findings.add(
+            CheckResult::Skip,
+            "API",
+            "no credentials, so only the seeds are used; --kubeconfig adds discovery",
+        );
     } else {
-        let unusable =
-            |error| report.add(Outcome::Warn, "credentials", format!("{error:#}; until then only the seeds are used"));
+        let unusable = |error| {
+            findings.add(CheckResult::Warn, "credentials", format!("{error:#}; until then only the seeds are used"))
+        };
         credentials = api::credentials(config.kubeconfig.as_deref()).await.map_err(unusable).ok();
     }
     for seed in config.seeds.iter().chain(credentials.iter().filter_map(|credentials| credentials.server.as_ref())) {
         match resolver::resolve(seed).await {
             Ok(addresses) => backends.extend(addresses),
-            Err(error) => report.add(
-                Outcome::Warn,
+            Err(error) => findings.add(
+                CheckResult::Warn,
                 format!("seed {seed}"),
                 format!("{error}: correct the name, or give an address"),
             ),
@@ -59,41 +64,46 @@ pub async fn check(config: &Config, installed: Option<&Status>, report: &mut Rep
         match Cluster::connect(credentials.clone(), &Vec::from_iter(backends.iter().copied())).await {
             Ok(cluster) => {
                 backends.extend(cluster.listed().await.into_iter().filter(|_| discovers));
-                if let Err(error) = api_checks(config, &cluster.client, report).await {
-                    report.add(Outcome::Warn, "API", explain(&error));
+                if let Err(error) = api_checks(config, &cluster.client, findings).await {
+                    findings.add(CheckResult::Warn, "API", explain(&error));
                 }
             }
             Err(error) => {
-                report.add(Outcome::Skip, "API", format!("{error:#}, so rights and the ConfigMap are unchecked"))
+                findings.add(CheckResult::Skip, "API", format!("{error:#}, so rights and the ConfigMap are unchecked"))
             }
         }
     }
     let vips = config.vips();
     backends.retain(|backend| !vips.contains(backend));
-    let findings = join_all(backends.iter().map(|&backend| backend_check(backend, &vips, credentials.clone()))).await;
+    let checks = join_all(backends.iter().map(|&backend| backend_check(backend, &vips, credentials.clone()))).await;
     let mut working = Vec::new();
-    for (&backend, (works, outcome, detail)) in backends.iter().zip(findings) {
-        report.add(outcome, format!("backend {backend}"), detail);
+    for (&backend, BackendCheck { works, result, detail }) in backends.iter().zip(checks) {
+        findings.add(result, format!("backend {backend}"), detail);
         if works {
             working.push(PlanEntry::ready(backend));
         }
     }
     if backends.is_empty() {
-        report.add(Outcome::Fail, "backends", "none is known: give --backend or --kubeconfig");
+        findings.add(CheckResult::Fail, "backends", "none is known: give --backend or --kubeconfig");
     } else if working.is_empty() {
-        report.add(Outcome::Fail, "backends", "none of them is ready");
+        findings.add(CheckResult::Fail, "backends", "none of them is ready");
     }
     working
 }
 
-/// Returns whether the backend works, and the finding.
+struct BackendCheck {
+    works: bool,
+    result: CheckResult,
+    detail: String,
+}
+
 async fn backend_check(
     backend: SocketAddr,
     vips: &[SocketAddr],
     credentials: Option<Arc<Credentials>>,
-) -> (bool, Outcome, String) {
+) -> BackendCheck {
     let (probed, identity) = Prober::new(backend, watch::channel(credentials).1, drop).probe().await;
-    let problem = |detail: String| (false, Outcome::Warn, detail);
+    let problem = |detail: String| BackendCheck { works: false, result: CheckResult::Warn, detail };
     let health = match (probed, identity) {
         (_, Identity::Foreign(why)) => {
             return problem(format!("its certificate is not this cluster's ({why}): remove it from the seeds"));
@@ -111,14 +121,19 @@ async fn backend_check(
     };
     let unnamed: Vec<_> = vips.iter().map(SocketAddr::ip).filter(|&ip| chain.hosts_for(ip).is_empty()).collect();
     if unnamed.is_empty() {
-        return (true, Outcome::Ok, format!("{health}; its certificate names each VIP"));
+        let detail = format!("{health}; its certificate names each VIP");
+        return BackendCheck { works: true, result: CheckResult::Ok, detail };
     }
     // Loopback comes as a pair, of which clients need one.
     let other_loopback_named = vips.iter().any(|vip| vip.ip().is_loopback() && !unnamed.contains(&vip.ip()));
-    let outcome =
-        if other_loopback_named && unnamed.iter().all(|ip| ip.is_loopback()) { Outcome::Warn } else { Outcome::Fail };
+    let result = if other_loopback_named && unnamed.iter().all(|ip| ip.is_loopback()) {
+        CheckResult::Warn
+    } else {
+        CheckResult::Fail
+    };
     let list = unnamed.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    (true, outcome, format!("{health}, but its certificate does not name {list}: add that to apiServer.certSANs"))
+    let detail = format!("{health}, but its certificate does not name {list}: add that to apiServer.certSANs");
+    BackendCheck { works: true, result, detail }
 }
 
 async fn may(client: &Client, verb: &str, resource: &str, namespace: &str, name: Option<&str>) -> Result<bool> {
@@ -140,37 +155,37 @@ async fn may(client: &Client, verb: &str, resource: &str, namespace: &str, name:
         .is_some_and(|s| s.allowed))
 }
 
-async fn api_checks(config: &Config, client: &Client, report: &mut Report) -> Result<()> {
+async fn api_checks(config: &Config, client: &Client, findings: &mut Findings) -> Result<()> {
     if may(client, "watch", "endpointslices.discovery.k8s.io", "default", None).await? {
-        report.add(Outcome::Ok, "API rights", "may watch EndpointSlices");
+        findings.add(CheckResult::Ok, "API rights", "may watch EndpointSlices");
     } else if may(client, "watch", "endpoints", "default", Some("kubernetes")).await? {
-        report.add(Outcome::Ok, "API rights", "may watch Endpoints");
+        findings.add(CheckResult::Ok, "API rights", "may watch Endpoints");
     } else if may(client, "get", "endpoints", "default", Some("kubernetes")).await? {
-        report.add(Outcome::Ok, "API rights", "may get Endpoints, so changes are seen within 30 s");
+        findings.add(CheckResult::Ok, "API rights", "may get Endpoints, so changes are seen within 30 s");
     } else {
-        report.add(
-            Outcome::Warn,
+        findings.add(
+            CheckResult::Warn,
             "API rights",
             "no discovery: grant list and watch on EndpointSlices in the namespace default",
         );
     }
     if config.floating_vip.is_some() {
         let name = lease::NAME;
-        let (outcome, detail) = match may(client, "update", "leases.coordination.k8s.io", lease::NAMESPACE, Some(name))
-            .await?
-        {
-            true => (Outcome::Ok, format!("may keep the Lease {name}")),
-            false => {
-                (Outcome::Warn, format!("MAC addresses break ties: grant get, create and update on the Lease {name}"))
-            }
-        };
-        report.add(outcome, "Lease", detail);
+        let (outcome, detail) =
+            match may(client, "update", "leases.coordination.k8s.io", lease::NAMESPACE, Some(name)).await? {
+                true => (CheckResult::Ok, format!("may keep the Lease {name}")),
+                false => (
+                    CheckResult::Warn,
+                    format!("MAC addresses break ties: grant get, create and update on the Lease {name}"),
+                ),
+            };
+        findings.add(outcome, "Lease", detail);
     }
     let calico = config_map::detect(client).await?;
     let map = match config_map::read(client, calico).await {
         Ok(map) => map.as_ref().map(config_map::contents),
         Err(error) => {
-            report.add(Outcome::Skip, "Calico ConfigMap", explain(&error));
+            findings.add(CheckResult::Skip, "Calico ConfigMap", explain(&error));
             return Ok(());
         }
     };
@@ -179,16 +194,16 @@ async fn api_checks(config: &Config, client: &Client, report: &mut Report) -> Re
     let writes = config.calico != CalicoMode::Never
         && may(client, "update", "configmaps", calico.namespace(), Some(NAME)).await?;
     let (outcome, detail) = match decision::decide(&policy, calico, map.as_ref()) {
-        Decision::Fine(detail) => (Outcome::Ok, detail),
-        Decision::Report(detail) => (Outcome::Warn, detail),
+        Decision::Fine(detail) => (CheckResult::Ok, detail),
+        Decision::Report(detail) => (CheckResult::Warn, detail),
         Decision::Write(_) if writes => {
-            (Outcome::Warn, format!("{NAME} names no VIP yet; an agent with these credentials writes it"))
+            (CheckResult::Warn, format!("{NAME} names no VIP yet; an agent with these credentials writes it"))
         }
         Decision::Write(_) => (
-            Outcome::Fail,
+            CheckResult::Fail,
             format!("{NAME} names no VIP, and this agent will not write it: run `lbctl calico publish`"),
         ),
     };
-    report.add(outcome, "Calico ConfigMap", detail);
+    findings.add(outcome, "Calico ConfigMap", detail);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use aya::programs::ProgramInfo;
 
-use super::{Outcome, Report, processes};
+use super::{CheckResult, Findings, processes};
 use crate::{
     config::{Config, DataplaneChoice, IngressHook},
     control::schema::{CoveredCgroup, Status},
@@ -24,28 +24,29 @@ use crate::{
     },
 };
 
-pub fn check(config: &Config, installed: Option<&Status>, report: &mut Report) {
+pub fn check(config: &Config, installed: Option<&Status>, findings: &mut Findings) {
     if config.dataplane == DataplaneChoice::Proxy {
-        return report.add(Outcome::Skip, "eBPF", "--dataplane proxy needs none of it");
+        return findings.add(CheckResult::Skip, "eBPF", "--dataplane proxy needs none of it");
     }
     let vips = config.vips();
-    let severity =
-        |needed: bool| if needed && config.dataplane == DataplaneChoice::Ebpf { Outcome::Fail } else { Outcome::Warn };
+    let severity = |needed: bool| {
+        if needed && config.dataplane == DataplaneChoice::Ebpf { CheckResult::Fail } else { CheckResult::Warn }
+    };
     let (loopback, other) =
         (vips.iter().any(|vip| vip.ip().is_loopback()), vips.iter().any(|vip| !vip.ip().is_loopback()));
 
     match Restrictions::read().missing_capabilities.as_slice() {
-        [] => report.add(Outcome::Ok, "capabilities", "BPF, NET_ADMIN, PERFMON and NET_RAW"),
-        missing => report.add(
-            Outcome::Warn,
+        [] => findings.add(CheckResult::Ok, "capabilities", "BPF, NET_ADMIN, PERFMON and NET_RAW"),
+        missing => findings.add(
+            CheckResult::Warn,
             "capabilities",
             format!("eBPF and its resets need {}: run as root, or grant them", missing.join(", ")),
         ),
     }
     match pins::check_bpffs(&config.dirs.pins) {
-        Ok(()) => report.add(Outcome::Ok, "bpffs", config.dirs.pins.display()),
-        Err(error) => report.add(
-            Outcome::Warn,
+        Ok(()) => findings.add(CheckResult::Ok, "bpffs", config.dirs.pins.display()),
+        Err(error) => findings.add(
+            CheckResult::Warn,
             "bpffs",
             format!("{error:#}, so forwarding ends with the agent: mount -t bpf bpf /sys/fs/bpf"),
         ),
@@ -54,14 +55,14 @@ pub fn check(config: &Config, installed: Option<&Status>, report: &mut Report) {
     match &cgroup {
         Ok(cgroup) => {
             let in_use = installed.and_then(|status| status.agent.as_ref()?.covered_cgroup.as_ref());
-            check_coverage(cgroup, in_use, report);
-            other_programs_on_cgroup(cgroup, report);
+            check_coverage(cgroup, in_use, findings);
+            other_programs_on_cgroup(cgroup, findings);
         }
-        Err(failure) => report.add(severity(loopback), "cgroup2", failure),
+        Err(failure) => findings.add(severity(loopback), "cgroup2", failure),
     }
     let mut feature = |name, needed, result: Result<&str, Failure>| match result {
-        Ok(detail) => report.add(Outcome::Ok, name, detail),
-        Err(failure) => report.add(severity(needed), name, failure),
+        Ok(detail) => findings.add(CheckResult::Ok, name, detail),
+        Err(failure) => findings.add(severity(needed), name, failure),
     };
     // With no VIP in their plan the programs change nothing, and they are gone when their links are dropped.
     let socket = load(&socket::object(), None).and_then(|loaded| match &cgroup {
@@ -79,23 +80,25 @@ pub fn check(config: &Config, installed: Option<&Status>, report: &mut Report) {
         feature("eBPF XDP", wanted, load(&packet::object(false, true), None).map(|_| "the program loads"));
     }
     match diag::listeners() {
-        Ok(_) => report.add(Outcome::Ok, "sock_diag", "sockets can be listed"),
-        Err(error) => {
-            report.add(Outcome::Warn, "sock_diag", format!("{error}; resets on a loopback VIP need it: load tcp_diag"))
-        }
+        Ok(_) => findings.add(CheckResult::Ok, "sock_diag", "sockets can be listed"),
+        Err(error) => findings.add(
+            CheckResult::Warn,
+            "sock_diag",
+            format!("{error}; resets on a loopback VIP need it: load tcp_diag"),
+        ),
     }
 }
 
 /// A loopback VIP works only for the processes in the cgroup, and kubelet is the one that must be among them.
-fn check_coverage(configured: &Cgroup, in_use: Option<&CoveredCgroup>, report: &mut Report) {
+fn check_coverage(configured: &Cgroup, in_use: Option<&CoveredCgroup>, findings: &mut Findings) {
     // An agent in a container knows its cgroup by a path that means something else here.
     let found = in_use.filter(|covered| covered.id != configured.id).map(|covered| (covered, Cgroup::find(covered.id)));
     let cgroup = match &found {
         None => configured,
         Some((_, Some(cgroup))) => cgroup,
         Some((covered, None)) => {
-            return report.add(
-                Outcome::Skip,
+            return findings.add(
+                CheckResult::Skip,
                 "cgroup2",
                 format!("the agent uses {covered}, which cannot be seen from here"),
             );
@@ -104,17 +107,18 @@ fn check_coverage(configured: &Cgroup, in_use: Option<&CoveredCgroup>, report: &
     let path = cgroup.path.display();
     let (outcome, detail) = match processes::named("kubelet").into_iter().find(|&pid| !cgroup.contains(pid)) {
         Some(pid) => (
-            Outcome::Warn,
+            CheckResult::Warn,
             format!(
                 "kubelet (pid {pid}) is outside {path}, so it cannot use a loopback VIP: give --cgroup the host's root"
             ),
         ),
-        None if cgroup.is_host_root() => (Outcome::Ok, path.to_string()),
-        None => {
-            (Outcome::Ok, format!("{path}, which is not the host's root, so only the processes inside it are covered"))
-        }
+        None if cgroup.is_host_root() => (CheckResult::Ok, path.to_string()),
+        None => (
+            CheckResult::Ok,
+            format!("{path}, which is not the host's root, so only the processes inside it are covered"),
+        ),
     };
-    report.add(outcome, "cgroup2", detail);
+    findings.add(outcome, "cgroup2", detail);
 }
 
 /// The names of the programs that are not ours. Reading a name needs SYS_ADMIN.
@@ -130,7 +134,7 @@ fn foreign(ids: &[u32]) -> Vec<String> {
     ids.iter().map(|id| name(id).unwrap_or(format!("program {id}"))).filter(|name| !ours(name)).collect()
 }
 
-fn other_programs_on_cgroup(cgroup: &Cgroup, report: &mut Report) {
+fn other_programs_on_cgroup(cgroup: &Cgroup, findings: &mut Findings) {
     let (mut names, mut exclusive) = (Vec::new(), false);
     for (_, hook) in socket::HOOKS {
         match bpf::attached(cgroup.fd(), hook) {
@@ -138,15 +142,15 @@ fn other_programs_on_cgroup(cgroup: &Cgroup, report: &mut Report) {
                 names.extend(foreign(&attached.ids));
                 exclusive |= attached.exclusive;
             }
-            Err(error) => return report.add(Outcome::Skip, "cgroup hooks", format!("cannot list them: {error}")),
+            Err(error) => return findings.add(CheckResult::Skip, "cgroup hooks", format!("cannot list them: {error}")),
         }
     }
     let list = names.join(", ");
     match (names.is_empty(), exclusive) {
-        (true, _) => report.add(Outcome::Ok, "cgroup hooks", "no other program"),
-        (false, false) => report.add(Outcome::Ok, "cgroup hooks", format!("shared with {list}")),
-        (false, true) => report.add(
-            Outcome::Warn,
+        (true, _) => findings.add(CheckResult::Ok, "cgroup hooks", "no other program"),
+        (false, false) => findings.add(CheckResult::Ok, "cgroup hooks", format!("shared with {list}")),
+        (false, true) => findings.add(
+            CheckResult::Warn,
             "cgroup hooks",
             format!("held exclusively by {list}: upgrade its owner, or accept the proxy"),
         ),
@@ -154,7 +158,7 @@ fn other_programs_on_cgroup(cgroup: &Cgroup, report: &mut Report) {
 }
 
 /// Lists the other programs on an interface that the packet dataplane uses.
-pub fn other_programs_on_interface(ifindex: u32, report: &mut Report) {
+pub fn other_programs_on_interface(ifindex: u32, findings: &mut Findings) {
     let Ok(interface) = network::interface(ifindex) else { return };
     let mut names = Vec::new();
     for (ingress, hook) in [(true, Hook::BPF_TCX_INGRESS), (false, Hook::BPF_TCX_EGRESS)] {
@@ -162,5 +166,5 @@ pub fn other_programs_on_interface(ifindex: u32, report: &mut Report) {
         names.extend(Filter { ifindex, ingress }.list().into_iter().flatten().filter(|f| !f.is_ours()).map(|f| f.name));
     }
     let detail = if names.is_empty() { "no other program".into() } else { format!("shared with {}", names.join(", ")) };
-    report.add(Outcome::Ok, format!("tc on {}", interface.name), detail);
+    findings.add(CheckResult::Ok, format!("tc on {}", interface.name), detail);
 }

@@ -18,7 +18,7 @@ use crate::config::Config;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Outcome {
+enum CheckResult {
     Ok,
     /// It will work, but less well than it could.
     Warn,
@@ -30,29 +30,29 @@ enum Outcome {
 #[derive(Serialize)]
 struct Finding {
     check: String,
-    result: Outcome,
+    result: CheckResult,
     detail: String,
 }
 
 #[derive(Default, Serialize)]
-pub struct Report {
+pub struct Findings {
     pub ok: bool,
     checks: Vec<Finding>,
 }
 
-impl Report {
-    fn add(&mut self, result: Outcome, check: impl fmt::Display, detail: impl fmt::Display) {
+impl Findings {
+    fn add(&mut self, result: CheckResult, check: impl fmt::Display, detail: impl fmt::Display) {
         self.checks.push(Finding { check: check.to_string(), result, detail: detail.to_string() });
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let word = |outcome| match outcome {
-            Outcome::Ok => "ok",
-            Outcome::Warn => "warn",
-            Outcome::Fail => "FAIL",
-            Outcome::Skip => "skip",
+            CheckResult::Ok => "ok",
+            CheckResult::Warn => "warn",
+            CheckResult::Fail => "FAIL",
+            CheckResult::Skip => "skip",
         };
         let rows = self.checks.iter().map(|c| [word(c.result).into(), c.check.clone(), c.detail.clone()]);
         let summary =
@@ -61,7 +61,7 @@ impl fmt::Display for Report {
     }
 }
 
-pub async fn run(mut config: Config) -> Result<Report> {
+pub async fn run(mut config: Config) -> Result<Findings> {
     // What is installed speaks for whatever the flags leave open.
     let installed = node::status(&config.dirs).ok();
     if let Some(status) = &installed {
@@ -79,11 +79,11 @@ pub async fn run(mut config: Config) -> Result<Report> {
             config.cgroup = config.cgroup.or(agent.cgroup.filter(|path| path.exists()));
         }
     }
-    let mut report = Report::default();
-    kernel::check(&config, installed.as_ref(), &mut report);
-    let plan = cluster::check(&config, installed.as_ref(), &mut report).await;
-    path::check(&config, installed.as_ref(), &plan, &mut report).await;
-    floating::check(&config, installed.as_ref(), &mut report).await;
-    report.ok = report.checks.iter().all(|finding| finding.result != Outcome::Fail);
-    Ok(report)
+    let mut findings = Findings::default();
+    kernel::check(&config, installed.as_ref(), &mut findings);
+    let plan = cluster::check(&config, installed.as_ref(), &mut findings).await;
+    path::check(&config, installed.as_ref(), &plan, &mut findings).await;
+    floating::check(&config, installed.as_ref(), &mut findings).await;
+    findings.ok = findings.checks.iter().all(|finding| finding.result != CheckResult::Fail);
+    Ok(findings)
 }

@@ -21,7 +21,7 @@ use tokio::{
 use crate::{
     config::{Config, Dirs},
     control::schema::Vip,
-    dataplane::{Dataplanes, Environment, Inspector, Pinning, Report, Scope, ebpf::pins},
+    dataplane::{DataplaneReport, Dataplanes, Environment, Inspector, Pinning, Scope, ebpf::pins},
     host::own::OwnObjects,
     state::lock::{Lock, create_private_dir},
 };
@@ -95,7 +95,7 @@ pub async fn run(config: &Config, plan: &[PlanEntry], _lock: TrialLock) -> Resul
 async fn drive(
     lifecycle: &mut Lifecycle,
     dataplanes: &mut Dataplanes,
-    reports: &mut mpsc::UnboundedReceiver<Report>,
+    reports: &mut mpsc::UnboundedReceiver<DataplaneReport>,
 ) -> Result<Vec<Vip>> {
     let has_result = |vip: &VipStatus| {
         let has_failed = vip.reasons.iter().any(|reason| matches!(reason, VipReason::SelfTestFailed(_)));
@@ -116,7 +116,7 @@ async fn drive(
         }
         tokio::select! {
             Some(report) = reports.recv() => {
-                if let Report::Lifecycle(event) = report {
+                if let DataplaneReport::Lifecycle(event) = report {
                     lifecycle.handle_event(event, started.elapsed());
                 }
             }

@@ -67,6 +67,11 @@ fn describe(error: &anyhow::Error) -> String {
 impl Failure {
     pub fn new(step: Step, error: &anyhow::Error) -> Self {
         let errno = errno_of(error);
+        // When aya cannot open a pin, it hides the reason, makes a new map, and fails to pin that in the same place.
+        if (step, errno) == (Step::MapCreation, Some(Errno::EEXIST)) {
+            let cause = "a pinned map could not be opened, probably for want of descriptors".into();
+            return Self { step, kind: FailureKind::Temporary, cause, errno: None, remedy: None };
+        }
         let remedy = errno.and_then(|errno| remedy(step, errno, &Restrictions::read()));
         Self { step, kind: kind_of(errno), cause: describe(error), errno, remedy }
     }
@@ -189,6 +194,12 @@ fn remedy(step: Step, errno: Errno, restrictions: &Restrictions) -> Option<Strin
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pin_that_cannot_be_opened_is_a_shortage_but_a_hook_that_is_taken_is_not() {
+        let kind = |step| Failure::new(step, &Errno::EEXIST.into()).kind;
+        assert_eq!([Step::MapCreation, Step::Attach].map(kind), [FailureKind::Temporary, FailureKind::Lasting]);
+    }
 
     #[test]
     fn a_refusal_is_traced_to_its_likely_cause() {

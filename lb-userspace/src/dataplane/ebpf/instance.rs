@@ -27,7 +27,7 @@ use super::{
 use crate::{
     dataplane::{
         environment::Environment,
-        worker::{Report, Reporter},
+        worker::{DataplaneReport, Reporter},
     },
     sys::raw,
 };
@@ -139,7 +139,7 @@ async fn read_events(mut ring: RingBuf<MapData>, report: Reporter) -> io::Result
         let mut ready = ring.readable_mut().await?;
         while let Some(event) = ready.get_inner_mut().next() {
             if let Some(backend) = backend_of(&event) {
-                report(Report::ConnectionTrouble(backend));
+                report(DataplaneReport::ConnectionTrouble(backend));
             }
         }
         ready.clear_ready();

@@ -24,7 +24,7 @@ use super::{
     connection::{self, Registration},
     table::Shared,
 };
-use crate::{dataplane::worker::Report, host::own::OwnObjects, sys::raw::register};
+use crate::{dataplane::worker::DataplaneReport, host::own::OwnObjects, sys::raw::register};
 
 const BIND_RETRY_INTERVAL: Duration = Duration::from_millis(25);
 const LIMIT_WARNING_INTERVAL: Duration = Duration::from_secs(60);
@@ -125,7 +125,7 @@ impl Port {
                 _ = &mut stopped => return,
             }
             if self.record(&bound) {
-                (self.shared.report)(Report::Lifecycle(Event::NeedsApply(Dataplane::Proxy)));
+                (self.shared.report)(DataplaneReport::Lifecycle(Event::NeedsApply(Dataplane::Proxy)));
             }
         };
         let accept = |listener: &Socket| listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);

@@ -17,7 +17,7 @@ use tokio::{sync::oneshot, task::AbortHandle};
 
 use crate::{
     control::schema::{CounterRow, Flow},
-    dataplane::worker::{Report, Reporter},
+    dataplane::worker::{DataplaneReport, Reporter},
 };
 
 pub struct Shared {
@@ -38,7 +38,7 @@ impl Shared {
 
     pub fn report_trouble(&self, backend: SocketAddr) {
         if self.table().pass_over(backend) {
-            (self.report)(Report::ConnectionTrouble(backend));
+            (self.report)(DataplaneReport::ConnectionTrouble(backend));
         }
     }
 

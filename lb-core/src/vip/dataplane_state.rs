@@ -17,7 +17,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const ATTEMPTS: u32 = 3;
 
 #[derive(Debug)]
-pub struct Slot {
+pub struct DataplaneState {
     dataplane: Dataplane,
     state: State,
 }
@@ -56,7 +56,7 @@ enum Progress {
     Failed { failure: Failure, count: u32, retry_at: Option<Time> },
 }
 
-impl Slot {
+impl DataplaneState {
     pub fn new(dataplane: Dataplane, inheritance: Inheritance) -> Self {
         Self { dataplane, state: State::Idle(inheritance) }
     }
@@ -248,15 +248,15 @@ impl Progress {
 
 /// The three dataplanes that can be installed.
 #[derive(Debug)]
-pub struct Slots {
-    pub socket: Slot,
-    pub packet: Slot,
-    pub proxy: Slot,
+pub struct DataplaneStates {
+    pub socket: DataplaneState,
+    pub packet: DataplaneState,
+    pub proxy: DataplaneState,
 }
 
-impl Slots {
-    /// [`Dataplane::Local`] installs nothing. It is given the proxy's slot, which then never has its VIP.
-    pub fn get(&self, dataplane: Dataplane) -> &Slot {
+impl DataplaneStates {
+    /// [`Dataplane::Local`] installs nothing. It is given the proxy's state, which then never has its VIP.
+    pub fn get(&self, dataplane: Dataplane) -> &DataplaneState {
         match dataplane {
             Dataplane::Socket => &self.socket,
             Dataplane::Packet => &self.packet,
@@ -264,7 +264,7 @@ impl Slots {
         }
     }
 
-    pub fn get_mut(&mut self, dataplane: Dataplane) -> &mut Slot {
+    pub fn get_mut(&mut self, dataplane: Dataplane) -> &mut DataplaneState {
         match dataplane {
             Dataplane::Socket => &mut self.socket,
             Dataplane::Packet => &mut self.packet,
