@@ -206,6 +206,8 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     paths.push((client, FLOATING_VIP, Stream::default()));
 
     let (mut soak, mut list_rng) = (Soak { cluster, nodes, floaters, rng: rng.fork() }, rng.fork());
+    // An agent's watch may be older than its programs. It then has no flow until it carries a change.
+    soak.cluster.list(&backends[..2]).and_then(|()| soak.cluster.list(&backends))?;
     sleep(Duration::from_secs(2));
     let baseline = soak.agents().map(footprint).collect::<Result<Vec<_>>>()?;
     let stop = AtomicBool::new(false);

@@ -199,12 +199,12 @@ fn lbctl_publishes_for_an_agent_without_rights_and_restores(lab: &Lab) -> Result
     cluster.servers[1].stop(nix::sys::signal::Signal::SIGKILL)?;
     agent.wait_state(cluster.address(1), "refusing")?;
 
-    says(&agent, "may not keep")?;
+    says(&agent, "forbidden: needs")?;
     has(&calico("publish --dry-run")?, "would name 127.0.0.1")?;
     same(map(&cluster)?, before.clone())?;
     has(&calico("publish")?, "rollout restart")?;
     installer(&cluster, &agent.host)?;
-    same(agent.log().matches("may not keep").count(), 1)?;
+    same(agent.log().matches("forbidden: needs").count(), 1)?;
 
     let entitled = lab.agent_on(Dataplane::Socket, &cluster.addresses())?.user(User::Agent)?.started()?;
     says(&entitled, "names 127.0.0.1")?;

@@ -54,6 +54,8 @@ fn an_unwritable_state_directory_only_warns(lab: &Lab) -> Result<()> {
     let agent = agent.restricted(Restriction::After(read_only)).started()?;
     agent.process()?.wait_for_log("cache.json: Read-only file system")?;
     kubectl_works(lab, &agent.host, LOOPBACK_VIP)?;
+    let doctor = agent.doctor("table")?;
+    has(&String::from_utf8(doctor.stdout)?, "the agent has no control socket: make")?;
     same(agent.backends()?.len(), 1)
 }
 
