@@ -81,7 +81,7 @@ impl<'a> Cluster<'a> {
             "20",
         ]);
         let etcd = lab.spawn("etcd", &mut etcd)?;
-        let key = rcgen::KeyPair::generate()?;
+        let key = crate::pki::new_key()?;
         fs::write(lab.dir.join("sa.key"), key.serialize_pem())?;
         fs::write(lab.dir.join("sa.pub"), key.public_key_pem())?;
         fs::write(lab.dir.join("tokens.csv"), "admin-token,admin,1,system:masters\nagent-token,agent,2\n")?;

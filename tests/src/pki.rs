@@ -6,6 +6,11 @@ use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
 use rustls::{ClientConfig, RootCertStore, crypto::CryptoProvider};
 
+/// rcgen's default curve, P-384, makes every handshake several times as costly for both of its ends.
+pub fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 #[expect(deprecated, reason = "the lab needs no post-quantum key exchange")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
@@ -26,7 +31,7 @@ impl Authority {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, "kubernetes");
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        let issuer = CertifiedIssuer::self_signed(params, new_key()?)?;
         let mut roots = RootCertStore::empty();
         roots.add(issuer.der().clone())?;
         let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
@@ -47,7 +52,7 @@ impl Authority {
         if expired {
             params.not_after = rcgen::date_time_ymd(2020, 1, 1);
         }
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Leaf { certificate: params.signed_by(&key, &self.issuer)?, key })
     }
 

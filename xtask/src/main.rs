@@ -44,11 +44,11 @@ enum Task {
         #[arg(long)]
         keep: bool,
     },
-    /// Run every test
+    /// Run the unit tests and the scenarios
     Test {
         /// Run only the lab's scenarios whose names contain this
         filter: Option<String>,
-        /// Test the programs exactly as they ship, which takes minutes longer to build
+        /// Test the programs exactly as they ship, and on Linux 6.1 too, which takes minutes longer
         #[arg(long)]
         release: bool,
     },

@@ -18,7 +18,9 @@ const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
 const NEED_LAST_RELEASE: [&str; 1] = ["last_release::"];
 
 pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
-    setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
+    // Emulation is slow, so only the full run on the shipped binaries includes the older kernel.
+    let uses_vm = filter.is_none() && matches!(profile, Profile::Release);
+    setup::ensure(if uses_vm { &[Need::Lab, Need::Scenarios, Need::Vm] } else { &[Need::Lab, Need::Scenarios] })?;
     if filter.is_none() {
         run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
         run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
@@ -35,7 +37,7 @@ pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
     let mut runner = command(&words[0]);
     runner.current_dir(root().join("tests")).args(&words[1..]).arg(scenarios);
     run(runner.arg(format!("--test-threads={threads}")).args(&filter))?;
-    if filter.is_none() { vm::test(vm::KERNELS[0], &bin_dir) } else { Ok(()) }
+    if uses_vm { vm::test(vm::KERNELS[0], &bin_dir) } else { Ok(()) }
 }
 
 fn build_for(names: &[&str], profile: Profile) -> Result<()> {
