@@ -91,13 +91,14 @@ fn a_rolling_restart_cuts_no_request_and_fails_no_connect(lab: &Lab) -> Result<(
     let loads = each(&agents, |agent| Load::requests(lab, &agent.host, agent.vip(), 10))?;
     for index in 0..3 {
         let (address, body) = (cluster.address(index), br#"{"metadata": {"generateName": "slow-"}}"#);
-        let mut in_flight = each(&agents, |agent| {
+        let in_flight = each(&agents, |agent| {
             let mut connection = agent.steered(address, || agent.connect())?;
             connection.begin("POST", "/api/v1/namespaces/default/configmaps", body.len()).map(|()| connection)
         })?;
         cluster.servers[index].signal(Signal::SIGTERM)?;
         each(&agents, |agent| agent.wait_state(address, "refusing"))?;
-        in_flight.iter_mut().try_for_each(|connection| connection.finish(body).map(drop))?;
+        // They are closed too, or they would be reset if the next process were slow to start.
+        in_flight.into_iter().try_for_each(|mut connection| connection.finish(body).map(drop))?;
         cluster.servers[index].process.take().map(|mut process| process.wait()).transpose()?;
         cluster.restart(index)?;
         each(&agents, |agent| agent.wait_state(address, "ready"))?;

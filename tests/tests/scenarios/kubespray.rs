@@ -37,6 +37,8 @@ fn play(lab: &Lab, playbook: &str, machines: &[Machine], control_planes: usize, 
         .env("ANSIBLE_HOME", &home)
         .env("ANSIBLE_REMOTE_TMP", home.join("remote"))
         .env("ANSIBLE_PIPELINING", "1")
+        // With this set, Python reads each module from its pipe one byte at a time.
+        .env_remove("PYTHONUNBUFFERED")
         .env("LC_ALL", "C.UTF-8");
     output(ansible.arg("-i").arg(file).arg(source("deploy/ansible").join(playbook)))
 }
