@@ -90,10 +90,12 @@ fn it_works_before_any_api_and_masquerade_spreads_clients(lab: &Lab) -> Result<(
         ensure!(tally.refused <= 2 && tally.failed.iter().all(|error| error.contains("reset")), "{tally:?}");
         same(floaters.holders()?, [holder])?;
 
+        // An apiserver closes a connection that has sent no request for 32 s, and a restart may take that long.
+        held.retain(|connection| connection.backend != hosts[holder].number);
+        held.iter_mut().try_for_each(Connection::check)?;
         cluster.restart(holder)?;
         let victim = &hosts[(holder + 1) % 3];
         let fault = lab.silence(victim)?;
-        held.retain(|connection| connection.backend != hosts[holder].number);
         held.iter_mut()
             .try_for_each(|held| if held.backend == victim.number { was_reset(held) } else { held.check() })?;
         drop(fault);
