@@ -32,7 +32,7 @@ use crate::{
     floating,
     host::{HostMonitor, own::OwnObjects},
     kube::{
-        access::ApiAccess,
+        access::{ApiAccess, RetryAfter},
         calico::keeper::Keeper,
         credentials::{CredentialSource, Credentials},
         endpoints,
@@ -61,7 +61,9 @@ pub async fn run(config: Config) -> Result<()> {
     };
     info!("apiserver-lb {} is starting", env!("CARGO_PKG_VERSION"));
     let (sender, messages) = mpsc::unbounded_channel();
-    let (current, source) = (watch::Sender::new(None), CredentialSource::find(config.kubeconfig.as_deref()));
+    let current = watch::Sender::new(None);
+    let source = CredentialSource::find(config.kubeconfig.as_deref());
+    let source = source.map(|source| source.with_known_hosts(config.known_hosts()));
     let (mut agent, _host_thread) = new_agent(config, pinning, Inbox(sender), &current, source.is_some())?;
     start_servers(&agent);
     let election = start_election(&agent, source.is_some())?;
@@ -186,7 +188,11 @@ fn start_servers(agent: &Agent) {
 }
 
 fn api_access(agent: &Agent) -> ApiAccess {
-    ApiAccess { credentials: agent.credentials.clone(), plan: agent.plan.subscribe() }
+    ApiAccess {
+        credentials: agent.credentials.clone(),
+        plan: agent.plan.subscribe(),
+        retry_after: RetryAfter::default(),
+    }
 }
 
 fn start_election(agent: &Agent, has_credentials: bool) -> Result<Option<RuntimeThread>> {

@@ -218,6 +218,12 @@ impl Config {
         self.local_vips().into_iter().chain(self.floating_vip).collect()
     }
 
+    /// The names and addresses by which this node and its clients know the cluster.
+    pub fn known_hosts(&self) -> Vec<String> {
+        let vips = self.vips().into_iter().map(|vip| vip.ip().to_string());
+        self.seeds.iter().map(|seed| seed.host.clone()).chain(vips).collect()
+    }
+
     /// The decisions about these VIPs, with nothing yet known about the node.
     pub fn lifecycle(&self) -> vip::Lifecycle {
         let kind = |address| match self.forward {

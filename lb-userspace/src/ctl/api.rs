@@ -17,9 +17,10 @@ pub struct Cluster {
     pub client: kube::Client,
 }
 
-pub async fn credentials(kubeconfig: Option<&Path>) -> Result<Arc<Credentials>> {
+pub async fn credentials(kubeconfig: Option<&Path>, known_hosts: Vec<String>) -> Result<Arc<Credentials>> {
     CredentialSource::find(kubeconfig)
         .context("there are no credentials: give --kubeconfig FILE")?
+        .with_known_hosts(known_hosts)
         .load()
         .await
         .map(Arc::new)
@@ -34,8 +35,12 @@ impl Cluster {
         };
         addresses.extend(others.iter().copied().chain(service_address()));
         let answers = futures_util::future::join_all(addresses.iter().map(|&address| tls::fetch(address))).await;
-        let ours = |chain| credentials.authority.as_ref().is_none_or(|authority| authority.verify(chain).is_ok());
-        match addresses.iter().zip(&answers).find(|(_, answer)| answer.as_ref().is_ok_and(ours)) {
+        let is_ours = |chain, ip| credentials.authority.as_ref().is_none_or(|ca| ca.verify(chain, ip).is_ok());
+        match addresses
+            .iter()
+            .zip(&answers)
+            .find(|(at, answer)| answer.as_ref().is_ok_and(|chain| is_ours(chain, at.ip())))
+        {
             Some((&address, _)) => Ok(Self { client: credentials.client(address)?, credentials }),
             None if addresses.is_empty() => bail!("the kubeconfig's server does not resolve"),
             None => bail!(

@@ -70,7 +70,10 @@ pub async fn run(command: Command, dirs: &Dirs) -> Result<CalicoResult> {
             (common, Some(Policy { vips: vip, always, create: true, respect_restore: false }))
         }
     };
-    let cluster = Cluster::connect(api::credentials(common.kubeconfig.as_deref()).await?, &backends).await?;
+    let vips = policy.iter().flat_map(|policy| &policy.vips);
+    let known_hosts = backends.iter().chain(vips).map(|address| address.ip().to_string()).collect();
+    let cluster =
+        Cluster::connect(api::credentials(common.kubeconfig.as_deref(), known_hosts).await?, &backends).await?;
     let mut conflicts = 0;
     loop {
         match attempt(&cluster, policy.as_ref(), common.dry_run, &backends).await {
@@ -100,7 +103,7 @@ async fn attempt(
             let mut backends = [backends, &cluster.listed().await].concat();
             backends.sort();
             backends.dedup();
-            let (host, port) = config_map::verify(&vips, &backends, cluster.credentials.authority.as_ref()).await?;
+            let (host, port) = config_map::verify(&vips, &backends, cluster.credentials.authority.as_deref()).await?;
             if dry_run {
                 format!("{place} would name {host}, port {port}")
             } else {

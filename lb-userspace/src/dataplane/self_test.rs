@@ -50,10 +50,10 @@ pub async fn run(test: &SelfTest, inspector: &Inspector, own: OwnObjects) -> Sel
         Ok(both) => both,
         Err(_) if test.depth == Depth::Syn => return SelfTestOutcome::Passed,
         Err(stream) => {
-            return if tls::certificates(stream).await.is_ok() {
-                SelfTestOutcome::Passed
-            } else {
-                SelfTestOutcome::Inconclusive
+            return match tls::certificates(stream).await {
+                Err(error) if tls::incompatibility(&error).is_none() => SelfTestOutcome::Inconclusive,
+                // A server that turns our TLS down has heard us through the path all the same.
+                _ => SelfTestOutcome::Passed,
             };
         }
     };

@@ -3,20 +3,48 @@
 use std::{future::pending, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
+use hyper::{HeaderMap, header::RETRY_AFTER};
 use lb_core::model::PlanEntry;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until, timeout},
+};
 
 use super::{
     credentials::{self, CurrentCredentials},
     watch::guarded,
 };
 
-pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
+
+/// The time before which an overloaded apiserver has asked to hear nothing more. Its clones share that time.
+#[derive(Clone, Default)]
+pub struct RetryAfter(watch::Sender<Option<Instant>>);
+
+impl RetryAfter {
+    pub fn record(&self, headers: &HeaderMap) {
+        let Some(seconds) = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.trim().parse().ok()) else {
+            return;
+        };
+        // A fleet that was turned away together must not come back together.
+        let pause = Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER).mul_f64(1.0 + fastrand::f64() / 2.0);
+        self.0.send_modify(|until| *until = (*until).max(Some(Instant::now() + pause)));
+    }
+
+    async fn wait(&self) {
+        let until = *self.0.borrow();
+        if let Some(until) = until {
+            sleep_until(until).await;
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct ApiAccess {
     pub credentials: CurrentCredentials,
     pub plan: watch::Receiver<Vec<PlanEntry>>,
+    pub retry_after: RetryAfter,
 }
 
 impl ApiAccess {
@@ -35,6 +63,7 @@ impl ApiAccess {
 
     /// Runs `work` with a client. Returns None if it was cut short because its backend or credentials changed.
     pub async fn session<T>(&mut self, work: impl AsyncFnOnce(kube::Client) -> Result<T>) -> Option<Result<T>> {
+        self.retry_after.wait().await;
         let (credentials, backend) = loop {
             let credentials = self.credentials.borrow_and_update().clone();
             if let Some(both) = credentials.zip(self.choose()) {
@@ -56,7 +85,7 @@ impl ApiAccess {
             }
         };
         tokio::select! {
-            result = async { work(guarded(credentials.client(backend)?)).await } => Some(result),
+            result = async { work(guarded(credentials.client(backend)?, self.retry_after.clone())).await } => Some(result),
             () = failed => None,
             () = changed(&mut self.credentials) => None,
         }
@@ -84,6 +113,10 @@ pub fn explain(error: &anyhow::Error) -> String {
     }
 }
 
+pub async fn in_time<T>(answer: impl Future<Output = T>) -> Result<T> {
+    timeout(REQUEST_TIMEOUT, answer).await.context("the apiserver did not answer in time")
+}
+
 pub async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    Ok(timeout(REQUEST_TIMEOUT, request).await.context("the apiserver did not answer in time")??)
+    Ok(in_time(request).await??)
 }

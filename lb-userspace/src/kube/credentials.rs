@@ -7,17 +7,28 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper::header::HeaderValue;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
 use kube::{
     client::ConfigExt,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{AuthInfo, KubeConfigOptions, Kubeconfig},
+};
+use rustls::{
+    pki_types::{CertificateDer, pem::PemObject},
+    sign::CertifiedKey,
 };
 use secrecy::ExposeSecret;
 use tokio::sync::watch;
+use tower::{BoxError, ServiceBuilder};
 use tracing::{info, warn};
 
-use super::tls::{Authority, CLUSTER_NAME};
+use super::tls::{self, Authority, CLUSTER_NAME, client_certificate};
 use crate::{
     config::{Seed, values},
     sys::read_small,
@@ -28,14 +39,17 @@ const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const POLL_INTERVAL: Duration = Duration::from_secs(15);
 const POLL_INTERVAL_UNTIL_FOUND: Duration = Duration::from_secs(2);
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub type CurrentCredentials = watch::Receiver<Option<Arc<Credentials>>>;
 
+/// They hold everything that they need, so a file that is being rewritten cannot spoil them.
 pub struct Credentials {
     config: kube::Config,
     /// This is None when the kubeconfig names no CA.
-    pub authority: Option<Authority>,
-    /// A probe that must authenticate uses this.
-    pub tls: Arc<rustls::ClientConfig>,
+    pub authority: Option<Arc<Authority>>,
+    /// A connection that carries the credentials uses this.
+    pub tls: tls::Settings,
     pub bearer: Option<HeaderValue>,
     /// This is the kubeconfig's server.
     pub server: Option<Seed>,
@@ -46,7 +60,22 @@ impl Credentials {
     pub fn client(&self, backend: SocketAddr) -> Result<kube::Client> {
         let mut config = self.config.clone();
         config.cluster_url = format!("https://{backend}").parse()?;
-        Ok(config.try_into()?)
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(self.tls.config_for(backend.ip())?)
+            .https_only()
+            .with_server_name_resolver(FixedServerNameResolver::new(CLUSTER_NAME.try_into()?))
+            .enable_http1()
+            .wrap_connector(tcp);
+        let service = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer()?)
+            .layer(config.extra_headers_layer()?)
+            .map_err(BoxError::from)
+            .service(Client::builder(TokioExecutor::new()).build(connector));
+        Ok(kube::Client::new(service, config.default_namespace))
     }
 }
 
@@ -61,6 +90,8 @@ pub fn service_address() -> Option<SocketAddr> {
 
 pub struct CredentialSource {
     kubeconfig: Option<PathBuf>,
+    /// An apiserver's certificate may name any of these hosts instead of its own address.
+    known_hosts: Vec<String>,
     /// Each file that the last attempt depended on, and what it held just before.
     files: Vec<(PathBuf, Option<Vec<u8>>)>,
 }
@@ -69,8 +100,15 @@ impl CredentialSource {
     /// Returns None when there is neither a kubeconfig nor a service account.
     pub fn find(kubeconfig: Option<&Path>) -> Option<Self> {
         let in_cluster = || Path::new(SERVICE_ACCOUNT).join("token").exists();
-        (kubeconfig.is_some() || in_cluster())
-            .then(|| Self { kubeconfig: kubeconfig.map(Into::into), files: Vec::new() })
+        (kubeconfig.is_some() || in_cluster()).then(|| Self {
+            kubeconfig: kubeconfig.map(Into::into),
+            known_hosts: Vec::new(),
+            files: Vec::new(),
+        })
+    }
+
+    pub fn with_known_hosts(self, known_hosts: Vec<String>) -> Self {
+        Self { known_hosts, ..self }
     }
 
     fn name(&self) -> String {
@@ -98,28 +136,57 @@ impl CredentialSource {
             "{} gets its credentials by running a program, which apiserver-lb never does; use a certificate or a token",
             self.name()
         );
-        for path in [&auth.client_certificate, &auth.client_key].into_iter().flatten() {
-            self.read(Path::new(path))?;
-        }
+        let client_certificate =
+            self.client_certificate(auth).with_context(|| format!("cannot use the keys of {}", self.name()))?;
         if let Some(path) = auth.token_file.take() {
-            auth.token = Some(String::from_utf8(self.read(Path::new(&path))?)?.trim().into());
+            let token = String::from_utf8(self.read(Path::new(&path))?)?;
+            ensure!(!token.trim().is_empty(), "{path} is empty");
+            auth.token = Some(token.trim().into());
         }
         let bearer =
             auth.token.as_ref().map(|token| HeaderValue::from_str(&format!("Bearer {}", token.expose_secret())));
-        config.proxy_url = None;
-        config.tls_server_name = Some(CLUSTER_NAME.into());
-        config.connect_timeout = Some(Duration::from_secs(5));
-        config.default_retry = false;
-        let mut tls =
-            config.rustls_client_config().with_context(|| format!("cannot use the keys of {}", self.name()))?;
-        tls.resumption = rustls::client::Resumption::disabled();
+        let mut names = self.known_hosts.clone();
+        names.extend(server.as_ref().map(|server| server.host.clone()));
+        names.extend(config.tls_server_name.clone());
+        names.extend(service_address().map(|address| address.ip().to_string()));
+        let authority = match config.root_cert.take() {
+            Some(roots) => Some(Arc::new(Authority::new(roots.into_iter().map(Into::into).collect(), names.clone())?)),
+            None => None,
+        };
+        let trusted = match &authority {
+            _ if config.accept_invalid_certs => None,
+            Some(authority) => Some(authority.clone()),
+            None => {
+                let system = Authority::new(rustls_native_certs::load_native_certs().certs, names);
+                Some(Arc::new(
+                    system.ok().with_context(|| format!("{} names no CA, and the system has none", self.name()))?,
+                ))
+            }
+        };
         Ok(Credentials {
-            authority: config.root_cert.as_deref().map(Authority::new).transpose()?,
-            tls: Arc::new(tls),
+            authority,
+            tls: tls::Settings { authority: trusted, client_certificate },
             bearer: bearer.transpose().context("the token is not valid in an HTTP header")?,
             server,
             config,
         })
+    }
+
+    fn client_certificate(&mut self, auth: &AuthInfo) -> Result<Option<Arc<CertifiedKey>>> {
+        let certificate = self.inline_or_file(auth.client_certificate_data.as_deref(), &auth.client_certificate);
+        let key = self.inline_or_file(auth.client_key_data.as_ref().map(|key| key.expose_secret()), &auth.client_key);
+        match (certificate?, key?) {
+            (Some(certificate), Some(key)) => Ok(Some(Arc::new(client_certificate::load(&certificate, &key)?))),
+            (None, None) => Ok(None),
+            _ => bail!("a client certificate and its key must be given together"),
+        }
+    }
+
+    fn inline_or_file(&mut self, base64: Option<&str>, path: &Option<String>) -> Result<Option<Vec<u8>>> {
+        match base64.map(|text| text.split_whitespace().collect::<String>()).filter(|text| !text.is_empty()) {
+            Some(text) => Ok(Some(BASE64_STANDARD.decode(text).context("its inline data is not base64")?)),
+            None => path.as_ref().filter(|path| !path.is_empty()).map(|path| self.read(Path::new(path))).transpose(),
+        }
     }
 
     async fn kubeconfig(&mut self, path: &Path) -> Result<(kube::Config, Option<Seed>)> {
@@ -136,7 +203,6 @@ impl CredentialSource {
     }
 
     fn service_account(&mut self) -> Result<kube::Config> {
-        use rustls::pki_types::{CertificateDer, pem::PemObject};
         let mut config = kube::Config::new(format!("https://{CLUSTER_NAME}").parse()?);
         let pem = self.read(&Path::new(SERVICE_ACCOUNT).join("ca.crt"))?;
         let roots = CertificateDer::pem_slice_iter(&pem).map(|der| der.map(|der| der.to_vec()));

@@ -72,8 +72,8 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
                     warn!("cannot read the cluster's endpoints: {}; the known backends stay", explain(&error));
                 }
                 if backoff.failures() >= 6 && matches!(status, Some(401 | 403)) {
-                    // Being denied is unlikely to pass soon. New credentials end the wait.
-                    access.pause(POLL_INTERVAL * 4).await;
+                    // New credentials end the wait.
+                    access.pause(backoff.pause_when_denied(POLL_INTERVAL * 4)).await;
                 }
                 backoff.wait().await;
                 if status == Some(403) { Method::WatchEndpointslices } else { method }

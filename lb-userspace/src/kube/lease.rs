@@ -25,7 +25,7 @@ pub const NAMESPACE: &str = "kube-system";
 pub const NAME: &str = "apiserver-lb-floating-vip";
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const DURATION: Duration = Duration::from_secs(5);
-const RETRY_WHEN_DENIED: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE_WHEN_DENIED: Duration = Duration::from_secs(600);
 
 /// A holder's identity is its host name, for people, and then its MAC address.
 fn named_in(lease: &Lease) -> Option<Mac> {
@@ -50,7 +50,7 @@ pub async fn keep(mut access: ApiAccess, mut holding: watch::Receiver<Option<Mac
                     "forbidden: needs get, create and update on the Lease {NAMESPACE}/{NAME}; MAC addresses break ties"
                 );
             }
-            access.pause(RETRY_WHEN_DENIED).await;
+            access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;
         }
         tokio::select! {
             () = backoff.wait() => {}

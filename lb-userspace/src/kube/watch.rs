@@ -12,9 +12,9 @@ use kube::{
     },
 };
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::access::REQUEST_TIMEOUT;
+use super::access::{RetryAfter, in_time};
 
 const MIN_WATCH_GAP: Duration = Duration::from_secs(1);
 
@@ -22,6 +22,7 @@ const MIN_WATCH_GAP: Duration = Duration::from_secs(1);
 pub struct Backoff {
     pauses: ExponentialBackoff,
     failures: u32,
+    failing_since: Option<Instant>,
 }
 
 impl Backoff {
@@ -33,7 +34,7 @@ impl Backoff {
             .with_max_delay(Self::LONGEST_BEFORE_JITTER)
             .with_jitter()
             .without_max_times();
-        Self { pauses: builder.into(), failures: 0 }
+        Self { pauses: builder.into(), failures: 0, failing_since: None }
     }
 
     /// How many pauses there have been since the last reset.
@@ -43,31 +44,40 @@ impl Backoff {
 
     pub fn reset(&mut self) {
         self.pauses.reset();
-        self.failures = 0;
+        (self.failures, self.failing_since) = (0, None);
+    }
+
+    /// How much longer to pause after a denial. Rights that are a few seconds late, as during `kubeadm init`, are found
+    /// within a few more, and those that never come are asked for less and less often.
+    pub fn pause_when_denied(&self, longest: Duration) -> Duration {
+        self.failing_since.map_or(Duration::ZERO, |since| since.elapsed() / 2).min(longest)
     }
 
     pub async fn wait(&mut self) {
         self.failures = self.failures.saturating_add(1);
+        self.failing_since.get_or_insert_with(Instant::now);
         sleep(self.pauses.next().unwrap_or(Self::LONGEST_BEFORE_JITTER)).await;
     }
 }
 
-/// Wraps a client so that each answer must begin in time, and watches start at least a second apart.
+/// Wraps a client so that each answer must begin in time, watches start at least a second apart, and a `Retry-After`
+/// is noted.
 ///
 /// kube's watcher waits for minutes on a watch that never starts, and restarts at once one that ends at once.
-pub fn guarded(client: kube::Client) -> kube::Client {
+pub fn guarded(client: kube::Client, retry_after: RetryAfter) -> kube::Client {
     let namespace = client.default_namespace().to_owned();
     let mut next_watch_at = Instant::now();
     let send = move |request: hyper::Request<kube::client::Body>| {
-        let (client, mut start_at) = (client.clone(), Instant::now());
+        let (client, retry_after, mut start_at) = (client.clone(), retry_after.clone(), Instant::now());
         if request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true")) {
             start_at = start_at.max(next_watch_at);
             next_watch_at = start_at + MIN_WATCH_GAP;
         }
         async move {
             sleep_until(start_at).await;
-            let answer = timeout(REQUEST_TIMEOUT, client.send(request)).await;
-            Ok::<_, tower::BoxError>(answer.map_err(|_| "the apiserver did not answer in time")??)
+            let answer = in_time(client.send(request)).await??;
+            retry_after.record(answer.headers());
+            Ok::<_, tower::BoxError>(answer)
         }
     };
     kube::Client::new(tower::service_fn(send), namespace)
@@ -88,11 +98,7 @@ where
     let mut events = std::pin::pin!(watcher::watcher(api, selector.timeout(fastrand::u32(200..290))));
     let (mut objects, mut is_listing) = (BTreeMap::new(), true);
     loop {
-        let next = if is_listing {
-            timeout(REQUEST_TIMEOUT, events.next()).await.context("the apiserver did not answer in time")?
-        } else {
-            events.next().await
-        };
+        let next = if is_listing { in_time(events.next()).await? } else { events.next().await };
         let mut deleted = None;
         match next.context("the watch has ended")? {
             Ok(Event::Init) => (objects, is_listing) = (BTreeMap::new(), true),
@@ -124,6 +130,7 @@ mod tests {
 
     use k8s_openapi::api::core::v1::ConfigMap;
     use kube::client::Body;
+    use tokio::time::timeout;
 
     use super::*;
 
@@ -141,7 +148,10 @@ mod tests {
                 Ok::<_, tower::BoxError>(hyper::Response::new(Body::from(body.as_bytes().to_vec())))
             }
         };
-        let api = Api::<ConfigMap>::all(guarded(kube::Client::new(tower::service_fn(answer), "default")));
+        let api = Api::<ConfigMap>::all(guarded(
+            kube::Client::new(tower::service_fn(answer), "default"),
+            RetryAfter::default(),
+        ));
         let end = timeout(Duration::from_secs(60), follow(api, watcher::Config::default(), |_, _| {})).await;
         (end.ok(), watches.load(Ordering::Relaxed))
     }
@@ -157,6 +167,21 @@ mod tests {
     async fn watches_that_end_at_once_start_a_second_apart() {
         let (end, watches) = follow_for_a_minute(Some("")).await;
         assert!(end.is_none() && (55..=61).contains(&watches), "{watches} watches");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn rights_are_found_within_half_of_the_time_for_which_they_were_denied() {
+        const LONGEST: Duration = Duration::from_secs(600);
+        for (denied_for, most_attempts) in [(5, 8), (60, 14), (86_400, 170)] {
+            let (started, denied_for, mut backoff) = (Instant::now(), Duration::from_secs(denied_for), Backoff::new());
+            while started.elapsed() < denied_for {
+                sleep(backoff.pause_when_denied(LONGEST)).await;
+                backoff.wait().await;
+            }
+            let late = started.elapsed() - denied_for;
+            assert!(late <= (denied_for / 2).min(LONGEST) + 2 * Backoff::LONGEST_BEFORE_JITTER, "{late:?}");
+            assert!(backoff.failures() <= most_attempts, "{} attempts in {denied_for:?}", backoff.failures());
+        }
     }
 
     #[tokio::test(start_paused = true)]

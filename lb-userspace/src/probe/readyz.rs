@@ -130,7 +130,7 @@ impl Prober {
                 Some(connection) => connection,
                 None => self.connect(sending).await?,
             };
-            identity = connection.identity(credentials);
+            identity = connection.identity(self.address.ip(), credentials);
             let (outcome, keep) = connection.readyz().await?;
             self.connection = keep.then_some(connection);
             Ok(outcome)
@@ -153,7 +153,8 @@ impl Prober {
             TcpKeepalive::new().with_time(KEEPALIVE_AFTER).with_interval(Duration::from_secs(1)).with_retries(120);
         let socket = SockRef::from(&stream);
         let socket = socket.set_tcp_keepalive(&keepalive).and_then(|()| socket.try_clone()).map_err(broken)?;
-        let (stream, chain) = tls::handshake(stream, credentials.map(|c| c.tls.clone())).await.map_err(broken)?;
+        let (stream, chain) =
+            tls::handshake(stream, &credentials.map(|c| c.tls.clone()).unwrap_or_default()).await.map_err(broken)?;
         let (sender, connection) =
             http1::Builder::new().max_buf_size(BODY_LIMIT).handshake(TokioIo::new(stream)).await.map_err(broken)?;
         (self.report)(ProbeReport::Certificates(chain.clone()));
@@ -171,12 +172,12 @@ impl Prober {
 
 impl Connection {
     /// A pass stands for as long as the connection and the CA do. A failure may be the clock's, and is tried again.
-    fn identity(&mut self, credentials: Option<&Arc<Credentials>>) -> Identity {
+    fn identity(&mut self, ip: std::net::IpAddr, credentials: Option<&Arc<Credentials>>) -> Identity {
         let Some((credentials, authority)) = credentials.and_then(|c| Some((c, c.authority.as_ref()?))) else {
             return Identity::Unknown;
         };
         if !self.verified_by.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, credentials)) {
-            if let Err(why) = authority.verify(&self.chain) {
+            if let Err(why) = authority.verify(&self.chain, ip) {
                 return Identity::Foreign(why.to_string());
             }
             self.verified_by = Some(credentials.clone());

@@ -44,7 +44,7 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
         let unusable = |error| {
             findings.add(CheckResult::Warn, "credentials", format!("{error:#}; until then only the seeds are used"))
         };
-        credentials = api::credentials(config.kubeconfig.as_deref()).await.map_err(unusable).ok();
+        credentials = api::credentials(config.kubeconfig.as_deref(), config.known_hosts()).await.map_err(unusable).ok();
     }
     for seed in config.seeds.iter().chain(credentials.iter().filter_map(|credentials| credentials.server.as_ref())) {
         match resolver::resolve(seed).await {

@@ -40,7 +40,7 @@ fn kind_of(errno: Option<Errno>) -> FailureKind {
 }
 
 /// Whether the node was short of memory, descriptors or threads.
-pub fn is_shortage(error: &anyhow::Error) -> bool {
+pub fn is_caused_by_shortage(error: &anyhow::Error) -> bool {
     kind_of(errno_of(error)) == FailureKind::Temporary
 }
 

@@ -118,7 +118,7 @@ impl Maps {
     /// Maps that this process will never be able to open count as absent. Only a passing shortage is an error.
     pub fn open_pinned_if_readable(root: &Path, dataplane: Dataplane) -> Result<Option<Self>> {
         match Self::open_pinned(root, dataplane) {
-            Err(error) if !failure::is_shortage(&error) => Ok(None),
+            Err(error) if !failure::is_caused_by_shortage(&error) => Ok(None),
             result => result,
         }
     }

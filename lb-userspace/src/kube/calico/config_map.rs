@@ -72,14 +72,17 @@ pub async fn verify(
     authority: Option<&Authority>,
 ) -> Result<(String, u16)> {
     let authority = authority.context("the credentials name no certificate authority, so no VIP can be verified")?;
-    let direct = futures_util::future::join_all(backends.iter().map(|&backend| tls::fetch(backend))).await;
-    let direct: Vec<_> = direct.into_iter().flatten().filter(|chain| authority.verify(chain).is_ok()).collect();
+    let verified = async |address: SocketAddr| {
+        let chain = tls::fetch(address).await?;
+        authority.verify(&chain, address.ip())?;
+        anyhow::Ok(chain)
+    };
+    let direct = futures_util::future::join_all(backends.iter().copied().map(&verified)).await;
+    let direct: Vec<_> = direct.into_iter().flatten().collect();
     let mut problems = Vec::new();
     for &vip in vips {
-        let through =
-            tls::fetch(vip).await.map_err(Into::into).and_then(|chain| authority.verify(&chain).map(|()| chain));
         let ip = vip.ip();
-        match through {
+        match verified(vip).await {
             Err(error) => problems.push(format!("this cluster does not answer at {vip}: {error}")),
             Ok(through) => {
                 if let Some(host) =

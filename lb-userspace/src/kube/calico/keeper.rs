@@ -23,7 +23,7 @@ const WRITE_JITTER_MS: u64 = 2000;
 const VERIFY_INTERVAL: Duration = Duration::from_secs(60);
 /// How long it is, in seconds, until the way in which Calico is installed is looked at again.
 const DETECT_INTERVAL: std::ops::Range<u64> = 200..290;
-const RETRY_WHEN_DENIED: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE_WHEN_DENIED: Duration = Duration::from_secs(600);
 
 /// The VIPs whose paths are proved, and whether the proxy serves any of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -71,7 +71,7 @@ impl<F: Fn(String)> Keeper<F> {
                     let needs = format!("forbidden: needs list, watch, create and update on Calico's ConfigMap {NAME}");
                     let hint = "if Calico needs it, run `lbctl calico publish` with an administrator's kubeconfig";
                     self.summarise(Severity::Warning, format!("{needs}; {hint}"));
-                    access.pause(RETRY_WHEN_DENIED).await;
+                    access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;
                 }
                 Some(Err(error)) if backoff.failures() >= 5 => {
                     self.summarise(Severity::Warning, format!("cannot keep {NAME}: {}", explain(&error)));
@@ -162,7 +162,7 @@ impl<F: Fn(String)> Keeper<F> {
         let namespace = config_map::detect(client).await?.namespace();
         anyhow::ensure!(namespace == calico.namespace(), "Calico's installation changed");
         let credentials = self.access.credentials.borrow().clone();
-        let authority = credentials.as_ref().and_then(|credentials| credentials.authority.as_ref());
+        let authority = credentials.as_ref().and_then(|credentials| credentials.authority.as_deref());
         let backends: Vec<_> =
             self.access.plan.borrow().iter().filter(|entry| entry.works()).map(|entry| entry.address).collect();
         match config_map::verify(vips, &backends, authority).await {
