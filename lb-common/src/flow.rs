@@ -16,6 +16,35 @@ pub enum SocketStage {
     Established,
 }
 
+/// How far a connection has come, and which side last sent data.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exchange {
+    Connecting,
+    /// It is established, and was not watched from its start.
+    Unknown,
+    /// It is established, and has carried no data.
+    Unused,
+    /// The client has sent data, and has never received any.
+    Greeting,
+    ClientSentLast,
+    BackendSentLast,
+}
+
+impl Exchange {
+    const ALL: [Self; 6] =
+        [Self::Connecting, Self::Unknown, Self::Unused, Self::Greeting, Self::ClientSentLast, Self::BackendSentLast];
+
+    pub fn from_stored(value: u8) -> Self {
+        Self::ALL.get(usize::from(value)).copied().unwrap_or(Self::Unknown)
+    }
+}
+
+/// The length of a TLS alert. A backend that sends only this has turned the connection down.
+pub const TLS_ALERT: u32 = 7;
+/// A client that rejects a certificate has sent less than this when it closes.
+pub const SHORT_CONNECTION: u32 = 2048;
+
 /// A socket whose `connect` was redirected, keyed by its cookie.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,7 +72,8 @@ pub enum FlowKind {
 
 /// A connection through the packet dataplane, keyed by the tuple that the client sent.
 ///
-/// The two directions run on different CPUs, so each writes its own fields.
+/// The two directions run on different CPUs, so each writes its own fields. Both write `answered`, for which either
+/// value will do when they cross.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PacketFlow {
@@ -58,7 +88,7 @@ pub struct PacketFlow {
     pub backend_ack: u32,
     /// A [`FlowKind`].
     pub kind: u8,
-    /// Not zero once the backend accepted the connection.
+    /// An [`Exchange`]. Version 1 of the map promises only that it is not zero once the backend has accepted.
     pub answered: u8,
     /// Every TCP flag that the client has sent.
     pub client_flags: u8,
@@ -79,10 +109,15 @@ impl PacketFlow {
         self.kind == FlowKind::Floating as u8
     }
 
+    #[inline(always)]
+    pub fn is_connecting(&self) -> bool {
+        self.answered == Exchange::Connecting as u8
+    }
+
     /// The client has finished the handshake, which one with a forged address cannot.
     pub fn is_established(&self) -> bool {
         const ACK: u8 = 0x10;
-        self.answered != 0 && self.client_flags & ACK != 0
+        !self.is_connecting() && self.client_flags & ACK != 0
     }
 
     pub fn is_closing(&self) -> bool {

@@ -14,7 +14,9 @@ mod report;
 
 pub use address::{Be16, Endpoint, Ip, Tuple};
 pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key, tier_from_lan};
-pub use flow::{FlowKind, PACKET_FLOWS, PacketFlow, SOCKET_FLOWS, SocketFlow, SocketStage};
+pub use flow::{
+    Exchange, FlowKind, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow, SocketStage, TLS_ALERT,
+};
 pub use plan::{
     BACKEND_SLOTS, BackendInfo, Control, Home, MAX_BACKENDS, MAX_VIPS, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
 };

@@ -8,11 +8,11 @@ use crate::{BackendInfo, Endpoint, PASS_OVER_NS};
 pub struct Stats {
     pub opened: u64,
     pub closed: u64,
-    /// The last refusal or retransmission.
+    /// The last failed connection or retransmission.
     pub marked_at: u64,
     /// The last event sent to the agent.
     pub reported_at: u64,
-    /// The last segment from the backend (packet dataplane only).
+    /// The last segment from the backend that was no retransmission (packet dataplane only).
     pub heard_at: u64,
 }
 
@@ -28,12 +28,36 @@ impl Stats {
     }
 }
 
-/// A sign of trouble that the kernel saw on a client's connection.
+/// A sign of trouble that the kernel saw on a client's connection. The value is sent to the agent, so only append.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TroubleKind {
     Refusal = 1,
     Retransmission = 2,
+    /// A connect failed in another way, or the connection ended before the backend had sent anything.
+    Failure = 3,
+    /// A connection ended as early as one does whose client rejects the certificate. Many healthy ones do too.
+    ShortConnection = 4,
+    /// A connect has begun, and the agent should see whether it ends.
+    Connect = 5,
+}
+
+impl TroubleKind {
+    pub const ALL: [Self; 5] =
+        [Self::Refusal, Self::Retransmission, Self::Failure, Self::ShortConnection, Self::Connect];
+    /// These bits of [`Stats::reported_at`] hold the severity of that report.
+    pub const SEVERITY_BITS: u64 = 3;
+
+    /// Reports are rate-limited, but one never holds back a more severe one.
+    #[inline(always)]
+    pub fn severity(self) -> u64 {
+        match self {
+            Self::Connect => 0,
+            Self::ShortConnection => 1,
+            Self::Retransmission => 2,
+            Self::Refusal | Self::Failure => 3,
+        }
+    }
 }
 
 #[repr(C)]

@@ -152,14 +152,17 @@ extern "C" fn lb_key(slot: u32, index: u32, families: u32, from_lan: u32, now: u
     choice_key(tier, stats.passed_over(info, now), stats.connections(info), backend.weight, random()) | index as u64
 }
 
-/// Passes over a backend for a while, and tells the agent if there is one.
+/// Tells the agent, if there is one, and passes over the backend for a while unless the sign is a mere hint.
 #[inline(never)]
 pub fn report(backend: &Endpoint, sign: TroubleKind) {
     let Some(stats) = stats(backend) else { return };
-    let now = now();
-    stats.marked_at = now;
-    if now.wrapping_sub(stats.reported_at) >= REPORT_INTERVAL {
-        stats.reported_at = now;
+    let (now, severity) = (now(), sign.severity());
+    if severity >= TroubleKind::Retransmission.severity() {
+        stats.marked_at = now;
+    }
+    let last = stats.reported_at;
+    if now >= last.wrapping_add(REPORT_INTERVAL) || severity > last & TroubleKind::SEVERITY_BITS {
+        stats.reported_at = now & !TroubleKind::SEVERITY_BITS | severity;
         // The ring fills only while no agent reads it, and the mark above needs no agent.
         let _ = EVENTS.output::<Event>(&Event { backend: *backend, sign: sign as u32 }, 0);
     }

@@ -10,6 +10,7 @@ pub enum BackendReason {
     ProbeFailed(String),
     /// The text says why our CA does not accept the certificate.
     ForeignCertificate(String),
+    Hung,
     ShuttingDown,
     Drained,
     Unlisted,
@@ -22,6 +23,12 @@ pub enum BackendReason {
     Flapping,
     ConnectionTrouble,
     ReadinessDenied,
+    /// The text says what our TLS lacks to talk to it.
+    TlsIncompatible(String),
+    ConnectionFailed,
+    /// The text is a probe's account of what a new connection meets.
+    NewConnectionsFail(String),
+    ClientsWait,
 }
 
 impl fmt::Display for BackendReason {
@@ -31,6 +38,7 @@ impl fmt::Display for BackendReason {
             Self::PortClosed => "its port is closed",
             Self::ProbeFailed(why) => why,
             Self::ForeignCertificate(why) => return write!(f, "its certificate is not this cluster's: {why}"),
+            Self::Hung => "/readyz does not answer",
             Self::ShuttingDown => "it is shutting down",
             Self::Drained => "drained by an operator",
             Self::Unlisted => "the cluster no longer lists it",
@@ -41,8 +49,12 @@ impl fmt::Display for BackendReason {
             Self::ClosedProbeConnection => "it closed the probe's connection",
             Self::MayBeStarting => "it may still be starting",
             Self::Flapping => "held out: it failed again soon after returning",
-            Self::ConnectionTrouble => "a connection to it met a refusal or a retransmission",
+            Self::ConnectionTrouble => "a connection to it met a retransmission or a slow connect",
             Self::ReadinessDenied => "readiness unknown: /readyz is denied to us",
+            Self::TlsIncompatible(why) => return write!(f, "readiness unknown: {why}"),
+            Self::ConnectionFailed => "a new connection to it failed",
+            Self::NewConnectionsFail(why) => return write!(f, "new connections fail: {why}"),
+            Self::ClientsWait => "a client and a probe are both waiting for an answer",
         })
     }
 }

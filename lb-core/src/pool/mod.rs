@@ -1,39 +1,62 @@
 //! The pool decides which backends get new connections, and whose connections are reset.
 
 mod backend;
+mod comparison;
 mod event;
 mod resets;
 #[cfg(test)]
 mod simulation;
+mod traffic;
+mod witnesses;
 
 use std::{net::SocketAddr, time::Duration};
 
 use lb_common::Tier;
-use tracing::debug;
+use tracing::{debug, trace};
 
-use self::backend::{Backend, Health, RETRY_INTERVAL, silence::Step};
-pub use self::event::{Action, Event, Identity, ProbeOutcome};
+use self::backend::{Backend, Health, RETRY_INTERVAL};
+pub use self::{
+    event::{Action, Event, Identity, NewConnectionOutcome, ProbeOutcome, Wait},
+    traffic::{PendingConnects, Sample, TrafficWatch},
+};
 use crate::model::{Member, MemberStatus, PlanEntry, Time};
 
-/// The time between probes of a ready backend.
+/// The time between probes of a ready backend, while a watch of the cluster's list tells us of any shutdown.
+const WATCHED_PROBE_INTERVAL: Duration = Duration::from_secs(15);
+/// The same while only a probe can find a shutdown.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// This is added while discovery polls, so that probes and polls together stay within one request per 5 s.
 const POLLING_ALLOWANCE: Duration = Duration::from_millis(1500);
-/// How many other backends are asked at once to witness a silence.
-const WITNESSES: usize = 2;
+
+/// How the cluster's list of apiservers is being followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Discovery {
+    None,
+    Polling,
+    Watching,
+}
 
 pub struct Pool {
     backends: Vec<Backend>,
     dead_after: Duration,
-    discovery_polls: bool,
+    discovery: Discovery,
+    witness_offset: usize,
     resets_paused_until: Time,
     rng: fastrand::Rng,
 }
 
 impl Pool {
     pub fn new(dead_after: Duration, seed: u64) -> Self {
-        let rng = fastrand::Rng::with_seed(seed);
-        Self { backends: Vec::new(), dead_after, discovery_polls: false, resets_paused_until: Time::ZERO, rng }
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let witness_offset = rng.usize(..);
+        Self {
+            backends: Vec::new(),
+            dead_after,
+            discovery: Discovery::None,
+            witness_offset,
+            resets_paused_until: Time::ZERO,
+            rng,
+        }
     }
 
     pub fn set_members(&mut self, members: &[Member], now: Time) {
@@ -44,7 +67,9 @@ impl Pool {
                 Some(index) => known.swap_remove(index),
                 None => Backend::new(member, now),
             };
-            if backend.member.status != member.status {
+            // A fleet hears of a listing in one moment, and has no need to ask a backend that it knows to be ready.
+            let is_confirmation = member.status == MemberStatus::Current && backend.health == Health::Ready;
+            if backend.member.status != member.status && !is_confirmation {
                 backend.probes.soon(now);
             }
             backend.member = member;
@@ -52,8 +77,8 @@ impl Pool {
         }
     }
 
-    pub fn set_discovery_polls(&mut self, polls: bool) {
-        self.discovery_polls = polls;
+    pub fn set_discovery(&mut self, discovery: Discovery) {
+        self.discovery = discovery;
     }
 
     /// Probes every backend soon. New credentials may change what each probe says.
@@ -66,7 +91,11 @@ impl Pool {
     pub fn handle_event(&mut self, address: SocketAddr, event: Event, now: Time) {
         self.pause_resets_if_all_are_down(now);
         let Some(index) = self.backends.iter().position(|backend| backend.member.address == address) else { return };
-        debug!(backend = %address, ?event, "evidence");
+        if matches!(event, Event::ClientAnswered | Event::ShortConnection) {
+            trace!(backend = %address, ?event, "evidence");
+        } else {
+            debug!(backend = %address, ?event, "evidence");
+        }
         match event {
             Event::Probed { started, outcome, identity } => self.handle_probe(index, started, outcome, identity, now),
             Event::SynAnswered { sent, accepted } => {
@@ -75,6 +104,17 @@ impl Pool {
                 }
                 self.backends[index].handle_syn_answer(sent, accepted, now);
             }
+            Event::NewConnectionProbed { started, outcome } => {
+                self.backends[index].handle_new_connection_probe(started, outcome, now);
+            }
+            Event::Acknowledged { ago } => {
+                self.record_witness(index, now.saturating_sub(ago));
+                self.backends[index].handle_acknowledgement(now.saturating_sub(ago));
+            }
+            Event::ConnectionFailed => self.backends[index].handle_connection_failure(now),
+            Event::ShortConnection => self.backends[index].new_connections.handle_hint(now),
+            Event::ClientAnswered => self.backends[index].readiness.client_answered_at = Some(now),
+            Event::ClientsWaiting(wait) => self.backends[index].handle_clients_waiting(wait, now),
             Event::RecentTraffic { found } => self.backends[index].handle_recent_traffic(found, now),
             Event::ResetFailed => self.handle_reset_failure(index, now),
             Event::ConnectionTrouble => self.backends[index].handle_connection_trouble(now),
@@ -88,8 +128,9 @@ impl Pool {
         if !self.backends[index].probes.finish(started) {
             return;
         }
+        let was_due = self.backends[index].health == Health::Ready && started >= self.backends[index].timer_at;
         self.backends[index].handle_probe(started, outcome, identity, ca_was_confirmed, now);
-        self.schedule_probe(index, now);
+        self.schedule_probe(index, was_due, now);
         if !was_unready && self.backends[index].is_unready() {
             // If etcd is the cause, the others are unready too.
             for other in self.backends.iter_mut().filter(|other| other.health == Health::Ready) {
@@ -103,29 +144,25 @@ impl Pool {
         }
     }
 
-    fn schedule_probe(&mut self, index: usize, now: Time) {
+    /// `was_due` is whether the probe that has just ended was the timer's, and found what the one before it did.
+    fn schedule_probe(&mut self, index: usize, was_due: bool, now: Time) {
         let backend = &mut self.backends[index];
-        let at = if backend.health == Health::Ready && backend.recovery.hold(now).is_none() {
-            let allowance = if self.discovery_polls { POLLING_ALLOWANCE } else { Duration::ZERO };
-            now + PROBE_INTERVAL + allowance + Duration::from_millis(self.rng.u64(..1000))
-        } else {
-            backend.probes.last_started().unwrap_or(now) + RETRY_INTERVAL - Duration::from_millis(self.rng.u64(..400))
-        };
-        backend.probes.no_later_than(at);
-    }
-
-    /// Credits the SYN that `witness` accepted to the silence checks of the backends that it could replace.
-    fn record_witness(&mut self, witness: usize, sent: Time) {
-        let Backend { member, passed_at, .. } = self.backends[witness];
-        for other in 0..self.backends.len() {
-            // This node's own apiserver answers with the link down too, but does not then pass a new probe.
-            if self.is_better(witness, other)
-                && let Some(check) = &mut self.backends[other].silence.current
-                && (!member.own || passed_at >= check.started)
-            {
-                check.record_witness(sent);
-            }
+        let started = backend.probes.last_started().unwrap_or(now);
+        if backend.health != Health::Ready || backend.recovery.hold(now).is_some() {
+            return backend.probes.no_later_than(started + RETRY_INTERVAL - Duration::from_millis(self.rng.u64(..400)));
         }
+        // Without a probe connection there are no keepalives either, so only probes can find a backend silent.
+        let has_connection = !matches!(backend.last_pass, Some(ProbeOutcome::Incompatible(_)));
+        let (interval, jitter) = match self.discovery {
+            Discovery::Watching if has_connection => (WATCHED_PROBE_INTERVAL, Duration::from_millis(300)),
+            Discovery::Polling => (PROBE_INTERVAL + POLLING_ALLOWANCE, Duration::from_secs(1)),
+            _ => (PROBE_INTERVAL, Duration::from_secs(1)),
+        };
+        // An event makes a whole fleet probe at once, and it must not then stay in step.
+        let shortest = if was_due { interval } else { Duration::from_secs(1) };
+        let pause = shortest + (interval + jitter - shortest).mul_f64(self.rng.f64());
+        backend.timer_at = now + pause;
+        backend.probes.no_later_than(backend.readiness.next_probe(started, now).unwrap_or(Time::MAX).min(now + pause));
     }
 
     /// While no backend is verified, it is our CA that is likely to be wrong, and certificates count against nobody.
@@ -157,55 +194,14 @@ impl Pool {
         }
         let mut actions = Vec::new();
         for backend in &mut self.backends {
-            if backend.probes.start_if_due(now) {
-                backend.actions.push(Action::Probe);
-            }
+            backend.poll_probes(now);
             actions.extend(backend.actions.drain(..).map(|action| (backend.member.address, action)));
         }
         actions
     }
 
-    fn poll_silence_check(&mut self, index: usize, now: Time) {
-        let backend = &mut self.backends[index];
-        backend.silence.start_if_due(now, self.dead_after);
-        let Some(check) = &mut backend.silence.current else { return };
-        let started = check.started;
-        match check.poll(now) {
-            None => {}
-            Some(Step::CheckRecentTraffic) => {
-                debug!(backend = %backend.member.address, silent_for = ?now - started, "no SYN was answered");
-                backend.actions.push(Action::CheckRecentTraffic { since: started });
-            }
-            Some(Step::SynProbe { and_readyz, and_witnesses }) => {
-                backend.actions.push(Action::SynProbe);
-                if and_readyz {
-                    backend.probes.soon(now);
-                }
-                if and_witnesses {
-                    self.ask_witnesses(index, started, now);
-                }
-            }
-        }
-    }
-
-    fn ask_witnesses(&mut self, index: usize, check_started: Time, now: Time) {
-        let mut better = self.better_than(index);
-        self.rng.shuffle(&mut better);
-        better.sort_by_key(|&witness| (self.backends[witness].member.own, self.backends[witness].suspect));
-        for witness in better.into_iter().take(WITNESSES) {
-            let witness = &mut self.backends[witness];
-            if witness.member.own && witness.passed_at < check_started {
-                witness.probes.soon(now);
-            }
-            witness.actions.push(Action::SynProbe);
-        }
-    }
-
     pub fn deadline(&self, now: Time) -> Option<Time> {
-        let of_backend = |(index, backend): (usize, &Backend)| {
-            let Backend { probes, silence, recovery, .. } = backend;
-            [probes.deadline(), silence.deadline(), recovery.deadline(now), self.reset_deadline(index, now)]
-        };
+        let of_backend = |(index, backend): (usize, &Backend)| [backend.deadline(now), self.reset_deadline(index, now)];
         self.backends.iter().enumerate().flat_map(of_backend).flatten().min()
     }
 

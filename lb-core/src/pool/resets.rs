@@ -7,15 +7,13 @@ use tracing::debug;
 use super::{
     Pool,
     backend::{Health, RETRY_INTERVAL, ResetState, silence::MIN_CHECK_GAP},
+    comparison::{self, Comparison},
     event::Action,
 };
-use crate::model::{BackendState, Time, back_off};
+use crate::model::{BackendReason, BackendState, Time, back_off};
 
-const UNREADY_GRACE: Duration = Duration::from_secs(10);
 /// Backends that were all down together are probably returning together, so nothing is reset for this long.
 const PAUSE_AFTER_OUTAGE: Duration = Duration::from_secs(10);
-/// A pass older than this does not show that a backend is a better place now.
-const FRESH_PASS: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
@@ -26,22 +24,12 @@ impl Pool {
         }
     }
 
-    /// When `index` will have been unready for long enough beside a backend that was ready all that time.
-    fn unready_reset_at(&self, index: usize) -> Option<Time> {
-        let backend = &self.backends[index];
-        if !backend.is_unready() || matches!(backend.reset, ResetState::Issued { .. }) {
-            return None;
-        }
-        let better_since = self.better_than(index).into_iter().map(|other| self.backends[other].health_since).min()?;
-        Some((backend.health_since.max(better_since) + UNREADY_GRACE).max(self.resets_paused_until))
-    }
-
     pub(super) fn poll_reset(&mut self, index: usize, now: Time) {
         let better = self.better_than(index);
         let backend = &mut self.backends[index];
         if better.is_empty() {
             // It may be getting connections again, as a last resort.
-            backend.reset = ResetState::NotIssued;
+            (backend.reset, backend.comparison) = (ResetState::NotIssued, None);
             return;
         }
         let failures = match backend.reset {
@@ -49,10 +37,11 @@ impl Pool {
             ResetState::Failed { failures, retry_at } if retry_at <= now => failures,
             ResetState::Failed { .. } | ResetState::Issued { .. } => return,
         };
-        if now < self.resets_paused_until {
-            return;
-        }
         let state = if backend.health == Health::Dead {
+            backend.comparison = None;
+            if now < self.resets_paused_until {
+                return;
+            }
             let is_confirmed = backend.silence.current.as_ref().is_some_and(|check| {
                 let is_recent = check.last_step_at + RETRY_INTERVAL > now && check.started >= self.resets_paused_until;
                 is_recent && check.confirms_death()
@@ -62,12 +51,9 @@ impl Pool {
             }
             backend.silence.next_at = None;
             BackendState::Dead
-        } else if self.unready_reset_at(index).is_some_and(|at| at <= now) {
-            if better.iter().all(|&other| self.backends[other].passed_at + FRESH_PASS < now) {
-                for other in better {
-                    self.backends[other].probes.soon(now);
-                }
-                return;
+        } else if self.poll_comparison(index, now) {
+            if !self.backends[index].is_unready() {
+                self.backends[index].set_health(Health::Unready(BackendReason::Hung), now);
             }
             BackendState::Unready
         } else {
@@ -77,7 +63,7 @@ impl Pool {
         let backend = &mut self.backends[index];
         let down_for = now.saturating_sub(backend.health_since);
         debug!(backend = %backend.member.address, %state, ?down_for, ?better, failures, "resetting its connections");
-        backend.reset = ResetState::Issued { failures };
+        (backend.reset, backend.comparison) = (ResetState::Issued { failures }, None);
         backend.recovery.record_reset(now);
         backend.actions.push(Action::Reset(state));
     }
@@ -95,7 +81,10 @@ impl Pool {
             ResetState::Failed { retry_at, .. } => Some(retry_at),
             _ => None,
         };
-        let times = [retry_at, self.unready_reset_at(index), Some(self.resets_paused_until)];
+        let backend = &self.backends[index];
+        let is_turning_slow = backend.health == Health::Ready && backend.failing_since(now).is_some();
+        let is_comparing = is_turning_slow || !matches!(backend.comparison, None | Some(Comparison::Explained { .. }));
+        let times = [retry_at, is_comparing.then_some(now + comparison::TICK), Some(self.resets_paused_until)];
         times.into_iter().flatten().filter(|&at| at > now).min()
     }
 }

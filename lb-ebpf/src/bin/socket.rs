@@ -8,15 +8,17 @@ use aya_ebpf::{
     Global,
     bindings::{
         BPF_F_NO_PREALLOC, BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_RETRANS_CB, BPF_SOCK_OPS_RETRANS_CB_FLAG,
-        BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TIMEOUT_INIT, BPF_TCP_CLOSE, BPF_TCP_LISTEN,
-        BPF_TCP_SYN_SENT,
+        BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TIMEOUT_INIT, BPF_TCP_CLOSE,
+        BPF_TCP_CLOSE_WAIT, BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT,
     },
     helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie},
     macros::{cgroup_sock_addr, map, sock_ops},
     maps::HashMap,
     programs::{SockAddrContext, SockOpsContext},
 };
-use lb_common::{Be16, CounterKind, Endpoint, Ip, SOCKET_FLOWS, SocketFlow, SocketStage, TroubleKind};
+use lb_common::{
+    Be16, CounterKind, Endpoint, Ip, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow, SocketStage, TLS_ALERT, TroubleKind,
+};
 use lb_ebpf::{Families, choose, control, count, entry, increment, is_vip, report, socket_state, stats};
 
 #[map(name = "lb_flows")]
@@ -158,12 +160,34 @@ fn show_vip<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
     Some(())
 }
 
+/// What a connection's end says about its backend.
+#[inline(always)]
+fn sign_at_close(ctx: &SockOpsContext) -> Option<TroubleKind> {
+    let ops = ctx.ops;
+    let (former_state, segments) = (ctx.arg(0), get!(ops, segs_in));
+    if former_state == BPF_TCP_SYN_SENT {
+        // An ICMP error cannot be told from the client giving up.
+        return Some(if segments > 0 { TroubleKind::Refusal } else { TroubleKind::Failure });
+    }
+    if get!(ops, data_segs_in) == 0 {
+        // A client that only connects and closes has had nothing but the SYN-ACK, or has left by a FIN.
+        let was_reset = former_state == BPF_TCP_ESTABLISHED && segments > 1;
+        return (was_reset || get!(ops, data_segs_out) > 0).then_some(TroubleKind::Failure);
+    }
+    if get!(ops, bytes_received) == u64::from(TLS_ALERT) {
+        return Some(TroubleKind::Failure);
+    }
+    (get!(ops, bytes_acked) < u64::from(SHORT_CONNECTION)).then_some(TroubleKind::ShortConnection)
+}
+
 #[inline(always)]
 fn watch(ctx: &SockOpsContext) -> Option<()> {
     let ops = ctx.ops;
     let op = ctx.op();
     let closing = op == BPF_SOCK_OPS_STATE_CB && ctx.arg(1) == BPF_TCP_CLOSE;
+    let got_fin = op == BPF_SOCK_OPS_STATE_CB && ctx.arg(1) == BPF_TCP_CLOSE_WAIT;
     if !closing
+        && !got_fin
         && !matches!(op, BPF_SOCK_OPS_TIMEOUT_INIT | BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB | BPF_SOCK_OPS_RETRANS_CB)
     {
         return None;
@@ -176,13 +200,17 @@ fn watch(ctx: &SockOpsContext) -> Option<()> {
     let flow = entry(&FLOWS, &cookie)?;
     let backend = flow.backend;
     if closing {
-        // The client giving up is the same change of state, but without a segment from the peer.
-        if ctx.arg(0) == BPF_TCP_SYN_SENT && get!(ops, segs_in) > 0 {
-            report(&backend, TroubleKind::Refusal);
+        if let Some(sign) = sign_at_close(ctx) {
+            report(&backend, sign);
         }
         let counted = flow.stage != SocketStage::Chosen as u32;
         if FLOWS.remove(&cookie).is_ok() && counted {
             increment(&mut stats(&backend)?.closed);
+        }
+    } else if got_fin {
+        // The count includes the FIN.
+        if get!(ops, data_segs_in) == 0 || get!(ops, bytes_received) == u64::from(TLS_ALERT) + 1 {
+            report(&backend, TroubleKind::Failure);
         }
     } else if op == BPF_SOCK_OPS_RETRANS_CB {
         report(&backend, TroubleKind::Retransmission);
@@ -202,6 +230,7 @@ fn watch(ctx: &SockOpsContext) -> Option<()> {
         flow.isn = get!(ops, snd_una);
         flow.stage = SocketStage::Connecting as u32;
         increment(&mut stats(&backend)?.opened);
+        report(&backend, TroubleKind::Connect);
         ctx.set_cb_flags((ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_RETRANS_CB_FLAG) as i32).ok()?;
     }
     Some(())

@@ -19,7 +19,10 @@ use tracing::trace;
 
 use super::{Agent, FIRST_PLAN_TIMEOUT, message::Message, queries::FRESHNESS_TIMEOUT};
 use crate::{
-    dataplane::FlowSelector, floating::Candidacy, kube::calico::keeper::ProvenVips, probe::readyz::ProbeReport,
+    dataplane::FlowSelector,
+    floating::Candidacy,
+    kube::calico::keeper::ProvenVips,
+    probe::{ProbeReport, readyz},
     sys::thread::blocking,
 };
 
@@ -40,6 +43,7 @@ impl Agent {
             }
         }
         self.advance_lifecycle(now);
+        self.journal.poll(now);
         for (backend, action) in pool_actions {
             trace!(%backend, ?action, "pool");
             self.perform_pool_action(backend, action, now);
@@ -88,7 +92,7 @@ impl Agent {
             // This node's own apiserver may have started or stopped listening.
             self.host.poll_now();
         }
-        self.journal.record_plan(&plan, &self.metrics);
+        self.journal.record_plan(&plan, &self.metrics, now);
         self.membership.handle_plan(&plan, now);
         self.lifecycle.set_plan(&plan);
         self.plan.send_replace(plan);
@@ -144,7 +148,13 @@ impl Agent {
 
     fn perform_pool_action(&mut self, backend: SocketAddr, action: pool::Action, now: Time) {
         match action {
-            pool::Action::Probe => self.probers.probe(backend, now),
+            pool::Action::Probe => self.probers.probe(backend, readyz::FULL, now),
+            pool::Action::QuickProbe => self.probers.probe(backend, readyz::QUICK, now),
+            pool::Action::ProbeNewConnection { with_request } => {
+                self.probers.probe_new_connection(backend, with_request, now)
+            }
+            pool::Action::AskForAck => self.probers.ask_for_ack(backend),
+            pool::Action::SendKeepalives => self.dataplanes.send_keepalives(backend),
             pool::Action::CloseProbeConnection => self.probers.close(backend),
             pool::Action::SynProbe => self.probers.send_syn(backend, now),
             pool::Action::ClearPassOver => self.dataplanes.clear_pass_over(backend),

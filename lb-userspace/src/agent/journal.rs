@@ -1,12 +1,15 @@
-//! One line in the log, and one for `lbctl watch`, for each change of state.
+//! One line in the log, and one for `lbctl watch`, for each change of state. The log sums up mere flapping.
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use lb_core::model::{BackendState, PlanEntry, VipState};
+use lb_core::model::{BackendState, PlanEntry, Time, VipState};
 use tokio::sync::broadcast;
 use tracing::{info, warn};
 
-use super::metrics::Metrics;
+use super::{
+    flaps::{Due, Flaps},
+    metrics::Metrics,
+};
 use crate::{
     control::schema::{Change, Floating, Vip},
     dataplane::ResetOutcome,
@@ -21,10 +24,18 @@ pub struct Journal {
     last_reset_error: Option<String>,
 }
 
-#[derive(Clone, Copy)]
 struct LoggedBackend {
     state: BackendState,
+    reason: Option<String>,
     has_worked_since_failing: bool,
+    flaps: Flaps,
+}
+
+impl LoggedBackend {
+    /// A new backend starts as a suspect, which is no news.
+    fn new() -> Self {
+        Self { state: BackendState::Suspect, reason: None, has_worked_since_failing: false, flaps: Flaps::default() }
+    }
 }
 
 impl Journal {
@@ -45,30 +56,52 @@ impl Journal {
         let _ = self.changes.send(change);
     }
 
-    pub fn record_plan(&mut self, plan: &[PlanEntry], metrics: &Metrics) {
-        // A new backend starts as a suspect, which is no news.
-        const NEW: LoggedBackend = LoggedBackend { state: BackendState::Suspect, has_worked_since_failing: false };
+    pub fn record_plan(&mut self, plan: &[PlanEntry], metrics: &Metrics, now: Time) {
         let mut before = std::mem::take(&mut self.backends);
-        for PlanEntry { address, state, reason, .. } in plan {
-            let logged = before.remove(address).unwrap_or(NEW);
-            if logged.state != *state {
-                self.record(
-                    state.is_down(),
-                    Change::now("backend", *address, state, reason.as_ref().map(ToString::to_string)),
-                );
+        for &PlanEntry { address, state, ref reason, .. } in plan {
+            let mut logged = before.remove(&address).unwrap_or_else(LoggedBackend::new);
+            logged.reason = reason.as_ref().map(ToString::to_string);
+            if logged.state != state {
+                let change = Change::now("backend", address, &state, logged.reason.clone());
+                let is_mild = |state| matches!(state, BackendState::Suspect | BackendState::Ready);
+                if !(is_mild(state) && is_mild(logged.state) && logged.has_worked_since_failing) {
+                    logged.flaps.record_other_change();
+                    self.record(state.is_down(), change);
+                } else if logged.flaps.record(state == BackendState::Suspect, now) {
+                    self.record(false, change);
+                } else {
+                    let _ = self.changes.send(change);
+                }
             }
             if state.is_down() && logged.has_worked_since_failing {
-                metrics.count_failover(*state);
+                metrics.count_failover(state);
             }
-            let has_worked = logged.has_worked_since_failing || *state == BackendState::Ready;
-            self.backends.insert(
-                *address,
-                LoggedBackend { state: *state, has_worked_since_failing: has_worked && !state.is_down() },
-            );
+            let has_worked = logged.has_worked_since_failing || state == BackendState::Ready;
+            (logged.state, logged.has_worked_since_failing) = (state, has_worked && !state.is_down());
+            self.backends.insert(address, logged);
         }
         for address in before.into_keys() {
             self.record(false, Change::now("backend", address, &"removed", None));
         }
+    }
+
+    /// Logs what has been held back of the changes between `suspect` and `ready`.
+    pub fn poll(&mut self, now: Time) {
+        for (backend, LoggedBackend { state, reason, flaps, .. }) in &mut self.backends {
+            let reason = reason.as_deref();
+            match flaps.poll(now) {
+                None => {}
+                Some(Due::LastingSuspicion) => info!(%backend, reason, "backend {backend}: {state}"),
+                Some(Due::Summary(count)) => info!(
+                    %backend,
+                    reason, "backend {backend}: {count} more changes between suspect and ready in a minute; now {state}"
+                ),
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.backends.values().filter_map(|logged| logged.flaps.deadline()).min()
     }
 
     pub fn record_vip(&mut self, vip: Vip) {

@@ -13,11 +13,11 @@ use crate::{
     floating,
     host::HostEvent,
     kube::endpoints,
-    probe::readyz,
+    probe::ProbeReport,
 };
 
 pub enum Message {
-    Probe(SocketAddr, readyz::ProbeReport),
+    Probe(SocketAddr, ProbeReport),
     Membership(membership::Event),
     Endpoints(endpoints::EndpointsReport),
     Host(HostEvent),

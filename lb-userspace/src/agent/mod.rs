@@ -7,6 +7,7 @@ pub mod cli;
 mod control_server;
 mod discovery;
 mod effects;
+mod flaps;
 mod health_server;
 mod journal;
 mod log;
@@ -45,7 +46,7 @@ use crate::{
     floating::{self, Candidacy},
     host::{HostChange, HostEvent, HostMonitor, HostState},
     kube::{access::changed, calico::keeper::ProvenVips, credentials::CurrentCredentials},
-    probe::readyz,
+    probe::ProbeReport,
     state::cache,
 };
 
@@ -115,7 +116,13 @@ impl Agent {
 
     fn deadline(&self, now: Time) -> Option<Time> {
         let first_plan = (now < FIRST_PLAN_TIMEOUT).then_some(FIRST_PLAN_TIMEOUT);
-        let deadlines = [self.membership.deadline(), self.pool.deadline(now), self.lifecycle.deadline(now), first_plan];
+        let deadlines = [
+            self.membership.deadline(),
+            self.pool.deadline(now),
+            self.lifecycle.deadline(now),
+            self.journal.deadline(),
+            first_plan,
+        ];
         deadlines.into_iter().flatten().min()
     }
 
@@ -140,7 +147,13 @@ impl Agent {
             Message::Endpoints(report) => {
                 self.membership.handle_event(self.sources.handle_report(report), now);
                 self.sources.log_listing(self.membership.listing());
-                self.pool.set_discovery_polls(self.sources.method == Some(DiscoveryMethod::PollEndpoints));
+                self.pool.set_discovery(match self.sources.method {
+                    Some(DiscoveryMethod::WatchEndpointslices | DiscoveryMethod::WatchEndpoints) => {
+                        pool::Discovery::Watching
+                    }
+                    Some(DiscoveryMethod::PollEndpoints) => pool::Discovery::Polling,
+                    None => pool::Discovery::None,
+                });
             }
             Message::Host(event) => self.handle_host_event(event, now),
             Message::Inventory(inventory) => {
@@ -149,9 +162,10 @@ impl Agent {
                 self.inventory = Some(inventory);
                 self.watch_members();
             }
-            Message::Dataplane(dataplane::DataplaneReport::ConnectionTrouble(backend)) => {
-                self.pool.handle_event(backend, pool::Event::ConnectionTrouble, now);
+            Message::Dataplane(dataplane::DataplaneReport::Evidence(backend, event)) => {
+                self.pool.handle_event(backend, event, now);
             }
+            Message::Dataplane(dataplane::DataplaneReport::ConnectStarted) => self.dataplanes.watch_connects(),
             Message::Dataplane(dataplane::DataplaneReport::Lifecycle(event)) => {
                 if let vip::Event::SelfTested { outcome: SelfTestOutcome::Inconclusive, .. } = event {
                     // A new listener on the VIP may be the cause.
@@ -172,17 +186,18 @@ impl Agent {
         }
     }
 
-    fn handle_probe_report(&mut self, backend: SocketAddr, report: readyz::ProbeReport, now: Time) {
+    fn handle_probe_report(&mut self, backend: SocketAddr, report: ProbeReport, now: Time) {
         // A report may arrive after its backend has left the pool.
         if self.members.iter().all(|member| member.address != backend) {
             return;
         }
         match report {
-            readyz::ProbeReport::Certificates(chain) => {
+            ProbeReport::Certificates(chain) => {
                 let vips = self.lifecycle.status().into_iter().map(|vip| vip.address.ip());
                 self.probers.record_certificate(backend, &chain, vips);
             }
-            readyz::ProbeReport::Evidence(event) => {
+            ProbeReport::TlsProblem(problem) => self.probers.record_tls_problem(backend, problem),
+            ProbeReport::Evidence(event) => {
                 if let pool::Event::Probed { started, outcome, .. } = &event
                     && outcome.connected()
                 {

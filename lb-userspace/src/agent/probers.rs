@@ -3,55 +3,81 @@
 use std::{
     collections::BTreeMap,
     net::{IpAddr, SocketAddr},
+    sync::Arc,
 };
 
 use lb_core::{
     model::{Member, Time},
     pool::Event,
 };
-use tokio::{sync::mpsc, task::JoinSet};
+use tokio::{
+    sync::{Notify, mpsc},
+    task::JoinSet,
+};
 
 use super::message::{Inbox, Message};
 use crate::{
     kube::{credentials::CurrentCredentials, tls::Chain},
-    probe::{
-        readyz::{ProbeReport, Prober},
-        syn,
-    },
+    probe::{ProbeReport, Reporter, new_connection, readyz::Prober, syn},
 };
+
+struct Running {
+    requests: mpsc::UnboundedSender<(&'static str, Time)>,
+    ask_for_ack: Arc<Notify>,
+    /// Dropping the task closes the connection.
+    _task: JoinSet<()>,
+}
 
 pub struct Probers {
     inbox: Inbox,
     credentials: CurrentCredentials,
-    /// Dropping a prober's task closes its connection.
-    running: BTreeMap<SocketAddr, (mpsc::UnboundedSender<Time>, JoinSet<()>)>,
+    running: BTreeMap<SocketAddr, Running>,
     /// These are the VIPs' addresses that each backend's certificate does not name.
     unnamed: BTreeMap<SocketAddr, Vec<IpAddr>>,
+    tls_problems: BTreeMap<SocketAddr, String>,
 }
 
 impl Probers {
     pub fn new(inbox: Inbox, credentials: CurrentCredentials) -> Self {
-        Self { inbox, credentials, running: BTreeMap::new(), unnamed: BTreeMap::new() }
+        Self { inbox, credentials, running: BTreeMap::new(), unnamed: BTreeMap::new(), tls_problems: BTreeMap::new() }
     }
 
-    pub fn probe(&mut self, backend: SocketAddr, now: Time) {
-        let (requests, _) = self.running.entry(backend).or_insert_with(|| {
-            let ((requests, received), mut task) = (mpsc::unbounded_channel(), JoinSet::new());
-            let report = self.inbox.reporter(move |report| Message::Probe(backend, report));
-            task.spawn(Prober::new(backend, self.credentials.clone(), report).run(received));
-            (requests, task)
+    fn reporter(&self, backend: SocketAddr) -> Reporter {
+        Arc::new(self.inbox.reporter(move |report| Message::Probe(backend, report)))
+    }
+
+    pub fn probe(&mut self, backend: SocketAddr, path: &'static str, now: Time) {
+        let report = self.reporter(backend);
+        let running = self.running.entry(backend).or_insert_with(|| {
+            let prober = Prober::new(backend, self.credentials.clone(), report);
+            let ((requests, received), ask_for_ack) = (mpsc::unbounded_channel(), prober.ask_for_ack.clone());
+            Running { requests, ask_for_ack, _task: JoinSet::from_iter([prober.run(received)]) }
         });
         // A prober runs for as long as its sender is kept.
-        let _ = requests.send(now);
+        let _ = running.requests.send((path, now));
+    }
+
+    pub fn probe_new_connection(&self, backend: SocketAddr, with_request: bool, started: Time) {
+        let probe =
+            new_connection::probe(backend, with_request, self.credentials.borrow().clone(), self.reporter(backend));
+        self.inbox.spawn(async move {
+            Message::Probe(backend, ProbeReport::Evidence(Event::NewConnectionProbed { started, outcome: probe.await }))
+        });
     }
 
     pub fn send_syn(&self, backend: SocketAddr, sent: Time) {
-        let inbox = self.inbox.clone();
+        let report = self.reporter(backend);
         tokio::spawn(async move {
             if let Some(accepted) = syn::probe(backend).await {
-                inbox.send(Message::Probe(backend, ProbeReport::Evidence(Event::SynAnswered { sent, accepted })));
+                report(ProbeReport::Evidence(Event::SynAnswered { sent, accepted }));
             }
         });
+    }
+
+    pub fn ask_for_ack(&self, backend: SocketAddr) {
+        if let Some(running) = self.running.get(&backend) {
+            running.ask_for_ack.notify_one();
+        }
     }
 
     pub fn close(&mut self, backend: SocketAddr) {
@@ -62,6 +88,18 @@ impl Probers {
         let is_member = |address: &SocketAddr| members.iter().any(|member| member.address == *address);
         self.running.retain(|address, _| is_member(address));
         self.unnamed.retain(|address, _| is_member(address));
+        self.tls_problems.retain(|address, _| is_member(address));
+    }
+
+    pub fn record_tls_problem(&mut self, backend: SocketAddr, problem: Option<String>) {
+        match problem {
+            Some(problem) => self.tls_problems.insert(backend, problem),
+            None => self.tls_problems.remove(&backend),
+        };
+    }
+
+    pub fn tls_warnings(&self) -> impl Iterator<Item = String> {
+        self.tls_problems.iter().map(|(backend, problem)| format!("backend {backend}: {problem}"))
     }
 
     pub fn record_certificate(&mut self, backend: SocketAddr, chain: &Chain, vips: impl Iterator<Item = IpAddr>) {

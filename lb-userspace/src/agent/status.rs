@@ -44,6 +44,7 @@ impl Agent {
     pub(super) fn warnings(&self, vips: &[VipStatus]) -> Vec<String> {
         let mut warnings: Vec<_> = vips.iter().filter_map(|vip| self.certificate_warning(vip)).collect();
         warnings.dedup();
+        warnings.extend(self.probers.tls_warnings());
         let wanted_pins = self.config.dataplane != DataplaneChoice::Proxy && self.environment.inspector.uses_ebpf();
         if wanted_pins && self.environment.pinning.writable().is_none() {
             let dir = self.config.dirs.pins.display();

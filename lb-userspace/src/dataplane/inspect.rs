@@ -66,6 +66,16 @@ impl Inspector {
         self.views().maps.get(&dataplane).cloned()
     }
 
+    /// The dataplane's present and former maps, where they describe any connection.
+    pub(super) fn maps_with_connections(&self, dataplane: Dataplane) -> Vec<Arc<Maps>> {
+        let mut all = self.views().retired.clone();
+        all.extend(self.maps(dataplane));
+        // The counts are much quicker to read than the table.
+        let is_used = |maps: &Maps| maps.connections().is_ok_and(|counts| counts.iter().any(|&(_, count)| count > 0));
+        all.retain(|maps| maps.dataplane == dataplane && is_used(maps));
+        all
+    }
+
     fn all_maps(&self) -> Vec<Arc<Maps>> {
         self.views().maps.values().cloned().collect()
     }
@@ -134,12 +144,16 @@ impl Inspector {
         tables
     }
 
-    /// Whether any connection of this node, or of a pod through a packet VIP, has had a segment from a backend lately.
+    /// Whether any connection of this node, or of a pod through a packet VIP, has lately had new data or an acknowledgement
+    /// from a backend. A retransmission does not count, since a backend that cannot hear us sends those too.
     pub fn has_recent_traffic(&self, backend: SocketAddr, within: Duration) -> bool {
         let since = monotonic_ns().saturating_sub(within.as_nanos() as u64);
         // A pending connect has heard nothing, whatever its timestamps say.
         let sockets = diag::connected_to(backend).unwrap_or_default();
-        sockets.iter().any(|socket| !socket.connecting && socket.quiet < within)
+        let was_acknowledged = |socket: &diag::TcpSocket| {
+            socket.sent_ago < within && socket.acked_ago < within && !socket.is_retransmitting
+        };
+        sockets.iter().any(|socket| !socket.connecting && (socket.received_ago < within || was_acknowledged(socket)))
             || self.all_maps().iter().any(|maps| maps.heard_at(backend) > since)
     }
 }

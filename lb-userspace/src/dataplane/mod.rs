@@ -5,6 +5,7 @@ pub mod ebpf;
 mod environment;
 mod inspect;
 pub mod inventory;
+mod monitor;
 pub mod packet;
 mod proxy;
 mod self_test;
@@ -32,6 +33,8 @@ use crate::sys::{diag, thread::blocking};
 /// No method of this blocks.
 pub struct Dataplanes {
     workers: Workers,
+    /// This tells the monitor of a connect. Dropping it ends the monitor.
+    connects: mpsc::Sender<()>,
     environment: Environment,
     tasks: JoinSet<()>,
 }
@@ -44,6 +47,12 @@ impl Workers {
         // A worker ends only when the agent stops.
         if let Some(worker) = self.0.get(&dataplane) {
             let _ = worker.send(job);
+        }
+    }
+
+    fn send_all(&self, job: impl Fn() -> Job) {
+        for &dataplane in self.0.keys() {
+            self.send(dataplane, job());
         }
     }
 
@@ -70,7 +79,8 @@ impl Dataplanes {
             (Dataplane::Packet, worker::spawn(Dataplane::Packet, PacketDriver::new(env()), report())?),
             (Dataplane::Proxy, worker::spawn(Dataplane::Proxy, ProxyDriver::new(env()), report())?),
         ]);
-        Ok(Self { workers: Workers(workers), environment, tasks: JoinSet::new() })
+        let connects = monitor::spawn(environment.inspector.clone(), report())?;
+        Ok(Self { workers: Workers(workers), connects, environment, tasks: JoinSet::new() })
     }
 
     /// Starts on an action. Its result is reported as an event.
@@ -135,9 +145,15 @@ impl Dataplanes {
     }
 
     pub fn clear_pass_over(&self, backend: SocketAddr) {
-        for &dataplane in self.workers.0.keys() {
-            self.workers.send(dataplane, Job::ClearPassOver(backend));
-        }
+        self.workers.send_all(|| Job::ClearPassOver(backend));
+    }
+
+    pub fn send_keepalives(&self, backend: SocketAddr) {
+        self.workers.send_all(|| Job::SendKeepalives(backend));
+    }
+
+    pub fn watch_connects(&self) {
+        let _ = self.connects.send(());
     }
 
     /// The future ends when the dataplanes have done everything that they have been asked so far.

@@ -13,18 +13,21 @@ use std::{
 use anyhow::Result;
 use lb_core::{
     model::{Dataplane, PlanEntry},
+    pool,
     vip::{ActionId, Applied, Event, Failure, Layout},
 };
 use tokio::sync::oneshot;
-use tracing::warn;
+use tracing::{debug, warn};
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
 
 /// What a dataplane tells the agent.
 pub enum DataplaneReport {
     Lifecycle(Event),
-    /// A client's connection to this backend met a refusal or a retransmission.
-    ConnectionTrouble(SocketAddr),
+    /// What a client's connection shows about this backend.
+    Evidence(SocketAddr, pool::Event),
+    /// The socket dataplane has redirected a connect.
+    ConnectStarted,
 }
 
 pub type Reporter = Arc<dyn Fn(DataplaneReport) + Send + Sync>;
@@ -83,6 +86,8 @@ pub trait Driver: Send + 'static {
     fn remove(&mut self) -> Result<()>;
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome;
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()>;
+    /// Has each connection to `backend` send it an empty segment.
+    fn send_keepalives(&mut self, backend: SocketAddr) -> Result<()>;
     /// Does the periodic work. Returns true if something that the kernel does not announce calls for a repair.
     fn maintain(&mut self) -> Result<bool>;
     /// Takes away whatever must not outlive this process.
@@ -103,6 +108,7 @@ pub enum Job {
         reply: oneshot::Sender<ResetOutcome>,
     },
     ClearPassOver(SocketAddr),
+    SendKeepalives(SocketAddr),
     /// This is answered once every job before it is done.
     Flush(oneshot::Sender<()>),
     Stop {
@@ -170,6 +176,12 @@ impl<D: Driver> Worker<D> {
             Job::ClearPassOver(backend) => {
                 let result = self.driver.clear_pass_over(backend);
                 self.warn_on_error("update", result);
+            }
+            Job::SendKeepalives(backend) => {
+                // Whatever stops this also stops resets, and is reported when one is needed.
+                if let Err(error) = self.driver.send_keepalives(backend) {
+                    debug!(%backend, "cannot send keepalives on the {dataplane} dataplane: {error:#}");
+                }
             }
             Job::Flush(reply) | Job::Stop { reply, .. } => drop(reply.send(())),
         }

@@ -24,19 +24,28 @@ pub struct TcpSocket {
     pub inode: u32,
     pub connecting: bool,
     pub bytes_received: u64,
-    /// How long ago the peer last sent data or an acknowledgement.
-    pub quiet: Duration,
+    /// This includes the SYN.
+    pub bytes_acked: u64,
+    /// Retransmitted bytes are counted once.
+    pub bytes_sent: u64,
+    pub has_unacked: bool,
+    /// A retransmission timeout has passed, and nothing new has been acknowledged since.
+    pub is_retransmitting: bool,
+    /// How long ago data was last sent, data last arrived, and an acknowledgement last arrived.
+    pub sent_ago: Duration,
+    pub received_ago: Duration,
+    pub acked_ago: Duration,
 }
 
 impl From<&InetResponse> for TcpSocket {
     fn from(response: &InetResponse) -> Self {
+        use libc::tcp_info;
         // `tcp_info` grows with each kernel, so the reply may be shorter or longer than libc's struct.
-        const LAST_DATA_RECV: usize = offset_of!(libc::tcp_info, tcpi_last_data_recv);
-        const LAST_ACK_RECV: usize = offset_of!(libc::tcp_info, tcpi_last_ack_recv);
-        const BYTES_RECEIVED: usize = offset_of!(libc::tcp_info, tcpi_bytes_received);
         let info = response.nlas.iter().find_map(|nla| if let Nla::TcpInfo(info) = nla { Some(info) } else { None });
         let field = |offset| info.and_then(|info| info.get(offset..));
-        let millis = |offset| field(offset).and_then(<[u8]>::first_chunk).map_or(u32::MAX, |b| u32::from_ne_bytes(*b));
+        let word = |offset| field(offset).and_then(<[u8]>::first_chunk).map(|bytes| u32::from_ne_bytes(*bytes));
+        let count = |offset| field(offset).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_ne_bytes(*bytes));
+        let age = |offset| Duration::from_millis(word(offset).unwrap_or(u32::MAX).into());
         let id = &response.header.socket_id;
         Self {
             local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
@@ -44,10 +53,40 @@ impl From<&InetResponse> for TcpSocket {
             cookie: u64::from_ne_bytes(id.cookie),
             inode: response.header.inode,
             connecting: response.header.state == TCP_SYN_SENT,
-            bytes_received: field(BYTES_RECEIVED).and_then(<[u8]>::first_chunk).map_or(0, |b| u64::from_ne_bytes(*b)),
-            quiet: Duration::from_millis(millis(LAST_DATA_RECV).min(millis(LAST_ACK_RECV)).into()),
+            bytes_received: count(offset_of!(tcp_info, tcpi_bytes_received)),
+            bytes_acked: count(offset_of!(tcp_info, tcpi_bytes_acked)),
+            bytes_sent: count(offset_of!(tcp_info, tcpi_bytes_sent))
+                .saturating_sub(count(offset_of!(tcp_info, tcpi_bytes_retrans))),
+            has_unacked: word(offset_of!(tcp_info, tcpi_unacked)) > Some(0),
+            is_retransmitting: field(offset_of!(tcp_info, tcpi_retransmits)).and_then(<[u8]>::first) > Some(&0),
+            sent_ago: age(offset_of!(tcp_info, tcpi_last_data_sent)),
+            received_ago: age(offset_of!(tcp_info, tcpi_last_data_recv)),
+            acked_ago: age(offset_of!(tcp_info, tcpi_last_ack_recv)),
         }
     }
+}
+
+/// One connection, if it is open. A list walks the kernel's whole table, and takes as long as a hundred of these.
+pub fn find(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<TcpSocket>> {
+    const ANY_COOKIE: [u8; 8] = [0xff; 8];
+    let socket_id = SocketId {
+        source_address: local.ip(),
+        source_port: local.port(),
+        destination_address: remote.ip(),
+        destination_port: remote.port(),
+        interface_id: 0,
+        cookie: ANY_COOKIE,
+    };
+    let (family, states) = (if remote.is_ipv4() { AF_INET } else { AF_INET6 }, StateFlags::all());
+    let request = InetRequest { family, protocol: IPPROTO_TCP, extensions: ExtensionFlags::INFO, states, socket_id };
+    let mut found = None;
+    let result = netlink::request(NETLINK_SOCK_DIAG, SockDiagMessage::InetRequest(request), 0, |reply| {
+        if let SockDiagMessage::InetResponse(response) = reply {
+            found = Some(TcpSocket::from(&*response));
+        }
+    });
+    super::tolerate(result, &[libc::ENOENT])?;
+    Ok(found)
 }
 
 fn list(states: StateFlags, remote_port: u16) -> io::Result<Vec<TcpSocket>> {

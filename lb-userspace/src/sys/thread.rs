@@ -35,3 +35,8 @@ pub async fn blocking<T: Send + 'static>(
 ) -> anyhow::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }
+
+/// How much CPU time the calling thread has used.
+pub fn cpu_time() -> std::time::Duration {
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Into::into).unwrap_or_default()
+}

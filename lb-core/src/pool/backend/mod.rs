@@ -1,7 +1,9 @@
 //! What is known about one backend, and how each observation changes its health.
 
+mod new_connections;
 mod probe_schedule;
 mod ranking;
+pub mod readiness;
 mod recovery;
 pub mod silence;
 
@@ -10,11 +12,16 @@ use std::time::Duration;
 use tracing::debug;
 
 use self::{
+    new_connections::{Admission, NewConnections},
     probe_schedule::ProbeSchedule,
+    readiness::{Readiness, STALLED_PROBE},
     recovery::Recovery,
     silence::{MIN_CHECK_GAP, SilenceChecks, Stage},
 };
-use super::event::{Action, Identity, ProbeOutcome};
+use super::{
+    comparison::Comparison,
+    event::{Action, Identity, NewConnectionOutcome, ProbeOutcome, Wait},
+};
 use crate::model::{BackendReason, Member, MemberStatus, Time};
 
 /// The time between probes, and between silence checks, of a backend that is not ready.
@@ -58,16 +65,21 @@ pub struct Backend {
     /// When the last probe that passed was issued.
     pub passed_at: Time,
     pub probes: ProbeSchedule,
+    /// When the next probe is due if nothing brings it forward.
+    pub timer_at: Time,
+    pub readiness: Readiness,
+    pub new_connections: NewConnections,
     pub silence: SilenceChecks,
+    pub comparison: Option<Comparison>,
     pub recovery: Recovery,
     pub reset: ResetState,
     /// The pool collects these.
     pub actions: Vec<Action>,
     ever_connected: bool,
     last_probe_broke: bool,
-    /// The outcome of the last probe that passed or was denied.
-    last_pass: Option<ProbeOutcome>,
-    /// When a probe last had an answer from the apiserver itself.
+    /// The outcome of the last probe that passed.
+    pub last_pass: Option<ProbeOutcome>,
+    /// When the probe connection last had an answer or an acknowledgement.
     answered_at: Option<Time>,
 }
 
@@ -81,7 +93,11 @@ impl Backend {
             suspect: false,
             passed_at: now,
             probes: ProbeSchedule::new(now),
+            timer_at: now,
+            readiness: Readiness::default(),
+            new_connections: NewConnections::new(now),
             silence: SilenceChecks::default(),
+            comparison: None,
             recovery: Recovery::default(),
             reset: ResetState::NotIssued,
             actions: Vec::new(),
@@ -108,10 +124,59 @@ impl Backend {
         !matches!(self.health, Health::Dead | Health::Refusing | Health::Unprobed)
     }
 
-    fn set_health(&mut self, health: Health, now: Time) {
+    /// Since when its probes have failed, counting one that is slow to answer.
+    pub fn failing_since(&self, now: Time) -> Option<Time> {
+        let slow = self.probes.in_flight().filter(|&started| now >= started + STALLED_PROBE);
+        let is_reachable = !matches!(self.health, Health::Dead | Health::Refusing);
+        self.readiness.failures.map(|failures| failures.first).or(slow).filter(|_| is_reachable)
+    }
+
+    /// A backend that is not ready gets no new connections anyway. A foreign one may be given a new certificate.
+    fn needs_new_connection_probes(&self) -> bool {
+        let is_foreign = matches!(self.health, Health::Unready(BackendReason::ForeignCertificate(_)));
+        (self.health == Health::Ready || is_foreign) && !self.is_removed()
+    }
+
+    /// Starts the probes that are due.
+    pub fn poll_probes(&mut self, now: Time) {
+        if self.probes.start_if_due(now) {
+            self.actions.push(if self.readiness.waiting_since(now).is_some() {
+                Action::QuickProbe
+            } else {
+                Action::Probe
+            });
+        }
+        if self.needs_new_connection_probes() {
+            self.actions.extend(self.new_connections.poll(now));
+        }
+    }
+
+    pub fn deadline(&self, now: Time) -> Option<Time> {
+        let stalls_at = self.probes.in_flight().map(|started| started + STALLED_PROBE).filter(|&at| at > now);
+        let new_connection = self.new_connections.deadline().filter(|_| self.needs_new_connection_probes());
+        let Self { probes, silence, recovery, readiness, .. } = self;
+        [
+            probes.deadline(),
+            stalls_at,
+            new_connection,
+            silence.deadline(),
+            recovery.deadline(now),
+            readiness.deadline(now),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    pub fn set_health(&mut self, health: Health, now: Time) {
         if std::mem::discriminant(&health) != std::mem::discriminant(&self.health) {
             debug!(backend = %self.member.address, from = ?self.health, to = ?health, "health changed");
             self.health_since = now;
+            // It may have rebooted too quickly to be found dead, and an idle client would never learn of that.
+            if self.health != Health::Unprobed && matches!(health, Health::Doubtful | Health::Refusing | Health::Ready)
+            {
+                self.actions.push(Action::SendKeepalives);
+            }
         }
         self.health = health;
         self.recovery.returning |= self.is_down();
@@ -123,7 +188,9 @@ impl Backend {
             self.set_health(health, now);
             self.probes.restart_at(now + RETRY_INTERVAL);
             self.actions.push(Action::CloseProbeConnection);
+            self.readiness.failures = None;
         }
+        self.new_connections = NewConnections::new(now);
         self.suspect = false;
         self.silence.next_at = None;
     }
@@ -151,23 +218,29 @@ impl Backend {
         now: Time,
     ) {
         self.ever_connected |= outcome.connected();
-        if id != Identity::Unknown || matches!(outcome, ProbeOutcome::Ready | ProbeOutcome::Denied) {
+        if id != Identity::Unknown || outcome.is_pass() {
             self.identity = id;
+        }
+        if matches!(self.identity, Identity::Foreign(_)) {
+            // The probe connection would go on showing the certificate that it was opened with.
+            self.new_connections.handle_hint(now);
         }
         let broke_before = std::mem::replace(&mut self.last_probe_broke, matches!(outcome, ProbeOutcome::Broken(_)));
         if self.health == Health::Dead && outcome != ProbeOutcome::Unreachable {
             (self.silence.current, self.silence.next_at) = (None, None);
         }
-        if matches!(outcome, ProbeOutcome::Ready | ProbeOutcome::Denied | ProbeOutcome::ShuttingDown) {
+        if outcome.is_pass() || outcome == ProbeOutcome::ShuttingDown {
             self.answered_at = Some(now);
             if ca_is_confirmed && let Some(reason) = self.foreign_reason() {
+                self.readiness.record_failure(started, true, now);
                 return self.set_health(Health::Unready(reason), now);
             }
+            self.readiness.record_pass(started, now);
         }
         match outcome {
-            ProbeOutcome::Ready | ProbeOutcome::Denied => {
-                if self.recovery.record_pass(now, outcome == ProbeOutcome::Denied) {
-                    self.actions.push(Action::ClearPassOver);
+            ProbeOutcome::Ready | ProbeOutcome::Denied | ProbeOutcome::Incompatible(_) => {
+                if self.recovery.record_pass(now, outcome != ProbeOutcome::Ready) {
+                    self.clear_pass_over();
                 }
                 self.set_health(Health::Ready, now);
                 (self.passed_at, self.last_pass, self.reset) = (started, Some(outcome), ResetState::NotIssued);
@@ -182,7 +255,12 @@ impl Backend {
                 self.probes.soon(now);
             }
             ProbeOutcome::Unready(why) | ProbeOutcome::Broken(why) => {
+                self.readiness.record_failure(started, true, now);
                 self.set_health(Health::Unready(BackendReason::ProbeFailed(why)), now);
+            }
+            ProbeOutcome::Hung => {
+                self.readiness.record_failure(started, false, now);
+                self.set_health(Health::Unready(BackendReason::Hung), now);
             }
             ProbeOutcome::Refused => self.set_refusing(now),
             ProbeOutcome::Unreachable => self.handle_connection_trouble(now),
@@ -201,9 +279,60 @@ impl Backend {
         if ends_check || self.health == Health::Dead {
             self.silence.current = None;
             self.suspect = self.silence.next_at.is_some() && self.health != Health::Dead;
-            self.actions.push(Action::ClearPassOver);
+            self.clear_pass_over();
         }
         self.revive(now);
+    }
+
+    fn clear_pass_over(&mut self) {
+        if self.new_connections.admission == Admission::Working {
+            self.actions.push(Action::ClearPassOver);
+        }
+    }
+
+    pub fn handle_acknowledgement(&mut self, at: Time) {
+        self.answered_at = self.answered_at.max(Some(at));
+    }
+
+    pub fn handle_new_connection_probe(&mut self, started: Time, outcome: NewConnectionOutcome, now: Time) {
+        if !self.new_connections.finish(started) {
+            return;
+        }
+        match outcome {
+            NewConnectionOutcome::Worked(Identity::Foreign(why)) if self.identity == Identity::Ours => {
+                self.new_connections.record_failure(BackendReason::ForeignCertificate(why).to_string(), started);
+            }
+            NewConnectionOutcome::Worked(identity) => {
+                if self.new_connections.record_success(started, now) && !self.suspect {
+                    self.clear_pass_over();
+                }
+                if identity == Identity::Ours && matches!(self.identity, Identity::Foreign(_)) {
+                    self.actions.push(Action::CloseProbeConnection);
+                    self.probes.restart_at(now);
+                }
+            }
+            NewConnectionOutcome::Refused => self.set_refusing(now),
+            NewConnectionOutcome::Failed(why) => self.new_connections.record_failure(why, started),
+            NewConnectionOutcome::NotTried => self.new_connections.record_not_tried(now),
+        }
+    }
+
+    pub fn handle_connection_failure(&mut self, now: Time) {
+        if self.answers() {
+            self.new_connections.handle_failure(now);
+        }
+        self.handle_connection_trouble(now);
+    }
+
+    /// An unanswered request is only a reason to ask. A slow webhook looks the same.
+    pub fn handle_clients_waiting(&mut self, wait: Wait, now: Time) {
+        self.readiness.record_wait(wait, now);
+        if let Some(at) = self.probes.last_started().and_then(|last| self.readiness.next_probe(last, now)) {
+            self.probes.no_later_than(at);
+        }
+        if wait.on_new_connection {
+            self.new_connections.handle_hang(now);
+        }
     }
 
     pub fn handle_recent_traffic(&mut self, found: bool, now: Time) {
@@ -212,11 +341,14 @@ impl Backend {
         };
         // On a kernel without sock_diag no traffic is ever found, so an answered probe counts too.
         if found || self.answered_at > Some(check.started) {
-            // It is overloaded: it drops SYNs, but serves the clients that it has.
+            // It is overloaded or behind a firewall: it drops SYNs, but serves the clients that it has.
+            self.new_connections.handle_hang(now);
             self.silence.current = None;
             self.revive(now);
             self.suspect = true;
-            self.silence.next_at = Some(now + RETRY_INTERVAL);
+            // A backend that can send but not receive leaves the probe unanswered, and soon has nothing new to send.
+            let is_probe_pending = self.probes.in_flight().is_some() && self.readiness.failures.is_none();
+            self.silence.next_at = Some(now + if is_probe_pending { MIN_CHECK_GAP } else { RETRY_INTERVAL });
         } else {
             check.stage = Stage::FoundSilent;
             self.set_unreachable(Health::Dead, now);
@@ -242,7 +374,9 @@ impl Backend {
         if self.answers()
             && let Some(reason) = self.foreign_reason()
         {
+            self.readiness.record_failure(now, true, now);
             self.set_health(Health::Unready(reason), now);
+            self.probes.soon(now);
         }
     }
 

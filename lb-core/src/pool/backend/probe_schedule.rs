@@ -1,4 +1,4 @@
-//! When one backend is next asked for `/readyz`.
+//! When one backend is next probed.
 
 use std::time::Duration;
 
@@ -10,7 +10,6 @@ const MIN_GAP: Duration = Duration::from_millis(500);
 #[derive(Clone, Debug)]
 pub struct ProbeSchedule {
     next_at: Time,
-    /// When the probe that has not yet answered was issued.
     in_flight: Option<Time>,
     last_started: Option<Time>,
 }
@@ -22,6 +21,11 @@ impl ProbeSchedule {
 
     pub fn last_started(&self) -> Option<Time> {
         self.last_started
+    }
+
+    /// When the probe that has not yet answered was issued.
+    pub fn in_flight(&self) -> Option<Time> {
+        self.in_flight
     }
 
     pub fn soon(&mut self, now: Time) {

@@ -2,7 +2,7 @@
 
 use lb_common::Tier;
 
-use super::{Backend, Health};
+use super::{Backend, Health, new_connections::Admission, readiness::SLOW_PROBE};
 use crate::{
     model::{BackendReason as Reason, BackendState as State, MemberStatus, PlanEntry, Time},
     pool::event::ProbeOutcome,
@@ -18,7 +18,9 @@ impl Backend {
             // Being drained or unlisted never lifts a backend above what its health allows.
             tier: match self.health {
                 Health::Unprobed => Tier::LastResort,
-                _ if self.recovery.returning => tier.max(Tier::Answering),
+                _ if self.recovery.returning || matches!(self.new_connections.admission, Admission::Failing(_)) => {
+                    tier.max(Tier::Answering)
+                }
                 _ => tier,
             },
             weight: if self.is_removed() { 0 } else { self.recovery.weight(now) },
@@ -38,14 +40,34 @@ impl Backend {
             (Health::Doubtful, ..) if self.recovery.returning => (State::Suspect, Tier::Answering, Reason::NotYetReady),
             (Health::Doubtful, ..) => (State::Suspect, Tier::Suspect, Reason::ClosedProbeConnection),
             (Health::Ready, _, Some(reason)) => (State::Suspect, Tier::Spared, reason),
-            (Health::Ready, ..) if self.suspect => (State::Suspect, Tier::Suspect, Reason::ConnectionTrouble),
-            (Health::Ready, ..) => {
-                let tier = if self.member.own { Tier::Own } else { Tier::Ready };
-                let denied = self.last_pass == Some(ProbeOutcome::Denied);
-                return (State::Ready, tier, denied.then_some(Reason::ReadinessDenied));
-            }
+            (Health::Ready, ..) => match self.why_suspected(now) {
+                Some(reason) => (State::Suspect, Tier::Suspect, reason),
+                None => {
+                    let tier = if self.member.own { Tier::Own } else { Tier::Ready };
+                    return (State::Ready, tier, self.why_readiness_is_unknown());
+                }
+            },
         };
         (state, tier, Some(reason))
+    }
+
+    fn why_suspected(&self, now: Time) -> Option<Reason> {
+        let keeps_clients_waiting = self.failing_since(now).is_some_and(|since| now >= since + SLOW_PROBE)
+            && self.readiness.waiting_since(now).is_some();
+        match &self.new_connections.admission {
+            Admission::Failing(why) => Some(Reason::NewConnectionsFail(why.clone())),
+            Admission::InDoubt { .. } => Some(Reason::ConnectionFailed),
+            Admission::Working if keeps_clients_waiting => Some(Reason::ClientsWait),
+            Admission::Working => self.suspect.then_some(Reason::ConnectionTrouble),
+        }
+    }
+
+    fn why_readiness_is_unknown(&self) -> Option<Reason> {
+        match &self.last_pass {
+            Some(ProbeOutcome::Denied) => Some(Reason::ReadinessDenied),
+            Some(ProbeOutcome::Incompatible(why)) => Some(Reason::TlsIncompatible(why.clone())),
+            _ => None,
+        }
     }
 
     /// Why the backend should get no new connections, however healthy it is.

@@ -1,10 +1,11 @@
 //! Confirming that a backend is silent, and that the silence is not this node's own.
 //!
-//! A witness is another backend, a ready one, that answers a SYN during the check.
+//! A witness is another backend, a ready one, that is heard during the check. An acknowledgement on its probe
+//! connection costs it less than a SYN, so that is tried first.
 
 use std::time::Duration;
 
-use crate::model::Time;
+use crate::{model::Time, pool::event::Action};
 
 /// Independent SYNs per check. With a fifth of round trips lost, all eight fail about once in 400,000 checks.
 const SYN_PROBES: u32 = 8;
@@ -70,8 +71,16 @@ pub struct SilenceCheck {
 }
 
 pub enum Step {
-    SynProbe { and_readyz: bool, and_witnesses: bool },
+    SynProbe { and: Option<Action>, witnesses: Option<WitnessRequest> },
     CheckRecentTraffic,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WitnessRequest {
+    /// A connection sends at most one keepalive a second, so the second witness is kept for the end of the check.
+    AckFromOne,
+    AckFromTwo,
+    Syn,
 }
 
 impl SilenceCheck {
@@ -102,14 +111,25 @@ impl SilenceCheck {
         // After a stall of our own, the remaining SYNs are still spread out.
         self.stage = Stage::Probing { next_at: (due + self.interval).max(now + self.interval / 2) };
         // Most checks end at the first SYN, and those cost the other backends nothing.
-        let needs_early = (1..=3).contains(&sent_before) && !self.early_witness;
-        let needs_late = sent_before >= 6 && !self.late_witness;
-        Some(Step::SynProbe { and_readyz: sent_before == 1, and_witnesses: needs_early || needs_late })
+        let witnesses = match sent_before {
+            1 if !self.early_witness => Some(WitnessRequest::AckFromOne),
+            2 if !self.early_witness => Some(WitnessRequest::AckFromTwo),
+            3 if !self.early_witness => Some(WitnessRequest::Syn),
+            6 => Some(WitnessRequest::AckFromTwo),
+            7 if !self.late_witness => Some(WitnessRequest::Syn),
+            _ => None,
+        };
+        let and = match sent_before {
+            1 => Some(Action::Probe),
+            7 => Some(Action::AskForAck),
+            _ => None,
+        };
+        Some(Step::SynProbe { and, witnesses })
     }
 
-    /// Records that a witness accepted a SYN that was sent at `sent`.
-    pub fn record_witness(&mut self, sent: Time) {
-        let Some(offset) = sent.checked_sub(self.started) else { return };
+    /// Records that a witness was heard at `at`, or accepted a SYN that was sent then.
+    pub fn record_witness(&mut self, at: Time) {
+        let Some(offset) = at.checked_sub(self.started) else { return };
         let last_quarter = self.interval * 6..=self.interval * (SYN_PROBES + 2);
         self.early_witness |= offset <= self.interval * 4;
         self.late_witness |= self.syns_sent > 6 && last_quarter.contains(&offset);

@@ -8,8 +8,24 @@ use crate::{
     pool::Event,
 };
 
-const CONDITIONS: [Condition; 13] =
-    [Up, Up, Up, Up, Denying, Foreign, Overloaded, Broken, Stopping, Unready, Hung, Closed, Silent];
+const CONDITIONS: [Condition; 16] = [
+    Up,
+    Up,
+    Up,
+    Up,
+    Denying,
+    Incompatible,
+    Foreign,
+    Overloaded,
+    OutOfDescriptors,
+    Slow(3000),
+    Broken,
+    Stopping,
+    Unready,
+    Hung,
+    Closed,
+    Silent,
+];
 
 /// What the backends were during one step of 100 ms, and the pool's view at its end.
 struct Step {
@@ -31,6 +47,12 @@ fn disturb(world: &mut World) {
                 world.rng.choice([MemberStatus::Current, MemberStatus::Unlisted, MemberStatus::Inherited]).unwrap();
             world.change_member(index, |member| member.status = status);
         }
+        88..120 => {
+            let work = ms(world.rng.choice([1, 1, 10_000]).unwrap());
+            world.request(index, work);
+        }
+        120..125 => world.report(index, ms(0), Event::ConnectionFailed),
+        125..130 => world.report(index, ms(0), Event::ShortConnection),
         _ => {}
     }
 }
@@ -55,13 +77,15 @@ fn check_reset(history: &[Step], index: usize, state: State, seed: u64) {
     };
     let has_evidence = match state {
         State::Dead => was(35, index, &[Silent]) >= 1,
-        _ => was(160, index, &[Unready, Hung, Silent, Overloaded, Broken, Foreign]) >= 20,
+        _ => was(160, index, &[Unready, Hung, Silent, Overloaded, OutOfDescriptors, Broken, Foreign]) >= 1,
     };
     assert!(has_evidence, "seed {seed}: backend {index} was reset as {state} at step {}", history.len());
     // While no certificate has been verified, another cluster's apiserver passes for one of ours.
-    let window = if state == State::Dead { 120 } else { 30 };
-    let has_better = (0..history[0].conditions.len())
-        .any(|other| other != index && was(window, other, &[Up, Denying, Overloaded, Foreign]) > 0);
+    let window = if state == State::Dead { 170 } else { 80 };
+    let has_better = (0..history[0].conditions.len()).any(|other| {
+        other != index
+            && was(window, other, &[Up, Denying, Incompatible, Overloaded, OutOfDescriptors, Slow(3000), Foreign]) > 0
+    });
     assert!(has_better, "seed {seed}: there was nowhere better at step {}", history.len());
     let all_down = |step: &Step| step.states.iter().all(|state| state.is_down());
     assert!(!last(99).iter().any(all_down), "seed {seed}: a reset came soon after an outage");
@@ -72,7 +96,7 @@ fn the_invariants_hold_in_any_history() {
     let mut resets = 0;
     for seed in 0..400 {
         let count = 1 + seed as usize % 4;
-        let mut world = World::settled(count, seed);
+        let mut world = if seed % 8 < 4 { World::settled(count, seed) } else { World::watching(count, seed) };
         world.reset_failures = 0.3;
         let mut history = Vec::new();
         let mut was_foreign = vec![false; count];

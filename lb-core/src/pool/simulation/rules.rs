@@ -38,7 +38,7 @@ fn each_condition_leads_to_its_state_and_only_some_to_a_reset() {
             if condition == Overloaded {
                 world.report(0, ms(0), Event::ConnectionTrouble);
             }
-            assert!(until(&mut world, state) <= ms(12_000), "{condition:?}");
+            assert!(until(&mut world, state) <= ms(13_000), "{condition:?}");
             world.run(ms(13_000));
             assert_eq!(
                 world.resets().iter().map(|reset| (reset.1, reset.2)).collect::<Vec<_>>(),
@@ -48,7 +48,8 @@ fn each_condition_leads_to_its_state_and_only_some_to_a_reset() {
             assert_eq!((world.resets().len(), world.plan()[0].state), (reset.into(), state), "{condition:?}");
             world.set(0, Up);
             assert!(
-                until(&mut world, State::Ready) <= if condition == Hung { ms(5100) } else { ms(3000) },
+                until(&mut world, State::Ready)
+                    <= if matches!(condition, Hung | Unready) { ms(5100) } else { ms(3000) },
                 "{condition:?}"
             );
         }

@@ -2,38 +2,15 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
+pub use super::remote::Condition;
+use super::remote::Remote;
 use crate::{
     model::{BackendState, Member, MemberStatus, PlanEntry, Time},
-    pool::{Action, Event, Identity, Pool, ProbeOutcome},
+    pool::{Action, Discovery, Event, Pool, Sample, TrafficWatch},
 };
 
 pub const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
-    Up,
-    /// It is up, and answers our probes with 401.
-    Denying,
-    /// It is up, and belongs to another cluster.
-    Foreign,
-    /// It drops SYNs, and serves the connections that it has.
-    Overloaded,
-    /// It accepts connections, and closes them without an answer.
-    Broken,
-    Stopping,
-    Unready,
-    Hung,
-    Closed,
-    Silent,
-}
-
-#[derive(Clone)]
-struct Remote {
-    condition: Condition,
-    has_probe_connection: bool,
-    last_heard: Time,
 }
 
 pub struct World {
@@ -48,9 +25,11 @@ pub struct World {
     /// Every action so far, with its time and its backend.
     pub actions: Vec<(Time, usize, Action)>,
     pub members: Vec<Member>,
-    remotes: Vec<Remote>,
+    pub remotes: Vec<Remote>,
     pending: BTreeMap<(Time, u64), (usize, Event)>,
     keepalive_at: Time,
+    traffic: TrafficWatch,
+    sample_at: Time,
 }
 
 fn address(index: usize) -> SocketAddr {
@@ -65,9 +44,8 @@ impl World {
         let members: Vec<_> = (0..backends).map(member).collect();
         pool.set_members(&members, Time::ZERO);
         let mut rng = fastrand::Rng::with_seed(!seed);
-        let remote = Remote { condition: Condition::Up, has_probe_connection: false, last_heard: Time::ZERO };
         let keepalive_at = ms(rng.u64(..1000));
-        Self {
+        let mut world = Self {
             pool,
             now: Time::ZERO,
             loss: 0.0,
@@ -76,10 +54,14 @@ impl World {
             rng,
             actions: Vec::new(),
             members,
-            remotes: vec![remote; backends],
+            remotes: vec![Remote::new(); backends],
             pending: BTreeMap::new(),
             keepalive_at,
-        }
+            traffic: TrafficWatch::default(),
+            sample_at: Time::MAX,
+        };
+        world.sample_clients();
+        world
     }
 
     /// A pool that has been running for a while with every backend up.
@@ -88,6 +70,20 @@ impl World {
         world.run(ms(20_000));
         world.actions.clear();
         world
+    }
+
+    /// The same where the cluster's list is watched, at any point between two probes.
+    pub fn watching(backends: usize, seed: u64) -> Self {
+        let mut world = Self::new(backends, ms(1000), seed);
+        world.pool.set_discovery(Discovery::Watching);
+        world.run(ms(20_000 + seed * 7919 % 15_000));
+        world.actions.clear();
+        world
+    }
+
+    /// How often this action has been taken for a backend.
+    pub fn count(&self, index: usize, action: Action) -> usize {
+        self.actions.iter().filter(|taken| (taken.1, taken.2) == (index, action)).count()
     }
 
     pub fn change_member(&mut self, index: usize, change: impl FnOnce(&mut Member)) {
@@ -100,17 +96,19 @@ impl World {
     }
 
     pub fn set(&mut self, index: usize, condition: Condition) {
-        let remote = &mut self.remotes[index];
-        let before = std::mem::replace(&mut remote.condition, condition);
-        // Clients of an overloaded backend hear from it all the time.
-        if before == Condition::Overloaded {
-            remote.last_heard = self.now;
-        }
-        let is_new_process = (before == Condition::Foreign) != (condition == Condition::Foreign);
-        let closes = matches!(condition, Condition::Closed | Condition::Broken)
-            || (is_new_process && condition != Condition::Silent);
-        if closes && std::mem::take(&mut remote.has_probe_connection) {
+        if self.remotes[index].set(condition, self.now) {
             self.report(index, ms(1), Event::ProbeConnectionClosed);
+        }
+    }
+
+    /// A client sends a request that takes a healthy backend this long, unless it is still waiting for its last.
+    pub fn request(&mut self, index: usize, work: Duration) {
+        let remote = &mut self.remotes[index];
+        if remote.request.is_none() {
+            (remote.request, remote.sent) = (Some((self.now, work)), remote.sent + 600);
+        }
+        if self.sample_at == Time::MAX {
+            self.sample_at = self.now + ms(self.rng.u64(..500));
         }
     }
 
@@ -140,7 +138,12 @@ impl World {
                 self.perform(index, action);
             }
             let event_at = self.pending.first_key_value().map(|((at, _), _)| *at);
-            let next = self.pool.deadline(self.now).into_iter().chain(event_at).fold(self.keepalive_at, Time::min);
+            let next = self
+                .pool
+                .deadline(self.now)
+                .into_iter()
+                .chain(event_at)
+                .fold(self.keepalive_at.min(self.sample_at), Time::min);
             self.now = self.now.max(next.min(end));
             if next > end {
                 return;
@@ -148,6 +151,8 @@ impl World {
             if event_at == Some(next) {
                 let (index, event) = self.pending.pop_first().unwrap().1;
                 self.pool.handle_event(address(index), event, self.now);
+            } else if next == self.sample_at {
+                self.sample_clients();
             } else if next == self.keepalive_at {
                 self.keepalive_at += ms(1000);
                 for index in 0..self.remotes.len() {
@@ -172,36 +177,44 @@ impl World {
         }
     }
 
-    fn probe(&mut self, index: usize) {
-        let Remote { condition, has_probe_connection, .. } = self.remotes[index];
-        // Loss plays no part, because TCP sends a lost request again.
-        let (delay, outcome) = match condition {
-            Condition::Silent | Condition::Overloaded if !has_probe_connection => (1500, ProbeOutcome::Unreachable),
-            Condition::Silent | Condition::Hung => (5000, ProbeOutcome::Unready("it hangs".into())),
-            Condition::Up | Condition::Foreign | Condition::Overloaded => (2, ProbeOutcome::Ready),
-            Condition::Denying => (2, ProbeOutcome::Denied),
-            Condition::Broken => (2, ProbeOutcome::Broken("it closed the connection".into())),
-            Condition::Stopping => (2, ProbeOutcome::ShuttingDown),
-            Condition::Unready => (2000, ProbeOutcome::Unready("etcd".into())),
-            Condition::Closed => (1, ProbeOutcome::Refused),
+    fn sample_clients(&mut self) {
+        let sample = |(index, remote): (usize, &mut Remote)| {
+            let exchange = remote.serve_client(self.now);
+            Sample { id: index as u64, backend: address(index), sent: remote.sent, received: remote.received, exchange }
         };
-        let identity = match condition {
-            Condition::Foreign => Identity::Foreign("unknown issuer".into()),
-            Condition::Broken | Condition::Hung | Condition::Silent => Identity::Unknown,
-            _ if outcome.connected() => Identity::Ours,
-            _ => Identity::Unknown,
-        };
-        if condition != Condition::Silent && outcome.connected() {
-            let has_probe_connection = condition != Condition::Broken;
-            self.remotes[index] = Remote { condition, has_probe_connection, last_heard: self.now };
+        let samples: Vec<_> = self.remotes.iter_mut().enumerate().map(sample).collect();
+        for (backend, event) in self.traffic.observe(&samples, self.now) {
+            self.pool.handle_event(backend, event, self.now);
         }
-        self.report(index, ms(delay), Event::Probed { started: self.now, outcome, identity });
+        // Looking at idle connections would only slow the simulation down.
+        let is_busy = self.remotes.iter().any(|remote| remote.request.is_some());
+        self.sample_at = if is_busy { self.now + TrafficWatch::INTERVAL } else { Time::MAX };
+    }
+
+    fn ask_for_ack(&mut self, index: usize) {
+        let quiet = self.now - self.remotes[index].last_heard;
+        self.report(index, ms(0), Event::Acknowledged { ago: quiet });
+        if quiet >= ms(1000) && self.round_trip(index) {
+            self.remotes[index].last_heard = self.now;
+            self.report(index, ms(5), Event::Acknowledged { ago: ms(4) });
+        }
     }
 
     fn perform(&mut self, index: usize, action: Action) {
         let Remote { condition, last_heard, .. } = self.remotes[index];
         match action {
-            Action::Probe => self.probe(index),
+            Action::Probe | Action::QuickProbe => {
+                let (mut delay, outcome, identity) = self.remotes[index].probe(self.now, &mut self.rng);
+                if action == Action::QuickProbe && condition == Condition::Unready {
+                    delay = delay.min(ms(2000));
+                }
+                self.report(index, delay, Event::Probed { started: self.now, outcome, identity });
+            }
+            Action::ProbeNewConnection { .. } => {
+                let (delay, outcome) = self.remotes[index].probe_new_connection();
+                self.report(index, delay, Event::NewConnectionProbed { started: self.now, outcome });
+            }
+            Action::AskForAck if self.remotes[index].has_probe_connection => self.ask_for_ack(index),
             Action::SynProbe if condition != Condition::Overloaded && self.round_trip(index) => {
                 let accepted = condition != Condition::Closed;
                 self.report(index, ms(1), Event::SynAnswered { sent: self.now, accepted });
@@ -212,7 +225,8 @@ impl World {
             }
             Action::CloseProbeConnection => self.remotes[index].has_probe_connection = false,
             Action::Reset(_) if self.rng.f64() < self.reset_failures => self.report(index, ms(1), Event::ResetFailed),
-            Action::SynProbe | Action::ClearPassOver | Action::Reset(_) => {}
+            Action::Reset(_) => self.remotes[index].request = None,
+            Action::SynProbe | Action::AskForAck | Action::SendKeepalives | Action::ClearPassOver => {}
         }
     }
 }

@@ -9,7 +9,10 @@ use aya_ebpf::{
     macros::map,
     maps::HashMap,
 };
-use lb_common::{Be16, CounterKind, Endpoint, FlowKind, Ip, PACKET_FLOWS, PacketFlow, TroubleKind, Tuple};
+use lb_common::{
+    Be16, CounterKind, Endpoint, Exchange, FlowKind, Ip, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, TLS_ALERT,
+    TroubleKind, Tuple,
+};
 use lb_ebpf::{MILLISECOND, count, entry, increment, now, random, report, socket_state, stats};
 
 use crate::{
@@ -128,7 +131,7 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
         backend_end: header.ack,
         backend_ack: header.seq,
         kind: kind as u8,
-        answered: u8::from(!header.opens()),
+        answered: if header.opens() { Exchange::Connecting } else { Exchange::Unknown } as u8,
         client_flags: 0,
         backend_fin: 0,
         seen_at: 0,
@@ -169,13 +172,38 @@ fn finished(flow: &PacketFlow) -> bool {
         && !after(flow.backend_end, flow.client_ack)
 }
 
+#[inline(always)]
+fn report_on(flow: &PacketFlow, sign: TroubleKind) {
+    if flow.is_translated() {
+        report(&on_stack(&flow.wire.dst), sign);
+    }
+}
+
+#[inline(always)]
+fn report_end(flow: &PacketFlow) {
+    if flow.answered == Exchange::Greeting as u8 {
+        report_on(flow, TroubleKind::Failure);
+    } else if flow.answered > Exchange::Greeting as u8 && flow.client_end.wrapping_sub(flow.isn) < SHORT_CONNECTION {
+        report_on(flow, TroubleKind::ShortConnection);
+    }
+}
+
+#[inline(always)]
+fn has_received_nothing(flow: &PacketFlow) -> bool {
+    flow.answered == Exchange::Unused as u8 || flow.answered == Exchange::Greeting as u8
+}
+
 /// Follows a segment from the client, and says whether it ends the flow.
 #[inline(never)]
 #[unsafe(no_mangle)]
 pub extern "C" fn lb_client_sent(flow: *mut PacketFlow, header: *const Header) -> u32 {
     // SAFETY: both pointers come from references.
     let (Some(flow), Some(header)) = (unsafe { (flow.as_mut(), header.as_ref()) }) else { return 0 };
-    client_sent(flow, header).into()
+    let has_ended = client_sent(flow, header);
+    if has_ended {
+        report_end(flow);
+    }
+    has_ended.into()
 }
 
 #[inline(always)]
@@ -184,16 +212,18 @@ fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     flow.seen_at = now;
     if header.has(RST) {
         // Before the handshake, a RST only clears the backend's TIME_WAIT, and the SYN comes again.
-        return flow.answered != 0 && within(header.seq, flow.backend_ack, flow.client_end);
+        return !flow.is_connecting() && within(header.seq, flow.backend_ack, flow.client_end);
     }
     let end = header.seq.wrapping_add(header.span);
     let repeated = header.span > 0 && !after(end, flow.client_end) && after(end, flow.backend_ack);
     if repeated
-        && flow.answered != 0
-        && flow.is_translated()
+        && !flow.is_connecting()
         && stats(&on_stack(&flow.wire.dst)).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
     {
-        report(&on_stack(&flow.wire.dst), TroubleKind::Retransmission);
+        report_on(flow, TroubleKind::Retransmission);
+    }
+    if header.payload() > 0 && after(end, flow.client_end) && !flow.is_connecting() {
+        flow.answered = if has_received_nothing(flow) { Exchange::Greeting } else { Exchange::ClientSentLast } as u8;
     }
     advance(&mut flow.client_end, end);
     if header.has(ACK) {
@@ -209,37 +239,53 @@ fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
 pub extern "C" fn lb_backend_sent(flow: *mut PacketFlow, header: *const Header) -> u32 {
     // SAFETY: both pointers come from references.
     let (Some(flow), Some(header)) = (unsafe { (flow.as_mut(), header.as_ref()) }) else { return 0 };
-    backend_sent(flow, header).into()
+    let has_ended = backend_sent(flow, header);
+    if has_ended {
+        report_end(flow);
+    }
+    has_ended.into()
 }
 
 #[inline(always)]
 fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
-    if let Some(stats) = stats(&on_stack(&flow.wire.dst)) {
+    let end = header.seq.wrapping_add(header.span);
+    let is_new = after(end, flow.backend_end);
+    // A backend that cannot hear us still retransmits, and still sends keepalives.
+    if (is_new || flow.is_connecting() || header.seq == flow.backend_end)
+        && let Some(stats) = stats(&on_stack(&flow.wire.dst))
+    {
         let now = now();
         // Written seldom, so that CPUs do not fight over the cache line.
         if now > stats.heard_at.wrapping_add(10 * MILLISECOND) {
             stats.heard_at = now;
         }
     }
-    let end = header.seq.wrapping_add(header.span);
-    if flow.answered == 0 {
+    if flow.is_connecting() {
         if !header.has(ACK) || !within(header.ack, flow.isn.wrapping_add(1), flow.client_end) {
             return false;
         }
         if header.has(RST) {
-            if flow.is_translated() {
-                report(&on_stack(&flow.wire.dst), TroubleKind::Refusal);
-            }
+            report_on(flow, TroubleKind::Refusal);
             return true;
         }
         if !header.has(SYN) {
             return false;
         }
-        (flow.answered, flow.backend_end, flow.client_ack) = (1, end, end);
+        (flow.answered, flow.backend_end, flow.client_ack) = (Exchange::Unused as u8, end, end);
+    }
+    // A RST that the client would not believe must not end the flow either.
+    if header.has(RST) && !within(header.seq, flow.client_ack, flow.backend_end) {
+        return false;
+    }
+    let payload = header.payload();
+    let turns_down = payload == TLS_ALERT || (payload == 0 && header.has(FIN | RST) && flow.client_flags & FIN == 0);
+    if turns_down && has_received_nothing(flow) {
+        report_on(flow, TroubleKind::Failure);
+    } else if payload > 0 && is_new {
+        flow.answered = Exchange::BackendSentLast as u8;
     }
     if header.has(RST) {
-        // A RST that the client would not believe must not end the flow either.
-        return within(header.seq, flow.client_ack, flow.backend_end);
+        return true;
     }
     advance(&mut flow.backend_end, end);
     if header.has(ACK) {

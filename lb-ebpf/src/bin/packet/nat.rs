@@ -110,7 +110,7 @@ fn from_client(skb: Skb, header: &Header) -> Verdict {
 #[inline(never)]
 fn close_for_new_syn(header: &Header, flow: &PacketFlow) -> bool {
     if header.seq == flow.isn {
-        if flow.answered != 0 || !flow.is_translated() || now() < flow.seen_at.wrapping_add(SYN_TIMEOUT) {
+        if !flow.is_connecting() || !flow.is_translated() || now() < flow.seen_at.wrapping_add(SYN_TIMEOUT) {
             return false;
         }
         report(&flow.wire.dst, TroubleKind::Retransmission);

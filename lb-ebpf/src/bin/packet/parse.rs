@@ -65,6 +65,12 @@ impl Header {
         self.flags & flag != 0
     }
 
+    /// How many bytes of data the segment carries.
+    #[inline(always)]
+    pub fn payload(&self) -> u32 {
+        self.span.wrapping_sub(u32::from(self.flags & FIN) + u32::from(self.flags >> 1 & 1))
+    }
+
     #[inline(always)]
     pub fn opens(&self) -> bool {
         self.flags & (SYN | ACK | RST) == SYN

@@ -25,7 +25,7 @@ use crate::{
         credentials::{CredentialSource, Credentials},
         lease, tls,
     },
-    probe::readyz::Prober,
+    probe::readyz::{self, Prober},
     state::cache,
 };
 
@@ -102,7 +102,8 @@ async fn backend_check(
     vips: &[SocketAddr],
     credentials: Option<Arc<Credentials>>,
 ) -> BackendCheck {
-    let (probed, identity) = Prober::new(backend, watch::channel(credentials).1, drop).probe().await;
+    let mut prober = Prober::new(backend, watch::channel(credentials).1, Arc::new(drop));
+    let (probed, identity) = prober.probe(readyz::FULL).await;
     let problem = |detail: String| BackendCheck { works: false, result: CheckResult::Warn, detail };
     let health = match (probed, identity) {
         (_, Identity::Foreign(why)) => {
@@ -110,11 +111,20 @@ async fn backend_check(
         }
         (ProbeOutcome::Ready, _) => "ready",
         (ProbeOutcome::Denied, _) => "it answers, but denies /readyz to us",
+        (ProbeOutcome::Incompatible(why), _) => {
+            let detail = format!("it answers, but {why}, so its readiness and its certificate are unchecked");
+            return BackendCheck { works: true, result: CheckResult::Warn, detail };
+        }
+        (ProbeOutcome::Hung, _) => return problem("it accepts connections, but /readyz does not answer".into()),
         (ProbeOutcome::Refused, _) => return problem("its port is closed: is the apiserver running?".into()),
         (ProbeOutcome::Unreachable, _) => return problem("no answer: check the route and any firewall".into()),
         (ProbeOutcome::ShuttingDown, _) => return problem("it is shutting down".into()),
         (ProbeOutcome::Unready(why) | ProbeOutcome::Broken(why), _) => return problem(why),
     };
+    if let Some(why) = prober.unverifiable {
+        let detail = format!("{health}, but {why}; it is used, and never sent our credentials");
+        return BackendCheck { works: true, result: CheckResult::Warn, detail };
+    }
     let chain = match tls::fetch(backend).await {
         Ok(chain) => chain,
         Err(error) => return problem(format!("cannot read its certificate: {error}")),

@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
-use lb_common::{CounterKind, Endpoint, Event};
+use lb_common::{CounterKind, Endpoint, Event, TroubleKind};
+use lb_core::pool;
 use tokio::{io::Interest, task::JoinSet};
 use tracing::warn;
 
@@ -124,11 +125,18 @@ impl SweepTimer {
     }
 }
 
-fn backend_of(event: &[u8]) -> Option<SocketAddr> {
+fn report_of(event: &[u8]) -> Option<DataplaneReport> {
     let endpoint = event.get(offset_of!(Event, backend)..)?;
     let ip = Ipv6Addr::from(*endpoint.get(offset_of!(Endpoint, ip)..)?.first_chunk::<16>()?);
     let port = u16::from_be_bytes(*endpoint.get(offset_of!(Endpoint, port)..)?.first_chunk()?);
-    Some(SocketAddr::new(ip.to_canonical(), port))
+    let sign = u32::from_ne_bytes(*event.get(offset_of!(Event, sign)..)?.first_chunk()?);
+    let evidence = match TroubleKind::ALL.into_iter().find(|&kind| kind as u32 == sign)? {
+        TroubleKind::Connect => return Some(DataplaneReport::ConnectStarted),
+        TroubleKind::Refusal | TroubleKind::Failure => pool::Event::ConnectionFailed,
+        TroubleKind::Retransmission => pool::Event::ConnectionTrouble,
+        TroubleKind::ShortConnection => pool::Event::ShortConnection,
+    };
+    Some(DataplaneReport::Evidence(SocketAddr::new(ip.to_canonical(), port), evidence))
 }
 
 async fn read_events(mut ring: RingBuf<MapData>, report: Reporter) -> io::Result<()> {
@@ -138,8 +146,8 @@ async fn read_events(mut ring: RingBuf<MapData>, report: Reporter) -> io::Result
     loop {
         let mut ready = ring.readable_mut().await?;
         while let Some(event) = ready.get_inner_mut().next() {
-            if let Some(backend) = backend_of(&event) {
-                report(DataplaneReport::ConnectionTrouble(backend));
+            if let Some(known) = report_of(&event) {
+                report(known);
             }
         }
         ready.clear_ready();

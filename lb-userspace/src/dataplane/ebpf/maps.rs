@@ -190,8 +190,8 @@ impl Maps {
                     vip: flow.is_translated().then(|| key.dst.into()),
                     backend: flow.wire.dst.into(),
                     source: flow.wire.src.into(),
-                    state: match (flow.answered, flow.is_closing()) {
-                        (0, _) => "connecting",
+                    state: match (flow.is_connecting(), flow.is_closing()) {
+                        (true, _) => "connecting",
                         (_, false) => "established",
                         _ => "closing",
                     }

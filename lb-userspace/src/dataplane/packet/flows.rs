@@ -1,9 +1,10 @@
-//! Resetting the packet dataplane's flows.
+//! Reading and resetting the packet dataplane's flows.
 
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use lb_common::{PacketFlow, Tuple};
+use lb_common::{Exchange, PacketFlow, Tuple};
+use lb_core::pool::Sample;
 
 use crate::{
     dataplane::{
@@ -19,6 +20,17 @@ use crate::{
 pub fn list(maps: &Maps) -> Result<Vec<(Tuple, PacketFlow)>> {
     let Flows::Packet { flows, .. } = &maps.flows else { return Ok(Vec::new()) };
     Ok(entries(flows)?)
+}
+
+pub fn samples(maps: &Maps) -> Result<Vec<Sample>> {
+    let sample = |(key, flow): (Tuple, PacketFlow)| Sample {
+        id: u64::from(flow.isn) << 16 | u64::from(key.src.port.get()),
+        backend: flow.wire.dst.into(),
+        sent: flow.client_end,
+        received: flow.backend_end,
+        exchange: Exchange::from_stored(flow.answered),
+    };
+    Ok(list(maps)?.into_iter().filter(|(_, flow)| flow.is_translated() && flow.is_established()).map(sample).collect())
 }
 
 /// The flow as it is now, unless it has ended or its tuple has been reused since it was `seen`.
@@ -46,6 +58,16 @@ pub fn send_keepalive(injector: &mut Injector, key: &Tuple, flow: &PacketFlow) -
     injector.send(key.dst.into(), key.src.into(), Segment::Keepalive { seq: flow.client_ack, ack: flow.backend_ack })
 }
 
+pub fn send_keepalives(maps: &Maps, backend: SocketAddr) -> Result<()> {
+    let mut injector = Injector::default();
+    for (key, flow) in list(maps)? {
+        if flow.is_established() && selects(&FlowSelector::Backend(backend), &key, &flow) {
+            send_keepalive(&mut injector, &key, &flow)?;
+        }
+    }
+    Ok(())
+}
+
 fn selects(selector: &FlowSelector, key: &Tuple, flow: &PacketFlow) -> bool {
     let (client, to) = (SocketAddr::from(key.src), SocketAddr::from(key.dst));
     flow.is_translated()
@@ -70,7 +92,7 @@ fn reset_each(maps: &mut Maps, selector: &FlowSelector, outcome: &mut ResetOutco
     for (key, seen) in list(maps)?.into_iter().filter(|(key, flow)| selects(selector, key, flow)) {
         let (vip, client) = (key.dst.into(), key.src.into());
         // A pending connect is not refused, because its next SYN goes to another backend.
-        if seen.answered == 0 {
+        if seen.is_connecting() {
             reap(maps, &key, &seen)?;
             continue;
         }

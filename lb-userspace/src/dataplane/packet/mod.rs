@@ -15,7 +15,10 @@ use lb_core::{
 };
 use tracing::{info, warn};
 
-pub use self::triage::{Triage, triage};
+pub use self::{
+    flows::samples,
+    triage::{Triage, triage},
+};
 use self::{hooks::Hooks, paths::Paths, sweep::Sweeper};
 use super::{
     ebpf::{
@@ -196,6 +199,10 @@ impl Driver for PacketDriver {
 
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {
         self.loaded.as_mut().map_or(Ok(()), |loaded| loaded.instance.maps.clear_pass_over(backend))
+    }
+
+    fn send_keepalives(&mut self, backend: SocketAddr) -> Result<()> {
+        self.loaded.as_ref().map_or(Ok(()), |loaded| flows::send_keepalives(&loaded.instance.maps, backend))
     }
 
     fn maintain(&mut self) -> Result<bool> {

@@ -1,8 +1,18 @@
 //! One client's connection: finding it a backend, relaying, and noticing when that backend falls silent.
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use lb_core::pool::Event;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -11,6 +21,7 @@ use tokio::{
 };
 
 use super::{
+    progress::Progress,
     relay::{relay, release_pipes},
     table::Shared,
 };
@@ -39,6 +50,7 @@ pub struct Registration {
     pub shared: Arc<Shared>,
     pub id: u64,
     pub from_lan: bool,
+    pub progress: Arc<Progress>,
 }
 
 impl Drop for Registration {
@@ -56,15 +68,31 @@ pub async fn serve(client: Socket, registration: Registration) -> io::Result<()>
     let client = register(client, BOTH_WAYS)?;
     // The future is boxed, so that the task of an established connection does not keep the room that connecting needs.
     let (backend, upstream) = Box::pin(connect(&registration)).await?;
-    let sent = Notify::new();
-    let both_ways = async {
-        tokio::try_join!(biased; relay(&upstream, &client, || ()), relay(&client, &upstream, || sent.notify_one()))
+    let Registration { shared, progress, .. } = &registration;
+    let client_has_finished = AtomicBool::new(false);
+    let from_backend = async {
+        let result = relay(&upstream, &client, |bytes| progress.record_received(bytes)).await;
+        // The backend has ended the connection first. The client may keep its own side open for a long time.
+        if progress.is_unanswered() && !client_has_finished.load(Relaxed) {
+            shared.report(backend, Event::ConnectionFailed);
+        }
+        result
     };
-    tokio::select! {
+    let from_client = async {
+        let result = relay(&client, &upstream, |bytes| progress.record_sent(bytes)).await;
+        client_has_finished.store(true, Relaxed);
+        result
+    };
+    let result = tokio::select! {
         biased;
-        result = both_ways => result?,
-        Err(error) = watch_retransmissions(&registration.shared, backend, upstream.get_ref(), &sent) => return Err(error),
+        result = async { tokio::try_join!(biased; from_backend, from_client) } => result.map(drop),
+        Err(error) = watch_retransmissions(shared, backend, upstream.get_ref(), &progress.wrote) => Err(error),
+        Err(error) = send_keepalives(upstream.get_ref(), &progress.send_keepalive) => Err(error),
     };
+    if let Some(evidence) = progress.evidence() {
+        shared.report(backend, evidence);
+    }
+    result?;
     client.get_ref().set_linger(None)?;
     upstream.get_ref().set_linger(None)
 }
@@ -82,7 +110,7 @@ async fn dial(backend: SocketAddr) -> io::Result<AsyncFd<Socket>> {
 }
 
 async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd<Socket>)> {
-    let Registration { shared, id, from_lan } = registration;
+    let Registration { shared, id, from_lan, .. } = registration;
     let give_up = Instant::now() + CONNECT_TIMEOUT;
     let (mut tried, mut attempts) = (Vec::new(), FuturesUnordered::new());
     while Instant::now() < give_up {
@@ -111,17 +139,27 @@ async fn connect(registration: &Registration) -> io::Result<(SocketAddr, AsyncFd
             Ok(Some((_, Err(error)))) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 return Err(error);
             }
-            Ok(Some((backend, Err(_)))) => shared.report_trouble(backend),
+            Ok(Some((backend, Err(_)))) => shared.report(backend, Event::ConnectionFailed),
             Ok(None) => break,
             Err(_) => {
                 if let Some(slow) = next {
-                    shared.report_trouble(slow);
+                    shared.report(slow, Event::ConnectionTrouble);
                 }
             }
         }
     }
     shared.table().no_backend += 1;
     Err(io::ErrorKind::ConnectionRefused.into())
+}
+
+async fn send_keepalives(socket: &Socket, asked: &Notify) -> io::Result<Infallible> {
+    const SHORTEST_IDLE_TIME: Duration = Duration::from_secs(1);
+    loop {
+        asked.notified().await;
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(SHORTEST_IDLE_TIME))?;
+        sleep(2 * SHORTEST_IDLE_TIME).await;
+        keep_alive(socket)?;
+    }
 }
 
 /// Does for the proxy what `sockops` does for the socket dataplane: reports a retransmission to a quiet backend. It
@@ -148,7 +186,7 @@ async fn watch_retransmissions(
                 break;
             }
             if resent && info.tcpi_last_ack_recv >= 100 {
-                shared.report_trouble(backend);
+                shared.report(backend, Event::ConnectionTrouble);
             }
             pause = Duration::from_millis(if info.tcpi_retransmits > 0 { 500 } else { 15 });
         }

@@ -125,7 +125,7 @@ impl Port {
                 _ = &mut stopped => return,
             }
             if self.record(&bound) {
-                (self.shared.report)(DataplaneReport::Lifecycle(Event::NeedsApply(Dataplane::Proxy)));
+                (self.shared.reporter)(DataplaneReport::Lifecycle(Event::NeedsApply(Dataplane::Proxy)));
             }
         };
         let accept = |listener: &Socket| listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
@@ -166,7 +166,9 @@ impl Port {
         }
         let id = table.next_id();
         let from_lan = self.shared.floating == Some(self.vip);
-        let task = tokio::spawn(connection::serve(socket, Registration { shared: self.shared.clone(), id, from_lan }));
-        table.open(id, client, self.vip, task.abort_handle());
+        let registration = Registration { shared: self.shared.clone(), id, from_lan, progress: Arc::default() };
+        let progress = registration.progress.clone();
+        let task = tokio::spawn(connection::serve(socket, registration));
+        table.open(id, client, self.vip, task.abort_handle(), progress);
     }
 }

@@ -4,6 +4,7 @@
 mod capture;
 mod connection;
 mod listener;
+mod progress;
 mod relay;
 pub mod table;
 
@@ -186,6 +187,13 @@ impl Driver for ProxyDriver {
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {
         if let Some(shared) = self.shared() {
             shared.table().clear_pass_over(backend);
+        }
+        Ok(())
+    }
+
+    fn send_keepalives(&mut self, backend: SocketAddr) -> Result<()> {
+        if let Some(shared) = self.shared() {
+            shared.table().send_keepalives(backend);
         }
         Ok(())
     }

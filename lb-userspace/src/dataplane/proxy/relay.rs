@@ -34,8 +34,8 @@ fn would_block(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::WouldBlock
 }
 
-/// Relays until `from` ends its stream, and passes that half-close on. Calls `sent` after each write.
-pub async fn relay(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: impl Fn()) -> io::Result<()> {
+/// Relays until `from` ends its stream, and passes that half-close on. Calls `sent` with the length of each write.
+pub async fn relay(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: impl Fn(usize)) -> io::Result<()> {
     loop {
         let mut readable = from.readable().await?;
         let step = SCRATCH.with_borrow_mut(|buffer| -> io::Result<(usize, Vec<u8>)> {
@@ -59,7 +59,7 @@ pub async fn relay(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: impl Fn()
             // A short read has emptied the socket, which saves asking again.
             readable.clear_ready();
         }
-        sent();
+        sent(read);
         let mut unsent = unsent.as_slice();
         while !unsent.is_empty() {
             unsent = &unsent[to.async_io(Interest::WRITABLE, |socket| send(socket, unsent)).await?..];
@@ -83,7 +83,7 @@ fn new_pipe() -> Option<(OwnedFd, OwnedFd)> {
 }
 
 /// Splices until `from` has nothing more just now. Without a pipe to be had, the caller goes on copying.
-async fn splice_burst(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: &impl Fn()) -> io::Result<()> {
+async fn splice_burst(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: &impl Fn(usize)) -> io::Result<()> {
     const FLAGS: SpliceFFlags = SpliceFFlags::SPLICE_F_MOVE.union(SpliceFFlags::SPLICE_F_NONBLOCK);
     let Some((out_of, into)) = PIPES.with_borrow_mut(Vec::pop).or_else(new_pipe) else { return Ok(()) };
     loop {
@@ -93,9 +93,10 @@ async fn splice_burst(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: &impl 
             Err(errno) => return Err(errno.into()),
         };
         while held > 0 {
-            held -=
+            let written =
                 to.async_io(Interest::WRITABLE, |socket| Ok(splice(&out_of, None, socket, None, held, FLAGS)?)).await?;
-            sent();
+            held -= written;
+            sent(written);
         }
         // One large LIST must not hold up everyone's small requests.
         tokio::task::yield_now().await;

@@ -3,42 +3,47 @@
 use std::{
     collections::HashMap,
     io,
+    mem::{Discriminant, discriminant},
     net::SocketAddr,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use lb_common::{PASS_OVER_NS, Tier, choice_key, tier_from_lan};
 use lb_core::{
     model::{Dataplane, PlanEntry},
+    pool::{Event, Sample},
     vip::Depth,
 };
 use tokio::{sync::oneshot, task::AbortHandle};
 
+use super::progress::Progress;
 use crate::{
     control::schema::{CounterRow, Flow},
     dataplane::worker::{DataplaneReport, Reporter},
 };
 
+const REPORT_INTERVAL: Duration = Duration::from_millis(50);
+
 pub struct Shared {
     table: Mutex<Table>,
     pub floating: Option<SocketAddr>,
     pub limit: u64,
-    pub report: Reporter,
+    pub reporter: Reporter,
 }
 
 impl Shared {
-    pub fn new(floating: Option<SocketAddr>, limit: u64, report: Reporter) -> Self {
-        Self { table: Mutex::default(), floating, limit, report }
+    pub fn new(floating: Option<SocketAddr>, limit: u64, reporter: Reporter) -> Self {
+        Self { table: Mutex::default(), floating, limit, reporter }
     }
 
     pub fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn report_trouble(&self, backend: SocketAddr) {
-        if self.table().pass_over(backend) {
-            (self.report)(DataplaneReport::ConnectionTrouble(backend));
+    pub fn report(&self, backend: SocketAddr, evidence: Event) {
+        if self.table().record(backend, &evidence) {
+            (self.reporter)(DataplaneReport::Evidence(backend, evidence));
         }
     }
 
@@ -61,6 +66,7 @@ pub struct Connection {
     /// Our end of the connection to the backend, once it is established.
     pub source: Option<SocketAddr>,
     pub task: AbortHandle,
+    progress: Arc<Progress>,
 }
 
 #[derive(Default)]
@@ -69,6 +75,8 @@ pub struct Table {
     pub connections: HashMap<u64, Connection>,
     pub counts: HashMap<SocketAddr, u64>,
     passed_over: HashMap<SocketAddr, Instant>,
+    /// When the agent was last told each kind of evidence about each backend.
+    reported: HashMap<(SocketAddr, Discriminant<Event>), Instant>,
     /// Why each port that is wanted and not yet ours cannot be bound.
     pub bind_errors: HashMap<SocketAddr, io::ErrorKind>,
     /// These self-tests are about to connect, by their source ports.
@@ -85,8 +93,8 @@ impl Table {
         self.last_id
     }
 
-    pub fn open(&mut self, id: u64, client: SocketAddr, vip: SocketAddr, task: AbortHandle) {
-        self.connections.insert(id, Connection { client, vip, backend: None, source: None, task });
+    pub fn open(&mut self, id: u64, client: SocketAddr, vip: SocketAddr, task: AbortHandle, progress: Arc<Progress>) {
+        self.connections.insert(id, Connection { client, vip, backend: None, source: None, task, progress });
     }
 
     pub fn close(&mut self, id: u64) {
@@ -128,12 +136,16 @@ impl Table {
         candidates.min_by_key(key).map(|entry| entry.address)
     }
 
-    /// Passes over a backend, and returns whether the agent should be told.
-    pub fn pass_over(&mut self, backend: SocketAddr) -> bool {
-        let is_news = self.passed_over.get(&backend).is_none_or(|at| at.elapsed() > Duration::from_millis(50));
-        if is_news {
+    /// Passes over a backend unless the evidence is a mere hint, and returns whether the agent should be told.
+    fn record(&mut self, backend: SocketAddr, evidence: &Event) -> bool {
+        if *evidence != Event::ShortConnection {
             self.passed_over.retain(|_, at| at.elapsed() < Duration::from_nanos(PASS_OVER_NS));
             self.passed_over.insert(backend, Instant::now());
+        }
+        self.reported.retain(|_, at| at.elapsed() < REPORT_INTERVAL);
+        let is_news = !self.reported.contains_key(&(backend, discriminant(evidence)));
+        if is_news {
+            self.reported.insert((backend, discriminant(evidence)), Instant::now());
         }
         is_news
     }
@@ -171,6 +183,25 @@ impl Table {
     pub fn counters(&self) -> [CounterRow; 3] {
         [("table_full", self.refused_at_limit), ("no_backend", self.no_backend), ("steered", self.steered)]
             .map(|(name, count)| CounterRow { dataplane: Dataplane::Proxy, name: name.into(), count })
+    }
+
+    fn established(&self) -> impl Iterator<Item = (u64, SocketAddr, &Progress)> {
+        let established = self.connections.iter().filter(|(_, connection)| connection.source.is_some());
+        established.filter_map(|(&id, connection)| Some((id, connection.backend?, &*connection.progress)))
+    }
+
+    pub fn samples(&self) -> Vec<Sample> {
+        let sample = |(id, backend, progress): (_, _, &Progress)| {
+            let (sent, received) = progress.counts();
+            Sample { id, backend, sent: sent as u32, received: received as u32, exchange: progress.exchange() }
+        };
+        self.established().map(sample).collect()
+    }
+
+    pub fn send_keepalives(&self, to: SocketAddr) {
+        for (_, _, progress) in self.established().filter(|&(_, backend, _)| backend == to) {
+            progress.send_keepalive.notify_one();
+        }
     }
 
     pub fn flows(&self) -> Vec<Flow> {

@@ -66,6 +66,22 @@ impl FlowTable {
         Ok(())
     }
 
+    /// Each client is handed a keepalive, and sends its answer to the backend.
+    pub fn send_keepalives(&self, backend: SocketAddr) -> Result<()> {
+        let Flows::Socket(flows) = &self.maps.flows else { return Ok(()) };
+        let mut injector = Injector::default();
+        for socket in diag::connected_to(backend)?.iter().filter(|socket| !socket.connecting) {
+            let Ok(flow) = flows.get(&socket.cookie, 0) else { continue };
+            let seq = flow.receive_base.wrapping_add(socket.bytes_received as u32);
+            injector.send(
+                backend,
+                socket.local,
+                Segment::Keepalive { seq, ack: flow.isn.wrapping_add(socket.bytes_acked as u32) },
+            )?;
+        }
+        Ok(())
+    }
+
     /// Removes the records whose sockets were missing in two sweeps running.
     pub fn sweep_if_due(&mut self) -> Result<()> {
         if !self.timer.start_if_due(&self.maps) {

@@ -1,6 +1,7 @@
 //! The socket dataplane: a cgroup hook that changes the destination of a `connect` to a loopback VIP.
 
 mod flows;
+mod samples;
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
@@ -11,6 +12,7 @@ use lb_core::{
 };
 
 use self::flows::FlowTable;
+pub use self::samples::{pending_connects, samples};
 use super::{
     ebpf::{
         failure::{During, Failure, Step},
@@ -156,6 +158,11 @@ impl Driver for SocketDriver {
 
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {
         self.loaded.as_mut().map_or(Ok(()), |loaded| loaded.instance.maps.clear_pass_over(backend))
+    }
+
+    fn send_keepalives(&mut self, backend: SocketAddr) -> Result<()> {
+        let mut tables = self.loaded.iter().map(|loaded| &loaded.table).chain(&self.retired);
+        tables.try_for_each(|table| table.send_keepalives(backend))
     }
 
     fn maintain(&mut self) -> Result<bool> {

@@ -29,7 +29,7 @@ use rustls::{
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-pub use self::authority::{Authority, Chain};
+pub use self::authority::{Authority, Chain, Rejection};
 use self::signatures::ALGORITHMS;
 
 /// Nearly every apiserver's certificate has this name, whatever address it is reached at.
@@ -137,6 +137,9 @@ pub fn incompatibility(error: &(dyn Error + 'static)) -> Option<&'static str> {
             Some("we share no TLS version, cipher or kind of key with it")
         }
         AlertReceived(CertificateRequired) => Some("it requires a client certificate"),
+        rustls::Error::Other(OtherError(cause)) if matches!(cause.downcast_ref(), Some(Rejection::Unsupported(_))) => {
+            Some("its certificate cannot be checked")
+        }
         InvalidCertificate(CertificateError::BadSignature) => None,
         InvalidCertificate(_) => Some("we cannot read its certificate"),
         _ => None,

@@ -1,0 +1,191 @@
+//! Reads from the byte counts of clients' connections which backends answer them and which keep them waiting.
+//!
+//! TLS hides the requests, so all of this is a guess. It only ever leads to a probe, or holds a reset back.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::SocketAddr,
+    time::Duration,
+};
+
+use lb_common::Exchange;
+
+use super::event::{Event, Wait};
+use crate::model::Time;
+
+/// A request counts as unanswered when a second look, half a second after the first, still finds it so.
+const MIN_WAIT: Duration = Duration::from_millis(400);
+/// After this long, the request has had its probes. It may be a long one, or no request at all.
+const LONGEST_WAIT: Duration = Duration::from_secs(12);
+
+/// One connection at one moment. The counts may start anywhere, and wrap.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub id: u64,
+    pub backend: SocketAddr,
+    pub sent: u32,
+    pub received: u32,
+    pub exchange: Exchange,
+}
+
+#[derive(Clone, Copy)]
+struct Unanswered {
+    first: Time,
+    last: Time,
+}
+
+struct Tracked {
+    sent: u32,
+    received: u32,
+    unanswered: Option<Unanswered>,
+}
+
+#[derive(Default)]
+pub struct TrafficWatch {
+    connections: HashMap<u64, Tracked>,
+}
+
+/// Whether `bytes` can be nothing but the HTTP/2 window updates that `data` in the other direction leads to. They are
+/// neither requests nor answers. A TLS 1.3 record has 35 bytes with one of them, and 48 with two. Go sends one for the
+/// connection and one for the stream after each 4 KiB.
+fn is_flow_control(bytes: u32, data: u32) -> bool {
+    let is_sum_of_records = (0..35).filter_map(|pairs| bytes.checked_sub(pairs * 48)).any(|rest| rest % 35 == 0);
+    bytes <= 70 * (data / 4096 + 1) && is_sum_of_records
+}
+
+impl TrafficWatch {
+    pub const INTERVAL: Duration = Duration::from_millis(500);
+
+    /// Takes a sample of every connection, and returns what they show about their backends.
+    pub fn observe(&mut self, samples: &[Sample], now: Time) -> Vec<(SocketAddr, Event)> {
+        let before = std::mem::replace(&mut self.connections, HashMap::with_capacity(samples.len()));
+        let (mut answering, mut waits) = (BTreeSet::new(), BTreeMap::<SocketAddr, Wait>::new());
+        for &Sample { id, backend, sent, received, exchange } in samples {
+            let client_sent_last = matches!(exchange, Exchange::Greeting | Exchange::ClientSentLast);
+            let (mut unanswered, mut has_asked) = (None, client_sent_last);
+            if let Some(before) = before.get(&id) {
+                let (sent, received) = (sent.wrapping_sub(before.sent), received.wrapping_sub(before.received));
+                let was_answered = !is_flow_control(received, sent);
+                has_asked = !is_flow_control(sent, received) && (client_sent_last || !was_answered);
+                if was_answered {
+                    answering.insert(backend);
+                } else {
+                    unanswered = before.unanswered;
+                }
+            }
+            if has_asked {
+                unanswered = Some(Unanswered { first: unanswered.map_or(now, |earlier| earlier.first), last: now });
+            }
+            unanswered = unanswered.filter(|request| now < request.last + LONGEST_WAIT);
+            self.connections.insert(id, Tracked { sent, received, unanswered });
+            if let Some(Unanswered { first, last }) = unanswered.filter(|request| now >= request.first + MIN_WAIT) {
+                let none = Wait { longest: Duration::ZERO, shortest: Duration::MAX, on_new_connection: false };
+                let wait = waits.entry(backend).or_insert(none);
+                wait.longest = wait.longest.max(now - first);
+                wait.shortest = wait.shortest.min(now - last);
+                wait.on_new_connection |= exchange == Exchange::Greeting;
+            }
+        }
+        let answers = answering.into_iter().map(|backend| (backend, Event::ClientAnswered));
+        answers.chain(waits.into_iter().map(|(backend, wait)| (backend, Event::ClientsWaiting(wait)))).collect()
+    }
+}
+
+/// Finds a connect on the socket dataplane that gets no answer, well before TCP's own timer of a second would.
+#[derive(Default)]
+pub struct PendingConnects {
+    look_at: Option<Time>,
+    seen: BTreeSet<u64>,
+    reported: BTreeSet<u64>,
+}
+
+impl PendingConnects {
+    /// The kernel reports at most one connect to a backend in this time, so the first look covers the others too.
+    const FIRST_LOOK: Duration = Duration::from_millis(50);
+    const SECOND_LOOK: Duration = Duration::from_millis(130);
+
+    pub fn handle_connect(&mut self, now: Time) {
+        self.look_at.get_or_insert(now + Self::FIRST_LOOK);
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.look_at
+    }
+
+    /// Takes the connects that are pending now, and returns the backends of those that were at the last look too.
+    pub fn observe(&mut self, pending: &[(u64, SocketAddr)], now: Time) -> BTreeSet<SocketAddr> {
+        let ids: BTreeSet<_> = pending.iter().map(|&(id, _)| id).collect();
+        let is_newly_slow = |id: &u64| self.seen.contains(id) && !self.reported.contains(id);
+        let backends = pending.iter().filter(|(id, _)| is_newly_slow(id)).map(|&(_, backend)| backend).collect();
+        self.reported = ids.intersection(&self.seen).copied().collect();
+        self.look_at = (ids.len() > self.reported.len()).then_some(now + Self::SECOND_LOOK);
+        self.seen = ids;
+        backends
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Exchange::*;
+
+    use super::*;
+
+    const BACKEND: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1)), 6443);
+
+    /// What is reported one look after an established connection has sent and received this much.
+    fn events_after(steps: &[(u32, u32, Exchange)]) -> Vec<Event> {
+        let mut sample = Sample { id: 1, backend: BACKEND, sent: u32::MAX - 9, received: 0, exchange: BackendSentLast };
+        let (mut watch, mut now) = (TrafficWatch::default(), Time::ZERO);
+        watch.observe(&[sample], now);
+        for &(sent, received, exchange) in steps {
+            sample = Sample {
+                sent: sample.sent.wrapping_add(sent),
+                received: sample.received + received,
+                exchange,
+                ..sample
+            };
+            now += TrafficWatch::INTERVAL;
+            watch.observe(&[sample], now);
+        }
+        watch.observe(&[sample], now + TrafficWatch::INTERVAL).into_iter().map(|(_, event)| event).collect()
+    }
+
+    #[test]
+    fn a_request_is_told_from_flow_control_and_from_one_that_was_answered() {
+        for (what, steps, is_waiting) in [
+            ("a small GET", &[(41, 0, ClientSentLast)][..], true),
+            ("a write that gets only a window update", &[(600, 35, BackendSentLast)], true),
+            ("the same, one look later", &[(600, 0, ClientSentLast), (0, 35, BackendSentLast)], true),
+            ("the last of many GETs", &[(82, 500, ClientSentLast)], true),
+            ("a ping", &[(39, 0, ClientSentLast)], true),
+            ("an answered ping", &[(39, 39, BackendSentLast)], false),
+            ("an answered request", &[(600, 700, BackendSentLast)], false),
+            ("a late answer", &[(600, 0, ClientSentLast), (0, 700, BackendSentLast)], false),
+            ("a watch's window update", &[(35, 900, ClientSentLast)], false),
+            ("a large watch event's", &[(3 * 35 + 2 * 48, 20_000, ClientSentLast)], false),
+            ("nothing", &[], false),
+        ] {
+            assert_eq!(matches!(events_after(steps)[..], [Event::ClientsWaiting(_)]), is_waiting, "{what}");
+        }
+    }
+
+    #[test]
+    fn a_wait_has_the_age_of_its_first_request_and_of_its_last_and_is_forgotten_in_the_end() {
+        let (longest, shortest) = (Duration::from_millis(1500), Duration::from_millis(500));
+        let wait = Event::ClientsWaiting(Wait { longest, shortest, on_new_connection: true });
+        assert_eq!(events_after(&[(300, 0, Greeting), (0, 0, Greeting), (300, 0, Greeting)]), [wait]);
+        assert_eq!(events_after(&[&[(300, 0, Greeting)][..], &[(0, 0, Greeting); 30]].concat()), []);
+    }
+
+    #[test]
+    fn a_connect_is_reported_once_if_two_looks_find_it_pending() {
+        let mut connects = PendingConnects::default();
+        connects.handle_connect(Time::ZERO);
+        let mut look = |ids: &[u64]| {
+            let now = connects.deadline().unwrap();
+            let pending: Vec<_> = ids.iter().map(|&id| (id, BACKEND)).collect();
+            (connects.observe(&pending, now).len(), connects.deadline().is_some())
+        };
+        assert_eq!([look(&[1, 2]), look(&[2, 3]), look(&[2])], [(0, true), (1, true), (0, false)]);
+    }
+}
