@@ -157,11 +157,7 @@ impl Pool {
     /// Whether a probe has failed or hung at `from` or later. It asks for one if need be.
     fn has_failed_again(&mut self, index: usize, from: Time, now: Time) -> bool {
         let backend = &mut self.backends[index];
-        if backend
-            .readiness
-            .failures
-            .is_some_and(|failures| failures.last >= from || failures.last_ended >= from + LAST_PROBE_LIMIT)
-        {
+        if backend.readiness.failures.is_some_and(|failures| failures.last_ended >= from) {
             return true;
         }
         backend.probes.no_later_than(from);

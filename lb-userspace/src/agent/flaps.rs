@@ -7,8 +7,8 @@ use lb_core::model::Time;
 const WINDOW: Duration = Duration::from_secs(60);
 /// A backend that has been steady for a window has this many changes logged one by one.
 const LOGGED_IN_FULL: u32 = 2;
-/// A suspicion that lasts this long is no flap. One of them is logged in each window.
-const LASTING: Duration = Duration::from_secs(10);
+/// A suspicion that lasts this long is no flap, and its cause is known by now. One is logged in each window.
+const LASTING: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
@@ -22,7 +22,7 @@ pub struct Flaps {
     window_end: Option<Time>,
     allowance: u32,
     unlogged: u32,
-    /// When the present suspicion began, if it has not been logged.
+    /// When the present suspicion began.
     suspect_since: Option<Time>,
     has_logged_lasting: bool,
 }
@@ -36,7 +36,7 @@ impl Flaps {
         let is_logged = self.allowance > 0;
         self.allowance = self.allowance.saturating_sub(1);
         self.unlogged += u32::from(!is_logged);
-        self.suspect_since = (is_suspect && !is_logged).then_some(now);
+        self.suspect_since = is_suspect.then_some(now);
         is_logged
     }
 
@@ -89,15 +89,18 @@ mod tests {
 
     #[test]
     fn flapping_is_logged_once_a_minute_and_a_later_change_by_itself() {
-        let changes: Vec<_> = (0..100).chain([300]).collect();
+        let changes: Vec<_> = (0..100).chain([300, 301]).collect();
         let summary = |count| Some(Due::Summary(count));
-        assert_eq!(log_of(&changes), [(0, None), (1, None), (60, summary(58)), (120, summary(40)), (300, None)]);
+        assert_eq!(
+            log_of(&changes),
+            [(0, None), (1, None), (60, summary(58)), (120, summary(40)), (300, None), (301, None)]
+        );
     }
 
     #[test]
     fn a_suspicion_that_lasts_is_logged_with_its_end() {
         let expected =
-            [(0, None), (1, None), (12, Some(Due::LastingSuspicion)), (30, None), (60, Some(Due::Summary(1)))];
+            [(0, None), (1, None), (7, Some(Due::LastingSuspicion)), (30, None), (60, Some(Due::Summary(1)))];
         assert_eq!(log_of(&[0, 1, 2, 30]), expected);
     }
 }

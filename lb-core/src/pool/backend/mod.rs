@@ -26,6 +26,8 @@ use crate::model::{BackendReason, Member, MemberStatus, Time};
 
 /// The time between probes, and between silence checks, of a backend that is not ready.
 pub const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// A request that has waited this long may be meeting something that the probe connection does not.
+const LONG_WAIT: Duration = Duration::from_millis(1400);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -330,8 +332,12 @@ impl Backend {
         if let Some(at) = self.probes.last_started().and_then(|last| self.readiness.next_probe(last, now)) {
             self.probes.no_later_than(at);
         }
-        if wait.on_new_connection {
+        // A path that drops large packets lets the probe's small ones through, and shows as retransmissions.
+        let has_retransmitted = self.silence.last_started.is_some_and(|at| at + wait.longest + STALLED_PROBE >= now);
+        if wait.on_new_connection || has_retransmitted {
             self.new_connections.handle_hang(now);
+        } else if wait.longest >= LONG_WAIT {
+            self.new_connections.handle_long_wait(now);
         }
     }
 

@@ -71,6 +71,13 @@ impl NewConnections {
         }
     }
 
+    /// Many healthy requests are slow, so this counts as a mere hint.
+    pub fn handle_long_wait(&mut self, now: Time) {
+        if now >= self.last_handshake + MIN_HINT_GAP {
+            self.handle_hang(now);
+        }
+    }
+
     /// Something suggests that the certificate may have changed.
     pub fn handle_hint(&mut self, now: Time) {
         if now >= self.last_handshake + MIN_HINT_GAP {

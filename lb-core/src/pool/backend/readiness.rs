@@ -24,9 +24,8 @@ const WAIT_REPORT_LIFE: Duration = Duration::from_millis(1200);
 /// An unbroken run of probes that did not pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Failures {
-    /// When the first of them was issued, and when the last was.
+    /// When the first of them was issued, and when the last ended.
     pub first: Time,
-    pub last: Time,
     pub last_ended: Time,
     /// Some of them got an answer, so the backend itself says that it is unfit.
     pub is_admitted: bool,
@@ -55,8 +54,7 @@ pub struct Readiness {
 impl Readiness {
     pub fn record_failure(&mut self, started: Time, is_answer: bool, now: Time) {
         let (first, was_admitted) = self.failures.map_or((started, false), |run| (run.first, run.is_admitted));
-        self.failures =
-            Some(Failures { first, last: started, last_ended: now, is_admitted: was_admitted || is_answer });
+        self.failures = Some(Failures { first, last_ended: now, is_admitted: was_admitted || is_answer });
         self.troubled_at = Some(now);
     }
 

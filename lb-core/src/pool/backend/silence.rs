@@ -17,7 +17,7 @@ pub const MIN_CHECK_GAP: Duration = Duration::from_millis(200);
 pub struct SilenceChecks {
     pub current: Option<SilenceCheck>,
     pub next_at: Option<Time>,
-    last_started: Option<Time>,
+    pub last_started: Option<Time>,
 }
 
 impl SilenceChecks {
