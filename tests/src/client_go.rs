@@ -60,10 +60,32 @@ pub struct Informers {
 
 impl Informers {
     pub fn start(lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
+        Self::start_with("--leader-elect=false", lab, host, server)
+    }
+
+    /// A scheduler with the default leader election, on a Lease of its own.
+    pub fn start_leading(lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
+        let lease = format!("--leader-elect-resource-name=scheduler-{:08x}", fastrand::u32(..));
+        let mut scheduler = Self::start_with(&lease, lab, host, server)?;
+        ensure!(scheduler.keeps_lease()?, "the scheduler ended at once");
+        Ok(scheduler)
+    }
+
+    /// Waits until it has renewed its Lease twice more, or has ended for want of it.
+    pub fn keeps_lease(&mut self) -> Result<bool> {
+        let is_renewal = |line: &&str| ["PUT", "/leases/", "200 OK"].iter().all(|part| line.contains(part));
+        let renewals = |process: &Process| process.log().lines().filter(is_renewal).count();
+        let goal = renewals(&self.process) + 2;
+        eventually("the Lease to be renewed or lost", || {
+            let is_running = self.process.is_running();
+            ensure!(!is_running || renewals(&self.process) >= goal, "it is neither");
+            Ok(is_running)
+        })
+    }
+
+    fn start_with(flag: &str, lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
         let mut command = host.command("kube-scheduler");
-        command
-            .args(["--leader-elect=false", "--secure-port=0", "-v=6", "--kubeconfig"])
-            .arg(lab.kubeconfig(User::Admin, server)?);
+        command.args([flag, "--secure-port=0", "-v=6", "--kubeconfig"]).arg(lab.kubeconfig(User::Admin, server)?);
         let mut informers =
             Self { process: lab.spawn(&format!("informers-{}", host.name), &mut command)?, lists: 0, watches: 0 };
         informers.process.wait_for_log("Handlers synced")?;
@@ -87,17 +109,19 @@ impl Informers {
 
     /// Waits until every watch has been opened a second time, and gives the time at which that was seen.
     pub fn until_rewatched(&self) -> Result<Instant> {
+        let some = || format!("{} of {} watches resumed", self.count_watches() - self.watches, self.watches);
+        self.rewatches_within(DEADLINE).with_context(some)
+    }
+
+    pub fn rewatches_within(&self, limit: Duration) -> Option<Instant> {
         let started = Instant::now();
         while self.count_watches() < 2 * self.watches {
-            ensure!(
-                started.elapsed() < DEADLINE,
-                "{} of {} watches resumed",
-                self.count_watches() - self.watches,
-                self.watches
-            );
+            if started.elapsed() > limit {
+                return None;
+            }
             std::thread::sleep(Duration::from_millis(25));
         }
-        Ok(Instant::now())
+        Some(Instant::now())
     }
 
     pub fn relists(&self) -> usize {

@@ -1,4 +1,4 @@
-//! A real control plane: one etcd, and a kube-apiserver on each control-plane host.
+//! A real control plane: etcd, and a kube-apiserver on each control-plane host.
 
 use std::{
     fs,
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::{Host, Lab, Process, eventually, output, pki::Authority};
+use crate::{Etcd, Host, Lab, Process, eventually, output, pki::Authority};
 
 /// Nothing in the lab routes it, as on a node where kube-proxy does not work yet.
 pub const SERVICE_IP: &str = "198.51.100.129";
@@ -54,33 +54,27 @@ impl ApiServer {
 pub struct Cluster<'a> {
     pub lab: &'a Lab,
     pub servers: Vec<ApiServer>,
-    pub etcd: Process,
+    pub etcd: Etcd,
 }
 
 impl<'a> Cluster<'a> {
     /// Starts `count` apiservers with some extra flags, and waits until they are ready.
     pub fn start(lab: &'a Lab, count: u8, flags: &[&str]) -> Result<Self> {
-        let mut cluster = Self::prepare(lab, count, flags)?;
-        (0..count.into()).try_for_each(|index| cluster.launch(index))?;
-        (0..count.into()).try_for_each(|index| cluster.wait_ready(index))?;
-        Ok(cluster)
+        Self::prepare(lab, count, flags)?.started()
+    }
+
+    pub fn started(mut self) -> Result<Self> {
+        (0..self.servers.len()).try_for_each(|index| self.launch(index))?;
+        (0..self.servers.len()).try_for_each(|index| self.wait_ready(index))?;
+        Ok(self)
     }
 
     /// Starts etcd and makes the hosts, but starts no apiserver.
     pub fn prepare(lab: &'a Lab, count: u8, flags: &[&str]) -> Result<Self> {
-        let url = format!("http://{}:2379", lab.switch.v4);
-        let mut etcd = lab.switch.command("etcd");
-        etcd.arg("--data-dir").arg(lab.dir.join("etcd"));
-        etcd.args(["--unsafe-no-fsync", "--listen-client-urls", &url, "--advertise-client-urls", &url]);
-        etcd.args([
-            "--listen-peer-urls",
-            "http://127.0.0.1:2380",
-            "--election-timeout",
-            "100",
-            "--heartbeat-interval",
-            "20",
-        ]);
-        let etcd = lab.spawn("etcd", &mut etcd)?;
+        Self::prepare_on(Etcd::start(lab, 1)?, lab, count, flags)
+    }
+
+    pub fn prepare_on(etcd: Etcd, lab: &'a Lab, count: u8, flags: &[&str]) -> Result<Self> {
         let key = crate::pki::new_key()?;
         fs::write(lab.dir.join("sa.key"), key.serialize_pem())?;
         fs::write(lab.dir.join("sa.pub"), key.public_key_pem())?;
@@ -115,6 +109,20 @@ impl<'a> Cluster<'a> {
         Ok(fs::write(self.file(index, "pem"), leaf.certificate.pem() + &leaf.key.serialize_pem())?)
     }
 
+    /// Replaces an apiserver's certificate and key, which it reads again while it runs.
+    pub fn use_certificate(&self, index: usize, pem: &str) -> Result<()> {
+        Ok(fs::write(self.file(index, "pem"), pem)?)
+    }
+
+    /// Gives an apiserver a certificate from this cluster's CA, or else from another's.
+    pub fn use_new_certificate(&self, index: usize, is_ours: bool) -> Result<()> {
+        if is_ours {
+            self.certify(index, &self.lab.authority, true)
+        } else {
+            self.certify(index, &Authority::new()?, true)
+        }
+    }
+
     /// Gives an apiserver a certificate as kubeadm makes it, which names no VIP.
     pub fn use_stock_certificate(&self, index: usize) -> Result<()> {
         self.certify(index, &self.lab.authority, false)
@@ -123,20 +131,20 @@ impl<'a> Cluster<'a> {
     /// Makes an apiserver another cluster's, with its own CA and its own data.
     pub fn estrange(&mut self, index: usize) -> Result<()> {
         self.servers[index].flags.push("--etcd-prefix=/another".into());
-        self.certify(index, &Authority::new()?, true)
+        self.use_new_certificate(index, false)
     }
 
     pub fn launch(&mut self, index: usize) -> Result<()> {
         let server = &self.servers[index];
         let (dir, pem) = (self.lab.dir.display(), self.file(index, "pem"));
         let flags = format!(
-            "--etcd-servers=http://{etcd}:2379 --advertise-address={address} --service-cluster-ip-range=198.51.100.128/25
+            "--etcd-servers={etcd} --advertise-address={address} --service-cluster-ip-range=198.51.100.128/25
              --tls-cert-file={pem} --tls-private-key-file={pem} --client-ca-file={dir}/ca.crt
              --token-auth-file={dir}/tokens.csv --authorization-mode=Node,RBAC --allow-privileged
              --service-account-key-file={dir}/sa.pub --service-account-signing-key-file={dir}/sa.key
              --service-account-issuer=https://kubernetes.default.svc --audit-policy-file={dir}/audit.json
              --audit-log-path={audit} --shutdown-watch-termination-grace-period=1s --profiling=false",
-            etcd = self.lab.switch.v4,
+            etcd = self.etcd.urls(),
             address = server.host.v4,
             pem = pem.display(),
             audit = self.file(index, "audit").display(),

@@ -5,7 +5,7 @@ use std::{
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::atomic::{AtomicU8, Ordering},
+    sync::atomic::{AtomicUsize, Ordering},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -40,7 +40,7 @@ pub struct Lab {
     pub(crate) authority: Authority,
     janitor: Child,
     former_cgroup: PathBuf,
-    next_node: AtomicU8,
+    next_node: AtomicUsize,
 }
 
 /// The root of the cgroup2 hierarchy, and this process's cgroup.
@@ -84,7 +84,7 @@ impl Lab {
                    ip addr add 192.0.2.1/24 dev br0; ip addr add 2001:db8::1/64 dev br0 nodad")?;
         let authority = Authority::new()?;
         fs::write(dir.join("ca.crt"), authority.pem())?;
-        Ok(Self { dir, cgroup, switch, authority, janitor, former_cgroup, next_node: AtomicU8::new(21) })
+        Ok(Self { dir, cgroup, switch, authority, janitor, former_cgroup, next_node: AtomicUsize::new(0) })
     }
 
     /// A machine on the bridge, at 192.0.2.`number` and 2001:db8::`number`.
@@ -110,10 +110,10 @@ impl Lab {
         Ok(())
     }
 
+    /// Numbers are used again, so this fails only if the node from 229 nodes ago is still there.
     pub fn node(&self, name: &str) -> Result<Host> {
-        let number = self.next_node.fetch_add(1, Ordering::Relaxed);
-        ensure!(number < 250, "the lab's network is full");
-        self.host(name, number)
+        let number = 21 + self.next_node.fetch_add(1, Ordering::Relaxed) % 229;
+        self.host(name, number as u8).context("cannot add a node to the lab's network")
     }
 
     /// A pod behind a node. The node masquerades it, unless `routed_from` names hosts that get a route to it instead.
@@ -148,6 +148,12 @@ impl Lab {
             }'")?;
         }
         Ok(pod)
+    }
+
+    /// Puts this thread, and whatever it starts from now on, ahead of other labs. It is for scenarios in which real
+    /// programs have deadlines of their own.
+    pub fn prioritize(&self) -> Result<()> {
+        crate::output(Command::new("renice").args(["-n", "-15", "-p", &nix::unistd::gettid().to_string()])).map(drop)
     }
 
     pub fn spawn(&self, name: &str, command: &mut Command) -> Result<Process> {

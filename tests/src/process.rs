@@ -104,6 +104,17 @@ impl Process {
         Ok(DescriptorShortage { pid, former_limit })
     }
 
+    /// Lets it run for only a tenth of each `period`, until `duration` is over, as a starved process does.
+    pub fn starve(&self, period: Duration, duration: Duration) -> Result<()> {
+        for _ in 0..duration.div_duration_f32(period).ceil() as u32 {
+            self.signal(Signal::SIGSTOP)?;
+            std::thread::sleep(period * 9 / 10);
+            self.signal(Signal::SIGCONT)?;
+            std::thread::sleep(period / 10);
+        }
+        Ok(())
+    }
+
     pub fn usage(&self) -> Result<Usage> {
         let mut usage = Usage::default();
         usage.add(&self.id().to_string()).map(|()| usage)

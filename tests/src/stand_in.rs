@@ -1,24 +1,27 @@
 //! A stand-in backend, for what a real apiserver cannot be made to do: half-close, stop accepting, reply without end,
 //! and move bytes fast enough that a benchmark measures the balancer.
 //!
-//! A connection that starts with a TLS handshake gets 200 to every request. On any other, the first byte is a command.
+//! A connection that starts with a TLS handshake gets 200 to every request, after 30 s if its path has `slow` in it. On any other, the first byte is a command.
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
     sync::{
-        Arc,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use crate::{DEADLINE, Host, Lab, PORT, pki::provider};
+use crate::{
+    DEADLINE, Host, Lab, PORT,
+    pki::{Leaf, provider},
+};
 
 const BLOCK: usize = 32 << 10;
 
@@ -33,6 +36,14 @@ pub fn fill(buffer: &mut [u8], offset: u64) {
 struct Switches {
     paused: AtomicBool,
     endless: AtomicBool,
+    /// While this is set, requests to the API get 429, and their times are kept.
+    throttled: Mutex<Option<Vec<Instant>>>,
+}
+
+impl Switches {
+    fn throttled(&self) -> MutexGuard<'_, Option<Vec<Instant>>> {
+        self.throttled.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub struct StandIn {
@@ -48,9 +59,19 @@ impl StandIn {
     pub const FLOOD: u8 = b'f';
     /// Reads until the client's half-close, and only then sends the number of bytes that it got.
     pub const COUNT: u8 = b'c';
+    pub const RETRY_AFTER: Duration = Duration::from_secs(3);
+    pub const SLOW_ANSWER: Duration = Duration::from_secs(30);
 
     pub fn start(lab: &Lab, host: &Host) -> Result<Self> {
-        let leaf = lab.authority.serving(host, true)?;
+        Self::start_with(lab.authority.serving(host, true)?, host)
+    }
+
+    /// Its certificate names no VIP.
+    pub fn with_stock_certificate(lab: &Lab, host: &Host) -> Result<Self> {
+        Self::start_with(lab.authority.serving(host, false)?, host)
+    }
+
+    fn start_with(leaf: Leaf, host: &Host) -> Result<Self> {
         let key = PrivateKeyDer::Pkcs8(leaf.key.serialize_der().into());
         let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
         let config =
@@ -112,6 +133,18 @@ impl StandIn {
         self.host.sysctl("net/core/somaxconn", "65535")?;
         self.switches.paused.store(true, Ordering::Relaxed);
         Ok(SockRef::from(&self.listener).listen(65_535)?)
+    }
+
+    /// Answers requests to the API with 429 from now on. Returns when each of those has come so far.
+    pub fn throttle(&self) -> Vec<Instant> {
+        self.switches.throttled().get_or_insert_default().clone()
+    }
+
+    /// The connections that it accepts from now on send a keepalive every second, and go on for two minutes unanswered.
+    pub fn send_keepalives(&self) -> Result<()> {
+        let second = Duration::from_secs(1);
+        Ok(SockRef::from(&self.listener)
+            .set_tcp_keepalive(&TcpKeepalive::new().with_time(second).with_interval(second).with_retries(120))?)
     }
 
     pub fn reply_without_end(&self) {
@@ -181,10 +214,23 @@ fn serve(mut stream: TcpStream, config: Arc<ServerConfig>, switches: &Switches) 
         }
         _ => {
             let mut tls = BufReader::new(StreamOwned::new(ServerConnection::new(config)?, stream));
-            let mut line = String::new();
-            while tls.read_line(&mut line)? > 0 {
-                if std::mem::take(&mut line) != "\r\n" {
+            let mut head = String::new();
+            while tls.read_line(&mut head)? > 0 {
+                if !head.ends_with("\r\n\r\n") {
                     continue;
+                }
+                let path = std::mem::take(&mut head).split(' ').nth(1).unwrap_or_default().to_owned();
+                if let Some(times) = switches.throttled().as_mut().filter(|_| path.starts_with("/api")) {
+                    times.push(Instant::now());
+                    let seconds = StandIn::RETRY_AFTER.as_secs();
+                    let answer = format!(
+                        "HTTP/1.1 429 Too Many Requests\r\nRetry-After: {seconds}\r\nContent-Length: 0\r\n\r\n"
+                    );
+                    tls.get_mut().write_all(answer.as_bytes())?;
+                    continue;
+                }
+                if path.contains("slow") {
+                    thread::sleep(StandIn::SLOW_ANSWER);
                 }
                 if switches.endless.load(Ordering::Relaxed) {
                     tls.get_mut().write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;

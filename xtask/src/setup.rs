@@ -52,6 +52,7 @@ impl Need {
             ],
             Self::Scenarios => &[
                 ("ethtool", "ethtool"),
+                ("openssl", "openssl"),
                 ("bpftool", "bpftool"),
                 ("nginx", "nginx-light"),
                 ("/usr/lib/nginx/modules/ngx_stream_module.so", "libnginx-mod-stream"),

@@ -7,6 +7,7 @@ use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, StandIn, User, bu
 use serde_json::Value;
 
 pub const BY_HAND: &str = "--endpoint-reconciler-type=none";
+pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 #[track_caller]
 pub fn same<T: PartialEq<U> + Debug, U: Debug>(got: T, expected: U) -> Result<()> {

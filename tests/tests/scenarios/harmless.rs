@@ -123,7 +123,7 @@ fn etcd_frozen_for_longer_than_any_timer(lab: &Lab) -> Result<()> {
     cluster.etcd.signal(Signal::SIGSTOP)?;
     each(&agents, |agent| {
         cluster.addresses().into_iter().try_for_each(|backend| agent.wait_state(backend, "unready"))?;
-        // An unready backend's clients would be reset after 10 s.
+        // An unready backend's clients would be reset within 8 s.
         seconds(15);
         same((agent.http("/healthz")?.0, agent.http("/readyz")?.0), (200, 503))
     })?;
@@ -221,27 +221,50 @@ fn a_backend_drained_or_unlisted_while_it_serves(lab: &Lab) -> Result<()> {
 }
 
 fn an_idle_agent_is_quiet(lab: &Lab) -> Result<()> {
+    lab.prioritize()?;
     let cluster = Cluster::start(lab, 2, &[])?;
-    // Polling with kubelet's credentials is the most talkative way to run.
-    let agents = nodes(&cluster, &Dataplane::ALL, Some(User::Kubelet))?;
-    each(&agents, |agent| agent.process()?.wait_for_log("poll-endpoints"))?;
-    seconds(3);
-    let requests = |index, agent: &Agent| {
-        cluster.audit(index).iter().filter(|event| event["sourceIPs"][0] == agent.host.v4.to_string()).count()
+    let polling = nodes(&cluster, &Dataplane::ALL, Some(User::Kubelet))?;
+    let watching = nodes(&cluster, &Dataplane::ALL, Some(User::Agent))?;
+    each(&polling, |agent| agent.process()?.wait_for_log("poll-endpoints"))?;
+    // A client that only watches acknowledges events with window updates, which are no requests.
+    let _watches = each(&watching, |agent| {
+        agent.process()?.wait_for_log("watch-endpointslices")?;
+        let mut kubectl = lab.kubectl(&agent.host, agent.vip())?;
+        let watch = lab.spawn(
+            &format!("kubectl-{}", agent.host.name),
+            kubectl.args(["get", "--raw", &format!("{CONFIG_MAPS}?watch=true")]),
+        )?;
+        Ok(watch)
+    })?;
+    let mut writer = lab.connect(&lab.switch, cluster.address(0))?;
+    let event =
+        serde_json::json!({"metadata": {"generateName": "event-"}, "data": {"text": "x".repeat(3000)}}).to_string();
+    let mut write_for = |time: u64| {
+        (0..time / 2).try_for_each(|_| writer.request("POST", CONFIG_MAPS, event.as_bytes()).map(|_| seconds(2)))
     };
-    let before = each(&agents, |agent| Ok(([requests(0, agent), requests(1, agent)], agent.log())))?;
+    // After a start or a client's first request, the next probe comes early.
+    write_for(8)?;
+    let requests = |agent: &Agent| {
+        let is_agents = |event: &&serde_json::Value| event["sourceIPs"][0] == agent.host.v4.to_string();
+        [0, 1].map(|index| cluster.audit(index).iter().filter(is_agents).count() as u64)
+    };
+    let groups = [(&polling, 5), (&watching, 15)];
+    let before =
+        groups.map(|(agents, _)| agents.iter().map(|agent| (requests(agent), agent.log())).collect::<Vec<_>>());
     let started = std::time::Instant::now();
-    seconds(35);
-    for (agent, (before, log)) in agents.iter().zip(before) {
-        for (index, before) in before.into_iter().enumerate() {
-            let count = (requests(index, agent) - before) as u64;
-            ensure!(
-                (3..=started.elapsed().as_secs() / 5 + 1).contains(&count),
-                "{count} requests in {:?}",
-                started.elapsed()
-            );
+    write_for(32)?;
+    for ((agents, gap), before) in groups.into_iter().zip(before) {
+        for (agent, (before, log)) in agents.iter().zip(before) {
+            for (count, before) in requests(agent).into_iter().zip(before) {
+                let (count, time) = (count - before, started.elapsed());
+                ensure!(
+                    (1..=time.as_secs() / gap + 1).contains(&count),
+                    "{}: {count} requests in {time:?}",
+                    agent.host.name
+                );
+            }
+            same(agent.log(), log)?;
         }
-        same(agent.log(), log)?;
     }
     cluster
         .servers

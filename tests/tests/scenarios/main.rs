@@ -4,6 +4,7 @@
 
 mod broken_paths;
 mod calico;
+mod certificates;
 mod common;
 mod discovery;
 mod doctor;
@@ -13,6 +14,7 @@ mod floating;
 mod flow_tables;
 mod forwarding;
 mod harmless;
+mod health;
 mod kubelet;
 mod kubespray;
 mod last_release;
@@ -23,6 +25,7 @@ mod packets;
 mod proxy;
 mod resets;
 mod restarts;
+mod slowness;
 mod takeover;
 mod translation;
 mod usage;
@@ -53,11 +56,14 @@ fn main() -> ExitCode {
         kubespray::ALL,
         kubelet::ALL,
         translation::ALL,
+        health::ALL,
+        slowness::ALL,
         operating::ALL,
         harmless::ALL,
         floating::ALL,
         failover::ALL,
         broken_paths::ALL,
+        certificates::ALL,
         last_release::ALL,
         flow_tables::ALL,
         resets::ALL,

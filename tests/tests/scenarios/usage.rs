@@ -56,6 +56,7 @@ fn an_unwritable_state_directory_only_warns(lab: &Lab) -> Result<()> {
     kubectl_works(lab, &agent.host, LOOPBACK_VIP)?;
     let doctor = agent.doctor("table")?;
     has(&String::from_utf8(doctor.stdout)?, "the agent has no control socket: make")?;
+    same(doctor.status.code(), Some(0))?;
     same(agent.backends()?.len(), 1)
 }
 
