@@ -74,11 +74,9 @@ impl Pool {
                     None
                 } else if self.witness_index(index, witness).is_none() || now > at + PASS_LIFE {
                     Some(Comparison::FirstAsked { at: now })
-                } else if self.has_failed_again(index, at + CACHED_FAILURE, now) && self.grace_is_over(index, now, now)
-                {
-                    return true;
                 } else {
-                    return false;
+                    return self.has_failed_again(index, at + CACHED_FAILURE, now)
+                        && self.grace_is_over(index, now, now);
                 }
             }
         };

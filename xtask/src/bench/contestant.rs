@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Agent, Connection, Dataplane, Host, Incumbent, LOOPBACK_VIP, Lab, Process};
+use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Incumbent, LOOPBACK_VIP, Lab, Process, User};
 
 pub struct Contestant<'a> {
     pub name: String,
@@ -38,7 +38,17 @@ impl<'a> Contestant<'a> {
 
     /// Our three dataplanes, nginx and haproxy, all new, so that none remembers an earlier fault.
     pub fn all(lab: &'a Lab, backends: &[SocketAddr]) -> Result<Vec<Self>> {
-        let ours = Dataplane::ALL.into_iter().map(|dataplane| Self::on(lab, dataplane, backends, &[]));
+        Self::all_with(lab, backends, &[])
+    }
+
+    /// The same with agents that watch the cluster's list, and so probe least often.
+    pub fn watching(cluster: &Cluster<'a>) -> Result<Vec<Self>> {
+        let kubeconfig = format!("--kubeconfig={}", cluster.lab.kubeconfig(User::Admin, LOOPBACK_VIP)?.display());
+        Self::all_with(cluster.lab, &cluster.addresses(), &[&kubeconfig, "--calico-configmap=never"])
+    }
+
+    fn all_with(lab: &'a Lab, backends: &[SocketAddr], flags: &[&str]) -> Result<Vec<Self>> {
+        let ours = Dataplane::ALL.into_iter().map(|dataplane| Self::on(lab, dataplane, backends, flags));
         ours.chain(Incumbent::ALL.into_iter().map(|incumbent| Self::theirs(lab, incumbent, backends))).collect()
     }
 
@@ -55,5 +65,17 @@ impl<'a> Contestant<'a> {
         held.iter_mut().try_for_each(Connection::check)?;
         sleep(Duration::from_millis(300));
         Ok(held)
+    }
+}
+
+/// A cgroup's hook takes only 64 programs.
+impl Drop for Contestant<'_> {
+    fn drop(&mut self) {
+        if let Some(agent) = &mut self.agent {
+            agent.process = None;
+            if let Err(error) = agent.lbctl("cleanup") {
+                eprintln!("cannot clean up after {}: {error:#}", self.name);
+            }
+        }
     }
 }

@@ -9,28 +9,36 @@ use anyhow::Result;
 use lb_lab::{Cluster, Dataplane, FROM_ETCD, Informers, KubectlProxy, Lab, Load, in_parallel};
 use nix::sys::signal::Signal;
 
-use super::{contestant::Contestant, table::Table};
+use super::{
+    contestant::Contestant,
+    health::{self, Fault},
+    table::Table,
+};
 
 /// What has not happened by then is reported as never.
-const WINDOW: Duration = Duration::from_secs(50);
+pub const WINDOW: Duration = Duration::from_secs(50);
 
-struct Run<'a> {
-    lab: &'a Lab,
-    cluster: Cluster<'a>,
-    table: Table,
+pub struct Run<'a> {
+    pub lab: &'a Lab,
+    pub cluster: Cluster<'a>,
+    pub table: Table,
 }
 
-pub fn run(lab: &Lab, rounds: usize) -> Result<()> {
+pub fn run(lab: &Lab, rounds: usize, leader_rounds: usize) -> Result<()> {
     let mut run = Run { lab, cluster: Cluster::start(lab, 3, &[])?, table: Table::default() };
     for _ in 0..rounds {
         run.silence()?;
         run.stop(Signal::SIGKILL)?;
         run.stop(Signal::SIGTERM)?;
         run.stop_with_the_agent_dead()?;
-        run.hang(true)?;
-        run.hang(false)?;
+        health::hang(&mut run, Fault::Frozen)?;
+        health::hang(&mut run, Fault::CutFromEtcd)?;
+        health::fail_new_connections(&mut run)?;
     }
-    run.rolling_restart()?;
+    health::leaders(&mut run, leader_rounds)?;
+    if rounds > 0 {
+        run.rolling_restart()?;
+    }
     println!("\n{}", run.table);
     Ok(())
 }
@@ -48,10 +56,10 @@ enum Clients {
 
 impl<'a> Run<'a> {
     fn contestants(&self) -> Result<Vec<Contestant<'a>>> {
-        Contestant::all(self.lab, &self.cluster.addresses())
+        Contestant::watching(&self.cluster)
     }
 
-    fn record(&mut self, row: &str, all: &[Contestant], values: impl IntoIterator<Item = f64>) {
+    pub fn record(&mut self, row: &str, all: &[Contestant], values: impl IntoIterator<Item = f64>) {
         all.iter().zip(values).for_each(|(contestant, value)| self.table.add(row, &contestant.name, value));
     }
 
@@ -139,42 +147,6 @@ impl<'a> Run<'a> {
         })?;
         self.record("SIGKILL with our agent dead: connects that fail, %", &all, failed);
         self.cluster.restart(0)
-    }
-
-    fn hang(&mut self, frozen: bool) -> Result<()> {
-        let (lab, all, server) = (self.lab, self.contestants()?, &self.cluster.servers[0]);
-        let clients =
-            in_parallel(&all, |c| Ok((c.lean_on(lab, &server.host)?, KubectlProxy::start(lab, &c.host, c.address)?)))?;
-        let clients: Vec<_> = all.iter().zip(clients).collect();
-        let cut = if frozen {
-            server.signal(Signal::SIGSTOP).map(|()| None)?
-        } else {
-            Some(lab.cut_from_etcd(&server.host)?)
-        };
-        let at = Instant::now();
-        let results = in_parallel(&clients, |(c, (_, client))| {
-            std::thread::scope(|scope| {
-                let moved = scope.spawn(|| client.succeeds_within(WINDOW));
-                let mut last_failure = at;
-                while at.elapsed() < WINDOW {
-                    let started = Instant::now();
-                    let connection = lab.connect_within(&c.host, c.address, Duration::from_millis(700));
-                    if connection.and_then(|mut connection| connection.get(FROM_ETCD)).is_err() {
-                        last_failure = started;
-                    }
-                    sleep(Duration::from_millis(200));
-                }
-                let spared = (last_failure.elapsed() > Duration::from_secs(11)).then_some(last_failure);
-                let moved = lb_lab::join(moved)?;
-                Ok((seconds(at, spared), seconds(at, moved)))
-            })
-        })?;
-        drop(cut);
-        server.signal(Signal::SIGCONT)?;
-        let fault = if frozen { "SIGSTOP" } else { "Cut off from etcd" };
-        self.record(&format!("{fault}: its last new connection, s"), &all, results.iter().map(|result| result.0));
-        self.record(&format!("{fault}: its client has moved, s"), &all, results.iter().map(|result| result.1));
-        self.cluster.wait_ready(0)
     }
 
     fn rolling_restart(&mut self) -> Result<()> {

@@ -3,8 +3,10 @@
 mod agent;
 mod chart;
 mod contestant;
+mod cost;
 mod failover;
 mod floating;
+mod health;
 mod speed;
 mod table;
 
@@ -26,11 +28,16 @@ pub enum Bench {
     Failover {
         #[arg(long, default_value = "3")]
         rounds: usize,
+        /// How often a leading kube-scheduler meets each fault
+        #[arg(long, default_value = "10")]
+        leader_rounds: usize,
     },
     /// How soon the floating VIP moves, and its throughput beside nftables
     Floating,
     /// The agent's memory and CPU, and how soon it starts, falls back and repairs
     Agent,
+    /// What each idle agent costs an apiserver, beside haproxy's checks
+    Cost,
     /// Simulate 5,000 nodes through a crash and a rolling restart
     Fleet,
     /// A seeded mix of faults under load, checking every byte and that nothing leaks
@@ -46,9 +53,10 @@ pub fn bench(which: Bench) -> Result<()> {
     const NEEDS: &[Need] = &[Need::Lab, Need::Scenarios];
     match which {
         Bench::Speed => in_lab(NEEDS, speed::run),
-        Bench::Failover { rounds } => in_lab(NEEDS, |lab| failover::run(lab, rounds)),
+        Bench::Failover { rounds, leader_rounds } => in_lab(NEEDS, |lab| failover::run(lab, rounds, leader_rounds)),
         Bench::Floating => in_lab(NEEDS, floating::run),
         Bench::Agent => in_lab(NEEDS, agent::run),
+        Bench::Cost => in_lab(NEEDS, cost::run),
         Bench::Fleet => run(cargo().args(["test", "--locked", "--workspace", "--lib", "a_fleet", "--", "--nocapture"])),
         Bench::Soak { minutes, seed } => {
             in_lab(NEEDS, |lab| lb_lab::soak::run(lab, Duration::from_secs(minutes * 60), seed))
