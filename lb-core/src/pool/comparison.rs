@@ -7,7 +7,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use super::{
     Pool,
-    backend::readiness::{CACHED_RESULT, Readiness, SLOW_PROBE},
+    backend::readiness::{CACHED_RESULT, FailureKind, Readiness, SLOW_PROBE},
 };
 use crate::model::Time;
 
@@ -29,8 +29,10 @@ const HUNG_GRACE: Duration = Duration::from_secs(8);
 const URGENT_GRACE: Duration = Duration::from_millis(3500);
 /// One that hangs, but has lately answered a probe slowly or still answers clients, is overloaded and not frozen.
 const OVERLOAD_GRACE: Duration = Duration::from_secs(30);
+/// One that only takes no new connections keeps those that it answers on. client-go pings an idle one every 30 s.
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(60);
 /// A probe to a machine that has died hangs too, and the keepalives have found that by now.
-const SILENCE_FOUND: Duration = Duration::from_millis(2500);
+const KEEPALIVE_DETECTION: Duration = Duration::from_millis(2500);
 /// A client that waited this shortly before the probes began to fail was waiting for the same reason.
 const WAIT_MEMORY: Duration = Duration::from_secs(4);
 /// Another backend's trouble may have the same cause if it was seen this lately, unless it is much older.
@@ -95,14 +97,14 @@ impl Pool {
         let backend = &self.backends[index];
         let waiting_since = backend.readiness.waiting_since(now);
         // The estimate of when a wait began moves a little from one report to the next.
-        let is_new = |since: Time| explained.is_none_or(|wait| since > wait + SLOW_PROBE);
-        let has_waited = waiting_since.is_some_and(|since| now >= since + SLOW_PROBE && is_new(since));
+        let is_unexplained = |since: Time| explained.is_none_or(|wait| since > wait + SLOW_PROBE);
+        let has_waited = waiting_since.is_some_and(|since| now >= since + SLOW_PROBE && is_unexplained(since));
         // A silent backend is left to the silence check, which costs the others no request.
         let is_reachable = backend.answers() && backend.silence.current.is_none();
         let has_failed = backend.is_unready()
-            || backend
-                .failing_since(now)
-                .is_some_and(|since| now >= since + if waiting_since.is_some() { SLOW_PROBE } else { SILENCE_FOUND });
+            || backend.failing_since(now).is_some_and(|since| {
+                now >= since + if waiting_since.is_some() { SLOW_PROBE } else { KEEPALIVE_DETECTION }
+            });
         if is_reachable && (has_waited || has_failed) {
             return Some(Comparison::FirstAsked { at: now });
         }
@@ -136,9 +138,9 @@ impl Pool {
             return if is_explained { Some(Comparison::Explained { wait }) } else { unchanged };
         }
         // A probe that has only just stalled is likely to come back with a failure, and the witness is asked meanwhile.
-        let is_new = backend.failing_since(now).is_some_and(|since| now < since + CACHED_RESULT);
+        let has_just_stalled = backend.failing_since(now).is_some_and(|since| now < since + CACHED_RESULT);
         let is_due = now >= first_pass + CACHED_RESULT
-            && ((is_new && self.is_urgent(index, now)) || self.grace_is_over(index, now + LAST_STEPS, now));
+            && ((has_just_stalled && self.is_urgent(index, now)) || self.grace_is_over(index, now + LAST_STEPS, now));
         if is_due { Some(Comparison::SecondAsked { witness, at: now }) } else { unchanged }
     }
 
@@ -171,16 +173,22 @@ impl Pool {
             return false;
         };
         let since = failing_since.max(better_since);
-        let is_admitted = readiness.failures.is_some_and(|failures| failures.is_admitted);
+        let pending_kind = if backend.has_probe_connection() { FailureKind::Hung } else { FailureKind::HandshakeHung };
+        let kind = readiness.failures.map_or(pending_kind, |failures| failures.kind);
+        let used_connection_waits =
+            readiness.waiting.is_some_and(|waiting| waiting.on_used_connection && waiting.reported_at > since);
         // Clients are looked at twice a second, so an answer that is reported at once may be from before the hang.
         let answered_at = readiness.client_answered_at.filter(|&at| at > failing_since + SLOW_PROBE);
         let slow_pass_at = readiness.slow_pass_at.filter(|&at| at + SHARED_TROUBLE > failing_since);
-        let end = match (is_admitted, self.is_urgent(index, now), answered_at.max(slow_pass_at)) {
-            (true, true, _) => since,
-            (true, false, _) => since + UNREADY_GRACE,
-            (false, _, Some(sign_of_life)) => since.max(sign_of_life) + OVERLOAD_GRACE,
-            (false, true, None) => since + URGENT_GRACE,
-            (false, false, None) => since + HUNG_GRACE,
+        let end = match (kind, self.is_urgent(index, now), answered_at.max(slow_pass_at)) {
+            (FailureKind::Definite, true, _) => since,
+            (FailureKind::Definite, false, _) => since + UNREADY_GRACE,
+            (FailureKind::HandshakeHung, ..) if !used_connection_waits => {
+                since.max(answered_at.unwrap_or(since)) + HANDSHAKE_GRACE
+            }
+            (_, _, Some(sign_of_life)) => since.max(sign_of_life) + OVERLOAD_GRACE,
+            (_, true, None) => since + URGENT_GRACE,
+            (_, false, None) => since + HUNG_GRACE,
         };
         then >= end.max(self.resets_paused_until)
     }

@@ -17,6 +17,8 @@ pub enum ProbeOutcome {
     Unready(String),
     /// No answer came in time.
     Hung,
+    /// There was no probe connection, and a new one did not get through TLS in time.
+    HandshakeHung,
     /// The connection ended without an answer, as it does while a process dies.
     Broken(String),
     Refused,
@@ -55,6 +57,8 @@ pub struct Wait {
     pub shortest: Duration,
     /// One of them is on a connection that has never received anything.
     pub on_new_connection: bool,
+    /// One of them is on a connection that has.
+    pub on_used_connection: bool,
 }
 
 /// Whether a backend's certificate comes from this cluster's CA.

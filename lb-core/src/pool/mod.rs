@@ -65,7 +65,7 @@ impl Pool {
         for &member in members {
             let mut backend = match known.iter().position(|backend| backend.member.address == member.address) {
                 Some(index) => known.swap_remove(index),
-                None => Backend::new(member, now),
+                None => Backend::new(member, self.rng.u64(..), now),
             };
             // A fleet hears of a listing in one moment, and has no need to ask a backend that it knows to be ready.
             let is_confirmation = member.status == MemberStatus::Current && backend.health == Health::Ready;
@@ -111,7 +111,11 @@ impl Pool {
                 self.record_witness(index, now.saturating_sub(ago));
                 self.backends[index].handle_acknowledgement(now.saturating_sub(ago));
             }
-            Event::ConnectionFailed => self.backends[index].handle_connection_failure(now),
+            Event::ConnectionFailed => {
+                let mut others = self.backends.iter().filter(|other| other.member.address != address);
+                let is_alone = !others.any(|other| other.new_connections.has_failed_lately(now));
+                self.backends[index].handle_connection_failure(is_alone, now);
+            }
             Event::ShortConnection => self.backends[index].new_connections.handle_hint(now),
             Event::ClientAnswered => self.backends[index].readiness.client_answered_at = Some(now),
             Event::ClientsWaiting(wait) => self.backends[index].handle_clients_waiting(wait, now),
@@ -144,7 +148,7 @@ impl Pool {
         }
     }
 
-    /// `was_due` is whether the probe that has just ended was the timer's, and found what the one before it did.
+    /// `was_due` is whether the probe that has just ended was the timer's, of a backend that was ready already.
     fn schedule_probe(&mut self, index: usize, was_due: bool, now: Time) {
         let backend = &mut self.backends[index];
         let started = backend.probes.last_started().unwrap_or(now);
@@ -152,9 +156,10 @@ impl Pool {
             return backend.probes.no_later_than(started + RETRY_INTERVAL - Duration::from_millis(self.rng.u64(..400)));
         }
         // Without a probe connection there are no keepalives either, so only probes can find a backend silent.
-        let has_connection = !matches!(backend.last_pass, Some(ProbeOutcome::Incompatible(_)));
         let (interval, jitter) = match self.discovery {
-            Discovery::Watching if has_connection => (WATCHED_PROBE_INTERVAL, Duration::from_millis(300)),
+            Discovery::Watching if backend.has_probe_connection() => {
+                (WATCHED_PROBE_INTERVAL, Duration::from_millis(300))
+            }
             Discovery::Polling => (PROBE_INTERVAL + POLLING_ALLOWANCE, Duration::from_secs(1)),
             _ => (PROBE_INTERVAL, Duration::from_secs(1)),
         };
@@ -178,7 +183,8 @@ impl Pool {
     fn is_better(&self, candidate: usize, than: usize) -> bool {
         let (new, old) = (&self.backends[candidate], &self.backends[than]);
         let same_family = new.member.address.is_ipv4() == old.member.address.is_ipv4();
-        candidate != than && new.health == Health::Ready && !new.is_removed() && same_family
+        let takes_clients = new.health == Health::Ready && !new.is_removed() && !new.fails_new_connections();
+        candidate != than && takes_clients && same_family
     }
 
     fn better_than(&self, index: usize) -> Vec<usize> {

@@ -17,6 +17,9 @@ use crate::model::Time;
 const MIN_WAIT: Duration = Duration::from_millis(400);
 /// After this long, the request has had its probes. It may be a long one, or no request at all.
 const LONGEST_WAIT: Duration = Duration::from_secs(12);
+/// An answer is as long as its request, or as this. An apiserver that has lost etcd goes on sending watch bookmarks,
+/// which are shorter.
+const SHORTEST_ANSWER: u32 = 400;
 
 /// One connection at one moment. The counts may start anywhere, and wrap.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +35,8 @@ pub struct Sample {
 struct Unanswered {
     first: Time,
     last: Time,
+    /// This is the length of the last.
+    bytes: u32,
 }
 
 struct Tracked {
@@ -62,28 +67,35 @@ impl TrafficWatch {
         let (mut answering, mut waits) = (BTreeSet::new(), BTreeMap::<SocketAddr, Wait>::new());
         for &Sample { id, backend, sent, received, exchange } in samples {
             let client_sent_last = matches!(exchange, Exchange::Greeting | Exchange::ClientSentLast);
-            let (mut unanswered, mut has_asked) = (None, client_sent_last);
+            let (mut unanswered, mut asked) = (None, client_sent_last.then_some(1));
             if let Some(before) = before.get(&id) {
                 let (sent, received) = (sent.wrapping_sub(before.sent), received.wrapping_sub(before.received));
-                let was_answered = !is_flow_control(received, sent);
-                has_asked = !is_flow_control(sent, received) && (client_sent_last || !was_answered);
-                if was_answered {
+                let has_data = !is_flow_control(received, sent);
+                let answers = |request: u32| has_data && received >= request.min(SHORTEST_ANSWER);
+                unanswered = before.unanswered.filter(|request| !answers(request.bytes));
+                asked = (!is_flow_control(sent, received) && (client_sent_last || !answers(sent))).then_some(sent);
+                if has_data {
                     answering.insert(backend);
-                } else {
-                    unanswered = before.unanswered;
                 }
             }
-            if has_asked {
-                unanswered = Some(Unanswered { first: unanswered.map_or(now, |earlier| earlier.first), last: now });
+            if let Some(bytes) = asked {
+                let first = unanswered.map_or(now, |earlier| earlier.first);
+                unanswered = Some(Unanswered { first, last: now, bytes });
             }
             unanswered = unanswered.filter(|request| now < request.last + LONGEST_WAIT);
             self.connections.insert(id, Tracked { sent, received, unanswered });
-            if let Some(Unanswered { first, last }) = unanswered.filter(|request| now >= request.first + MIN_WAIT) {
-                let none = Wait { longest: Duration::ZERO, shortest: Duration::MAX, on_new_connection: false };
+            if let Some(Unanswered { first, last, .. }) = unanswered.filter(|request| now >= request.first + MIN_WAIT) {
+                let none = Wait {
+                    longest: Duration::ZERO,
+                    shortest: Duration::MAX,
+                    on_new_connection: false,
+                    on_used_connection: false,
+                };
                 let wait = waits.entry(backend).or_insert(none);
                 wait.longest = wait.longest.max(now - first);
                 wait.shortest = wait.shortest.min(now - last);
                 wait.on_new_connection |= exchange == Exchange::Greeting;
+                wait.on_used_connection |= exchange != Exchange::Greeting;
             }
         }
         let answers = answering.into_iter().map(|backend| (backend, Event::ClientAnswered));
@@ -157,6 +169,7 @@ mod tests {
             ("a write that gets only a window update", &[(600, 35, BackendSentLast)], true),
             ("the same, one look later", &[(600, 0, ClientSentLast), (0, 35, BackendSentLast)], true),
             ("the last of many GETs", &[(82, 500, ClientSentLast)], true),
+            ("a write beside bookmarks", &[(600, 150, BackendSentLast), (0, 300, BackendSentLast)], true),
             ("a ping", &[(39, 0, ClientSentLast)], true),
             ("an answered ping", &[(39, 39, BackendSentLast)], false),
             ("an answered request", &[(600, 700, BackendSentLast)], false),
@@ -172,7 +185,8 @@ mod tests {
     #[test]
     fn a_wait_has_the_age_of_its_first_request_and_of_its_last_and_is_forgotten_in_the_end() {
         let (longest, shortest) = (Duration::from_millis(1500), Duration::from_millis(500));
-        let wait = Event::ClientsWaiting(Wait { longest, shortest, on_new_connection: true });
+        let wait =
+            Event::ClientsWaiting(Wait { longest, shortest, on_new_connection: true, on_used_connection: false });
         assert_eq!(events_after(&[(300, 0, Greeting), (0, 0, Greeting), (300, 0, Greeting)]), [wait]);
         assert_eq!(events_after(&[&[(300, 0, Greeting)][..], &[(0, 0, Greeting); 30]].concat()), []);
     }

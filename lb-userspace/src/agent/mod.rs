@@ -163,6 +163,10 @@ impl Agent {
                 self.watch_members();
             }
             Message::Dataplane(dataplane::DataplaneReport::Evidence(backend, event)) => {
+                if event == pool::Event::ShortConnection {
+                    // The kernel holds back its report of a connect that follows at once.
+                    self.dataplanes.watch_connects();
+                }
                 self.pool.handle_event(backend, event, now);
             }
             Message::Dataplane(dataplane::DataplaneReport::ConnectStarted) => self.dataplanes.watch_connects(),

@@ -4,7 +4,7 @@ use std::{
     io,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -34,15 +34,18 @@ pub fn spawn(inspector: Inspector, report: Reporter) -> io::Result<mpsc::Sender<
 fn run(inspector: &Inspector, report: &Reporter, connects: &mpsc::Receiver<()>) {
     let (started, mut sample_at) = (Instant::now(), TrafficWatch::INTERVAL);
     let mut watches = [Dataplane::Socket, Dataplane::Packet, Dataplane::Proxy].map(|of| (of, TrafficWatch::default()));
-    let mut pending = PendingConnects::default();
+    let (mut pending, mut rest_until) = (PendingConnects::default(), Duration::ZERO);
     loop {
-        let wake_at = pending.deadline().map_or(sample_at, |at| at.min(sample_at));
+        let wake_at = pending.deadline().map_or(sample_at, |at| at.min(sample_at)).max(rest_until);
         match connects.recv_timeout(wake_at.saturating_sub(started.elapsed())) {
             Ok(()) => pending.handle_connect(started.elapsed()),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        let now = started.elapsed();
+        let (now, cpu_before) = (started.elapsed(), cpu_time());
+        if now < rest_until {
+            continue;
+        }
         if pending.deadline().is_some_and(|at| at <= now) {
             let connects = inspector.maps(Dataplane::Socket).and_then(|maps| socket::pending_connects(&maps).ok());
             for backend in pending.observe(&connects.unwrap_or_default(), now) {
@@ -50,7 +53,6 @@ fn run(inspector: &Inspector, report: &Reporter, connects: &mpsc::Receiver<()>) 
             }
         }
         if sample_at <= now {
-            let cpu_before = cpu_time();
             for (dataplane, watch) in &mut watches {
                 let failed = |error: &_| debug!("cannot look at the {dataplane} dataplane's connections: {error:#}");
                 let Ok(samples) = sample(inspector, *dataplane).inspect_err(failed) else { continue };
@@ -58,8 +60,9 @@ fn run(inspector: &Inspector, report: &Reporter, connects: &mpsc::Receiver<()>) 
                     report(DataplaneReport::Evidence(backend, event));
                 }
             }
-            sample_at = now + TrafficWatch::INTERVAL.max(cpu_time().saturating_sub(cpu_before) * CPU_SHARE);
+            sample_at = now + TrafficWatch::INTERVAL;
         }
+        rest_until = now + cpu_time().saturating_sub(cpu_before) * CPU_SHARE;
     }
 }
 

@@ -88,6 +88,11 @@ impl Connection {
         Ok(Identity::Ours)
     }
 
+    /// Whether an earlier CA accepted its certificate and the present one does not. The backend may have a new one too.
+    pub fn is_outdated(&mut self, credentials: Option<&Arc<Credentials>>) -> bool {
+        self.verified_by.is_some() && matches!(self.identity(credentials), Ok(Identity::Foreign(_)))
+    }
+
     /// `padding` is how many bytes of no meaning the request carries.
     pub async fn get(&mut self, path: &str, padding: usize) -> Result<Reply, Failure> {
         let agent = concat!("apiserver-lb/", env!("CARGO_PKG_VERSION"));

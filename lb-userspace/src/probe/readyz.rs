@@ -108,19 +108,21 @@ impl Prober {
         let sending = credentials.filter(|_| self.authenticate);
         let same =
             |connection: &Connection| connection.credentials.as_ref().map(Arc::as_ptr) == sending.map(Arc::as_ptr);
-        let mut identity = Identity::Unknown;
+        self.connection.take_if(|connection| !same(connection) || connection.is_outdated(credentials));
+        let (mut identity, mut hang) = (Identity::Unknown, ProbeOutcome::HandshakeHung);
         let attempt = async {
-            let mut connection = match self.connection.take().filter(same) {
+            let mut connection = match self.connection.take() {
                 Some(connection) => connection,
                 None => self.connect(sending).await?,
             };
+            hang = ProbeOutcome::Hung;
             let judged = connection.identity(credentials);
             (self.unverifiable, identity) = (judged.clone().err(), judged.unwrap_or_default());
             let reply = connection.get(path, 0).await?;
             self.connection = reply.keeps_connection.then_some(connection);
             Ok(outcome_of(reply.status, &String::from_utf8_lossy(&reply.body)))
         };
-        let outcome = timeout(PROBE_TIMEOUT, attempt).await.unwrap_or(Ok(ProbeOutcome::Hung));
+        let outcome = timeout(PROBE_TIMEOUT, attempt).await.unwrap_or(Ok(hang));
         (outcome.unwrap_or_else(outcome_of_failure), identity)
     }
 

@@ -14,7 +14,7 @@ use tracing::debug;
 use self::{
     new_connections::{Admission, NewConnections},
     probe_schedule::ProbeSchedule,
-    readiness::{Readiness, STALLED_PROBE},
+    readiness::{FailureKind, Readiness, STALLED_PROBE},
     recovery::Recovery,
     silence::{MIN_CHECK_GAP, SilenceChecks, Stage},
 };
@@ -80,13 +80,13 @@ pub struct Backend {
     ever_connected: bool,
     last_probe_broke: bool,
     /// The outcome of the last probe that passed.
-    pub last_pass: Option<ProbeOutcome>,
+    last_pass: Option<ProbeOutcome>,
     /// When the probe connection last had an answer or an acknowledgement.
     answered_at: Option<Time>,
 }
 
 impl Backend {
-    pub fn new(member: Member, now: Time) -> Self {
+    pub fn new(member: Member, seed: u64, now: Time) -> Self {
         Self {
             member,
             health: Health::Unprobed,
@@ -97,7 +97,7 @@ impl Backend {
             probes: ProbeSchedule::new(now),
             timer_at: now,
             readiness: Readiness::default(),
-            new_connections: NewConnections::new(now),
+            new_connections: NewConnections::new(seed, now),
             silence: SilenceChecks::default(),
             comparison: None,
             recovery: Recovery::default(),
@@ -126,6 +126,15 @@ impl Backend {
         !matches!(self.health, Health::Dead | Health::Refusing | Health::Unprobed)
     }
 
+    /// Whether the probe connection is open and has carried a pass, as far as the pool knows.
+    pub fn has_probe_connection(&self) -> bool {
+        self.health == Health::Ready && !matches!(self.last_pass, Some(ProbeOutcome::Incompatible(_)))
+    }
+
+    pub fn fails_new_connections(&self) -> bool {
+        matches!(self.new_connections.admission, Admission::Failing(_))
+    }
+
     /// Since when its probes have failed, counting one that is slow to answer.
     pub fn failing_since(&self, now: Time) -> Option<Time> {
         let slow = self.probes.in_flight().filter(|&started| now >= started + STALLED_PROBE);
@@ -142,11 +151,7 @@ impl Backend {
     /// Starts the probes that are due.
     pub fn poll_probes(&mut self, now: Time) {
         if self.probes.start_if_due(now) {
-            self.actions.push(if self.readiness.waiting_since(now).is_some() {
-                Action::QuickProbe
-            } else {
-                Action::Probe
-            });
+            self.actions.push(if self.readiness.has_recent_wait(now) { Action::QuickProbe } else { Action::Probe });
         }
         if self.needs_new_connection_probes() {
             self.actions.extend(self.new_connections.poll(now));
@@ -192,7 +197,7 @@ impl Backend {
             self.actions.push(Action::CloseProbeConnection);
             self.readiness.failures = None;
         }
-        self.new_connections = NewConnections::new(now);
+        self.new_connections.start_over(now);
         self.suspect = false;
         self.silence.next_at = None;
     }
@@ -234,7 +239,7 @@ impl Backend {
         if outcome.is_pass() || outcome == ProbeOutcome::ShuttingDown {
             self.answered_at = Some(now);
             if ca_is_confirmed && let Some(reason) = self.foreign_reason() {
-                self.readiness.record_failure(started, true, now);
+                self.readiness.record_failure(started, FailureKind::Definite, now);
                 return self.set_health(Health::Unready(reason), now);
             }
             self.readiness.record_pass(started, now);
@@ -257,12 +262,19 @@ impl Backend {
                 self.probes.soon(now);
             }
             ProbeOutcome::Unready(why) | ProbeOutcome::Broken(why) => {
-                self.readiness.record_failure(started, true, now);
+                self.readiness.record_failure(started, FailureKind::Definite, now);
                 self.set_health(Health::Unready(BackendReason::ProbeFailed(why)), now);
             }
             ProbeOutcome::Hung => {
-                self.readiness.record_failure(started, false, now);
+                self.readiness.record_failure(started, FailureKind::Hung, now);
                 self.set_health(Health::Unready(BackendReason::Hung), now);
+            }
+            ProbeOutcome::HandshakeHung => {
+                self.readiness.record_failure(started, FailureKind::HandshakeHung, now);
+                self.set_health(
+                    Health::Unready(BackendReason::NewConnectionsFail("the TLS handshake hangs".into())),
+                    now,
+                );
             }
             ProbeOutcome::Refused => self.set_refusing(now),
             ProbeOutcome::Unreachable => self.handle_connection_trouble(now),
@@ -302,7 +314,7 @@ impl Backend {
         }
         match outcome {
             NewConnectionOutcome::Worked(Identity::Foreign(why)) if self.identity == Identity::Ours => {
-                self.new_connections.record_failure(BackendReason::ForeignCertificate(why).to_string(), started);
+                self.new_connections.record_failure(BackendReason::ForeignCertificate(why).to_string(), now);
             }
             NewConnectionOutcome::Worked(identity) => {
                 if self.new_connections.record_success(started, now) && !self.suspect {
@@ -314,14 +326,15 @@ impl Backend {
                 }
             }
             NewConnectionOutcome::Refused => self.set_refusing(now),
-            NewConnectionOutcome::Failed(why) => self.new_connections.record_failure(why, started),
+            NewConnectionOutcome::Failed(why) => self.new_connections.record_failure(why, now),
             NewConnectionOutcome::NotTried => self.new_connections.record_not_tried(now),
         }
     }
 
-    pub fn handle_connection_failure(&mut self, now: Time) {
+    /// `is_alone` is whether no other backend has lately failed a client's connection.
+    pub fn handle_connection_failure(&mut self, is_alone: bool, now: Time) {
         if self.answers() {
-            self.new_connections.handle_failure(now);
+            self.new_connections.handle_failure(is_alone, now);
         }
         self.handle_connection_trouble(now);
     }
@@ -380,7 +393,7 @@ impl Backend {
         if self.answers()
             && let Some(reason) = self.foreign_reason()
         {
-            self.readiness.record_failure(now, true, now);
+            self.readiness.record_failure(now, FailureKind::Definite, now);
             self.set_health(Health::Unready(reason), now);
             self.probes.soon(now);
         }

@@ -18,9 +18,7 @@ impl Backend {
             // Being drained or unlisted never lifts a backend above what its health allows.
             tier: match self.health {
                 Health::Unprobed => Tier::LastResort,
-                _ if self.recovery.returning || matches!(self.new_connections.admission, Admission::Failing(_)) => {
-                    tier.max(Tier::Answering)
-                }
+                _ if self.recovery.returning || self.fails_new_connections() => tier.max(Tier::Answering),
                 _ => tier,
             },
             weight: if self.is_removed() { 0 } else { self.recovery.weight(now) },

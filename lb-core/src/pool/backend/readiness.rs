@@ -27,14 +27,24 @@ pub struct Failures {
     /// When the first of them was issued, and when the last ended.
     pub first: Time,
     pub last_ended: Time,
-    /// Some of them got an answer, so the backend itself says that it is unfit.
-    pub is_admitted: bool,
+    /// This is the most telling way in which any of them failed.
+    pub kind: FailureKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FailureKind {
+    /// A backend that only takes no new connections does this too.
+    HandshakeHung,
+    Hung,
+    /// The backend said that it is unready, or ended the connection.
+    Definite,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Waiting {
     pub since: Time,
     pub reported_at: Time,
+    pub on_used_connection: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -52,9 +62,9 @@ pub struct Readiness {
 }
 
 impl Readiness {
-    pub fn record_failure(&mut self, started: Time, is_answer: bool, now: Time) {
-        let (first, was_admitted) = self.failures.map_or((started, false), |run| (run.first, run.is_admitted));
-        self.failures = Some(Failures { first, last_ended: now, is_admitted: was_admitted || is_answer });
+    pub fn record_failure(&mut self, started: Time, kind: FailureKind, now: Time) {
+        let (first, kind) = self.failures.map_or((started, kind), |run| (run.first, run.kind.max(kind)));
+        self.failures = Some(Failures { first, last_ended: now, kind });
         self.troubled_at = Some(now);
     }
 
@@ -69,7 +79,11 @@ impl Readiness {
     }
 
     pub fn record_wait(&mut self, wait: Wait, now: Time) {
-        self.waiting = Some(Waiting { since: now.saturating_sub(wait.longest), reported_at: now });
+        self.waiting = Some(Waiting {
+            since: now.saturating_sub(wait.longest),
+            reported_at: now,
+            on_used_connection: wait.on_used_connection,
+        });
         self.probe_until = self
             .probe_until
             .max(now.saturating_sub(wait.shortest) + CACHE_RENEWED + TrafficWatch::INTERVAL + WAIT_ERROR);
@@ -86,15 +100,20 @@ impl Readiness {
     }
 
     /// When unanswered requests call for the probe after the one issued at `last_probe`. A request gets one probe at
-    /// once, and another when the apiserver's cached results have been renewed.
+    /// once, and another when the apiserver's cached results have been renewed. What ended the wait by then may have
+    /// been no answer, so that makes no difference.
     pub fn next_probe(&self, last_probe: Time, now: Time) -> Option<Time> {
-        let wait = self.waiting_since(now)?;
+        let wait = self.waiting?.since;
         let at = match last_probe + CACHED_RESULT {
             at if Self::can_explain(last_probe, wait) => at,
             at if last_probe < wait => at.min(wait + CACHE_RENEWED),
             _ => wait + CACHE_RENEWED,
         };
         Some(at.max(now)).filter(|&at| at <= self.probe_until)
+    }
+
+    pub fn has_recent_wait(&self, now: Time) -> bool {
+        now < self.probe_until
     }
 
     pub fn deadline(&self, now: Time) -> Option<Time> {

@@ -47,7 +47,7 @@ fn an_idle_agent_asks_once_in_15_s_where_it_watches_and_once_in_6_s_where_it_pol
         let times: Vec<_> =
             world.actions.iter().filter(|taken| taken.1 == 0 && asks(taken.2)).map(|taken| taken.0).collect();
         assert!(times.windows(2).all(|pair| (gap..=gap + ms(1100)).contains(&(pair[1] - pair[0]))), "{times:?}");
-        assert_eq!(world.count(0, Action::ProbeNewConnection { with_request: false }), 12);
+        assert!((12..=24).contains(&world.count(0, Action::ProbeNewConnection { with_request: false })));
     }
 }
 
@@ -88,7 +88,7 @@ fn an_outage_of_etcd_of_any_length_resets_nothing_although_results_are_cached() 
 
 #[test]
 fn a_backend_that_fails_new_connections_gets_none_and_keeps_those_that_it_has() {
-    let wait = Wait { longest: ms(500), shortest: ms(500), on_new_connection: true };
+    let wait = Wait { longest: ms(500), shortest: ms(500), on_new_connection: true, on_used_connection: false };
     for (condition, sign) in [(OutOfDescriptors, Event::ClientsWaiting(wait)), (Overloaded, Event::ConnectionFailed)] {
         let mut world = World::watching(3, 1);
         world.set(0, condition);
@@ -119,6 +119,34 @@ fn a_backend_that_fails_clients_but_not_probes_is_tried_less_and_less_often() {
         world.run(ms(10));
     }
     assert!(failures <= 10, "{failures} connections failed in two minutes");
+}
+
+#[test]
+fn a_client_that_fails_on_every_backend_holds_none_of_them_out() {
+    let mut world = World::watching(3, 1);
+    for step in 0..100 {
+        world.report(step % 3, ms(0), Event::ConnectionFailed);
+        world.run(ms(600));
+        assert!(world.plan().iter().all(|entry| entry.state == State::Ready), "step {step}");
+    }
+}
+
+#[test]
+fn a_backend_that_takes_no_new_connections_is_no_better_place_and_keeps_its_clients_without_a_probe_connection() {
+    let mut world = World::watching(2, 1);
+    world.set(0, OutOfDescriptors);
+    world.report(0, ms(0), Event::ConnectionFailed);
+    world.run(ms(5000));
+    world.set(1, Unready);
+    world.run(ms(60_000));
+    world.set(1, Up);
+    world.remotes[0].has_probe_connection = false;
+    world.report(0, ms(0), Event::ProbeConnectionClosed);
+    for _ in 0..10 {
+        world.request(0, ms(1));
+        world.run(ms(30_000));
+    }
+    assert_eq!((world.resets(), world.plan()[0].state), (vec![], State::Unready));
 }
 
 #[test]

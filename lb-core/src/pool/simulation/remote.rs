@@ -105,7 +105,7 @@ impl Remote {
         use Condition::*;
         let (delay, outcome) = match self.condition {
             Silent | Overloaded if !self.has_probe_connection => (1500, ProbeOutcome::Unreachable),
-            OutOfDescriptors if !self.has_probe_connection => (5000, ProbeOutcome::Hung),
+            OutOfDescriptors if !self.has_probe_connection => (5000, ProbeOutcome::HandshakeHung),
             Silent | Hung | Slow(5000..) => (5000, ProbeOutcome::Hung),
             Up if now < self.cached_failure_until => (2, ProbeOutcome::Unready("etcd".into())),
             Up | Foreign | Overloaded | OutOfDescriptors => (2, ProbeOutcome::Ready),
@@ -120,7 +120,9 @@ impl Remote {
         let identity = match self.condition {
             Foreign => Identity::Foreign("unknown issuer".into()),
             Broken | Incompatible => Identity::Unknown,
-            _ if outcome.connected() && outcome != ProbeOutcome::Hung => Identity::Ours,
+            _ if outcome.connected() && !matches!(outcome, ProbeOutcome::Hung | ProbeOutcome::HandshakeHung) => {
+                Identity::Ours
+            }
             _ => Identity::Unknown,
         };
         if self.condition != Silent && outcome.connected() {

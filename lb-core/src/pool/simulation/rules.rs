@@ -47,11 +47,9 @@ fn each_condition_leads_to_its_state_and_only_some_to_a_reset() {
             world.run(ms(60_000));
             assert_eq!((world.resets().len(), world.plan()[0].state), (reset.into(), state), "{condition:?}");
             world.set(0, Up);
-            assert!(
-                until(&mut world, State::Ready)
-                    <= if matches!(condition, Hung | Unready) { ms(5100) } else { ms(3000) },
-                "{condition:?}"
-            );
+            // A simulated probe that is in flight still fails, where a real one would get its answer.
+            let limit = if matches!(condition, Hung | Unready | Overloaded) { ms(5100) } else { ms(3000) };
+            assert!(until(&mut world, State::Ready) <= limit, "{condition:?}");
         }
     }
 }

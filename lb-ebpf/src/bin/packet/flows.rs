@@ -249,9 +249,8 @@ pub extern "C" fn lb_backend_sent(flow: *mut PacketFlow, header: *const Header) 
 #[inline(always)]
 fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     let end = header.seq.wrapping_add(header.span);
-    let is_new = after(end, flow.backend_end);
     // A backend that cannot hear us still retransmits, and still sends keepalives.
-    if (is_new || flow.is_connecting() || header.seq == flow.backend_end)
+    if (after(end, flow.backend_end) || flow.is_connecting() || header.seq == flow.backend_end)
         && let Some(stats) = stats(&on_stack(&flow.wire.dst))
     {
         let now = now();
@@ -281,7 +280,8 @@ fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     let turns_down = payload == TLS_ALERT || (payload == 0 && header.has(FIN | RST) && flow.client_flags & FIN == 0);
     if turns_down && has_received_nothing(flow) {
         report_on(flow, TroubleKind::Failure);
-    } else if payload > 0 && is_new {
+    } else if payload > 0 && within(flow.client_ack, header.seq, end.wrapping_sub(1)) {
+        // The client can read only the segment that it is waiting for, and nothing that comes after a gap.
         flow.answered = Exchange::BackendSentLast as u8;
     }
     if header.has(RST) {

@@ -115,7 +115,8 @@ async fn backend_check(
             let detail = format!("it answers, but {why}, so its readiness and its certificate are unchecked");
             return BackendCheck { works: true, result: CheckResult::Warn, detail };
         }
-        (ProbeOutcome::Hung, _) => return problem("it accepts connections, but /readyz does not answer".into()),
+        (ProbeOutcome::HandshakeHung, _) => return problem("its port is open, but the TLS handshake hangs".into()),
+        (ProbeOutcome::Hung, _) => return problem("/readyz does not answer".into()),
         (ProbeOutcome::Refused, _) => return problem("its port is closed: is the apiserver running?".into()),
         (ProbeOutcome::Unreachable, _) => return problem("no answer: check the route and any firewall".into()),
         (ProbeOutcome::ShuttingDown, _) => return problem("it is shutting down".into()),

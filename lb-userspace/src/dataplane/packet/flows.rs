@@ -27,7 +27,7 @@ pub fn samples(maps: &Maps) -> Result<Vec<Sample>> {
         id: u64::from(flow.isn) << 16 | u64::from(key.src.port.get()),
         backend: flow.wire.dst.into(),
         sent: flow.client_end,
-        received: flow.backend_end,
+        received: flow.client_ack,
         exchange: Exchange::from_stored(flow.answered),
     };
     Ok(list(maps)?.into_iter().filter(|(_, flow)| flow.is_translated() && flow.is_established()).map(sample).collect())
