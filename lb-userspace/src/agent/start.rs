@@ -32,7 +32,7 @@ use crate::{
     floating,
     host::{HostMonitor, own::OwnObjects},
     kube::{
-        access::{ApiAccess, RetryAfter},
+        access::ApiAccess,
         calico::keeper::Keeper,
         credentials::{CredentialSource, Credentials},
         endpoints,
@@ -188,11 +188,7 @@ fn start_servers(agent: &Agent) {
 }
 
 fn api_access(agent: &Agent) -> ApiAccess {
-    ApiAccess {
-        credentials: agent.credentials.clone(),
-        plan: agent.plan.subscribe(),
-        retry_after: RetryAfter::default(),
-    }
+    ApiAccess::new(agent.credentials.clone(), agent.plan.subscribe())
 }
 
 fn start_election(agent: &Agent, has_credentials: bool) -> Result<Option<RuntimeThread>> {

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     host::resolver,
@@ -35,19 +35,19 @@ impl Cluster {
         };
         addresses.extend(others.iter().copied().chain(service_address()));
         let answers = futures_util::future::join_all(addresses.iter().map(|&address| tls::fetch(address))).await;
-        let is_ours = |chain, ip| credentials.authority.as_ref().is_none_or(|ca| ca.verify(chain, ip).is_ok());
-        match addresses
-            .iter()
-            .zip(&answers)
-            .find(|(at, answer)| answer.as_ref().is_ok_and(|chain| is_ours(chain, at.ip())))
-        {
-            Some((&address, _)) => Ok(Self { client: credentials.client(address)?, credentials }),
-            None if addresses.is_empty() => bail!("the kubeconfig's server does not resolve"),
-            None => bail!(
-                "this cluster does not answer at {}",
-                addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
-            ),
+        ensure!(!addresses.is_empty(), "the kubeconfig's server does not resolve");
+        let mut problems = Vec::new();
+        for (&address, answer) in addresses.iter().zip(answers) {
+            let verdict = answer.map(|chain| credentials.authority.as_ref().map(|ca| ca.verify(&chain, address.ip())));
+            match verdict {
+                Ok(None | Some(Ok(()))) => return Ok(Self { client: credentials.client(address)?, credentials }),
+                Ok(Some(Err(rejection))) => {
+                    problems.push(format!("{address} (its certificate is rejected: {rejection})"))
+                }
+                Err(_) => problems.push(address.to_string()),
+            }
         }
+        bail!("this cluster does not answer at {}", problems.join(", "))
     }
 
     /// The apiservers that the cluster lists, where we may see that.

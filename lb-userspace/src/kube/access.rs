@@ -4,7 +4,7 @@ use std::{future::pending, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use hyper::{HeaderMap, header::RETRY_AFTER};
-use lb_core::model::PlanEntry;
+use lb_core::model::{BackendState, PlanEntry};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until, timeout},
@@ -44,16 +44,35 @@ impl RetryAfter {
 pub struct ApiAccess {
     pub credentials: CurrentCredentials,
     pub plan: watch::Receiver<Vec<PlanEntry>>,
-    pub retry_after: RetryAfter,
+    retry_after: RetryAfter,
+    last_backend: Option<SocketAddr>,
+    /// The last session got no answer from its backend, as when our TLS cannot talk to that one.
+    last_was_unanswered: bool,
 }
 
 impl ApiAccess {
+    pub fn new(credentials: CurrentCredentials, plan: watch::Receiver<Vec<PlanEntry>>) -> Self {
+        Self { credentials, plan, retry_after: RetryAfter::default(), last_backend: None, last_was_unanswered: false }
+    }
+
     fn choose(&mut self) -> Option<SocketAddr> {
-        let plan = self.plan.borrow_and_update();
-        let Some(best) = plan.iter().filter(|entry| entry.works()).map(|entry| entry.tier).min() else {
-            return credentials::service_address();
+        let avoided = self.last_backend.filter(|_| self.last_was_unanswered);
+        let rank = |entry: &&PlanEntry| (Some(entry.address) == avoided, entry.tier, fastrand::u32(..));
+        let best = self.plan.borrow_and_update().iter().filter(|entry| entry.works()).min_by_key(rank).cloned();
+        best.map(|entry| entry.address).or_else(credentials::service_address)
+    }
+
+    /// An apiserver that is shutting down sends `Retry-After` too, and that says nothing about the others.
+    async fn obey_retry_after(&mut self) {
+        let last = self.last_backend;
+        let is_leaving = |entry: &PlanEntry| {
+            Some(entry.address) == last && (entry.state.is_down() || entry.state == BackendState::Draining)
         };
-        fastrand::choice(plan.iter().filter(|entry| entry.tier == best).map(|entry| entry.address).collect::<Vec<_>>())
+        tokio::select! {
+            () = self.retry_after.wait() => {}
+            Ok(_) = self.plan.wait_for(|plan| plan.iter().any(is_leaving)) => {}
+        }
+        self.retry_after = RetryAfter::default();
     }
 
     /// Waits, but no longer than the credentials stay the same.
@@ -63,7 +82,7 @@ impl ApiAccess {
 
     /// Runs `work` with a client. Returns None if it was cut short because its backend or credentials changed.
     pub async fn session<T>(&mut self, work: impl AsyncFnOnce(kube::Client) -> Result<T>) -> Option<Result<T>> {
-        self.retry_after.wait().await;
+        self.obey_retry_after().await;
         let (credentials, backend) = loop {
             let credentials = self.credentials.borrow_and_update().clone();
             if let Some(both) = credentials.zip(self.choose()) {
@@ -84,11 +103,14 @@ impl ApiAccess {
                 }
             }
         };
-        tokio::select! {
+        let outcome = tokio::select! {
             result = async { work(guarded(credentials.client(backend)?, self.retry_after.clone())).await } => Some(result),
             () = failed => None,
             () = changed(&mut self.credentials) => None,
-        }
+        };
+        self.last_backend = Some(backend);
+        self.last_was_unanswered = matches!(&outcome, Some(Err(error)) if status_of(error).is_none());
+        outcome
     }
 }
 

@@ -46,9 +46,9 @@ pub type CurrentCredentials = watch::Receiver<Option<Arc<Credentials>>>;
 /// They hold everything that they need, so a file that is being rewritten cannot spoil them.
 pub struct Credentials {
     config: kube::Config,
-    /// This is None when the kubeconfig names no CA.
+    /// This tells the cluster's backends from others, and is None when the kubeconfig names no CA.
     pub authority: Option<Arc<Authority>>,
-    /// A connection that carries the credentials uses this.
+    /// A connection that carries the credentials uses this. With no CA named, it trusts the system's.
     pub tls: tls::Settings,
     pub bearer: Option<HeaderValue>,
     /// This is the kubeconfig's server.
@@ -145,22 +145,20 @@ impl CredentialSource {
         }
         let bearer =
             auth.token.as_ref().map(|token| HeaderValue::from_str(&format!("Bearer {}", token.expose_secret())));
-        let mut names = self.known_hosts.clone();
-        names.extend(server.as_ref().map(|server| server.host.clone()));
-        names.extend(config.tls_server_name.clone());
-        names.extend(service_address().map(|address| address.ip().to_string()));
+        let server_names = server.iter().map(|server| server.host.clone()).chain(config.tls_server_name.clone());
+        let server_names: Vec<_> = server_names.collect();
+        let service_ip = service_address().map(|address| address.ip().to_string());
+        let names = server_names.iter().chain(&self.known_hosts).cloned().chain(service_ip).collect();
         let authority = match config.root_cert.take() {
-            Some(roots) => Some(Arc::new(Authority::new(roots.into_iter().map(Into::into).collect(), names.clone())?)),
+            Some(roots) => Some(Arc::new(Authority::new(roots.into_iter().map(Into::into).collect(), names)?)),
             None => None,
         };
         let trusted = match &authority {
             _ if config.accept_invalid_certs => None,
             Some(authority) => Some(authority.clone()),
             None => {
-                let system = Authority::new(rustls_native_certs::load_native_certs().certs, names);
-                Some(Arc::new(
-                    system.ok().with_context(|| format!("{} names no CA, and the system has none", self.name()))?,
-                ))
+                let no_ca = || format!("{} names no CA, and the system has none", self.name());
+                Some(Arc::new(Authority::of_system(server_names).ok().with_context(no_ca)?))
             }
         };
         Ok(Credentials {

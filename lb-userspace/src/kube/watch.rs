@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt::Debug, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use futures_util::StreamExt;
+use hyper::StatusCode;
 use kube::{
     Api, Resource, ResourceExt,
     runtime::{
@@ -22,7 +23,7 @@ const MIN_WATCH_GAP: Duration = Duration::from_secs(1);
 pub struct Backoff {
     pauses: ExponentialBackoff,
     failures: u32,
-    failing_since: Option<Instant>,
+    denied_since: Option<Instant>,
 }
 
 impl Backoff {
@@ -34,7 +35,7 @@ impl Backoff {
             .with_max_delay(Self::LONGEST_BEFORE_JITTER)
             .with_jitter()
             .without_max_times();
-        Self { pauses: builder.into(), failures: 0, failing_since: None }
+        Self { pauses: builder.into(), failures: 0, denied_since: None }
     }
 
     /// How many pauses there have been since the last reset.
@@ -44,18 +45,17 @@ impl Backoff {
 
     pub fn reset(&mut self) {
         self.pauses.reset();
-        (self.failures, self.failing_since) = (0, None);
+        (self.failures, self.denied_since) = (0, None);
     }
 
     /// How much longer to pause after a denial. Rights that are a few seconds late, as during `kubeadm init`, are found
     /// within a few more, and those that never come are asked for less and less often.
-    pub fn pause_when_denied(&self, longest: Duration) -> Duration {
-        self.failing_since.map_or(Duration::ZERO, |since| since.elapsed() / 2).min(longest)
+    pub fn pause_when_denied(&mut self, longest: Duration) -> Duration {
+        (self.denied_since.get_or_insert_with(Instant::now).elapsed() / 2).min(longest)
     }
 
     pub async fn wait(&mut self) {
         self.failures = self.failures.saturating_add(1);
-        self.failing_since.get_or_insert_with(Instant::now);
         sleep(self.pauses.next().unwrap_or(Self::LONGEST_BEFORE_JITTER)).await;
     }
 }
@@ -76,7 +76,9 @@ pub fn guarded(client: kube::Client, retry_after: RetryAfter) -> kube::Client {
         async move {
             sleep_until(start_at).await;
             let answer = in_time(client.send(request)).await??;
-            retry_after.record(answer.headers());
+            if answer.status() == StatusCode::TOO_MANY_REQUESTS || answer.status().is_server_error() {
+                retry_after.record(answer.headers());
+            }
             Ok::<_, tower::BoxError>(answer)
         }
     };
@@ -105,7 +107,7 @@ where
             Ok(Event::InitDone) => is_listing = false,
             Ok(Event::InitApply(object) | Event::Apply(object)) => drop(objects.insert(object.name_any(), object)),
             Ok(Event::Delete(object)) => deleted = objects.remove(&object.name_any()).map(|_| object),
-            // The watch's position is too old. The watcher would list again at once, but the caller backs off first.
+            // The watch's position is too old. The watcher would list again at once, but the caller paces that.
             Err(watcher::Error::WatchError(status)) if status.code == 410 => return Ok(()),
             Err(watcher::Error::WatchError(status)) => bail!(kube::Error::Api(status)),
             Err(

@@ -72,7 +72,7 @@ impl Connection {
         Ok(Self { address, sender, chain, credentials: credentials.cloned(), verified_by: None, tasks })
     }
 
-    /// A pass stands for as long as the connection and the CA do. A failure may be the clock's, and is tried again.
+    /// A certificate is accepted for as long as the connection and the CA last. A rejection may be the clock's fault.
     /// The error says why the certificate cannot be judged.
     pub fn identity(&mut self, credentials: Option<&Arc<Credentials>>) -> Result<Identity, String> {
         let Some((credentials, authority)) = credentials.and_then(|c| Some((c, c.authority.as_ref()?))) else {

@@ -34,7 +34,7 @@ pub struct Prober {
     connection: Option<Connection>,
     /// The next probe sends credentials.
     authenticate: bool,
-    last_was_denied: bool,
+    last_outcome: Option<ProbeOutcome>,
     /// Why the last certificate that was seen could not be judged.
     pub unverifiable: Option<String>,
 }
@@ -49,7 +49,7 @@ impl Prober {
             ask_for_ack,
             connection: None,
             authenticate: false,
-            last_was_denied: false,
+            last_outcome: None,
             unverifiable: None,
         }
     }
@@ -80,12 +80,12 @@ impl Prober {
     pub async fn probe(&mut self, path: &str) -> (ProbeOutcome, Identity) {
         let credentials = self.credentials.borrow().clone();
         let (mut outcome, mut identity) = self.request(path, credentials.as_ref()).await;
-        let is_denied = |outcome: &_| matches!(outcome, ProbeOutcome::Denied | ProbeOutcome::Incompatible(_));
+        let was_turned_away = |outcome: &_| matches!(outcome, ProbeOutcome::Denied | ProbeOutcome::Incompatible(_));
         let may_be_trusted = !matches!(identity, Identity::Foreign(_)) && self.unverifiable.is_none();
-        if is_denied(&outcome) && credentials.is_some() && may_be_trusted {
+        if was_turned_away(&outcome) && credentials.is_some() && may_be_trusted {
             // Try the other way at once the first time. From then on take turns, at one request a probe.
             self.authenticate = !self.authenticate;
-            if !self.last_was_denied {
+            if !self.last_outcome.as_ref().is_some_and(was_turned_away) {
                 (outcome, identity) = self.request(path, credentials.as_ref()).await;
             }
         }
@@ -93,15 +93,22 @@ impl Prober {
             // An authenticated handshake fails on a certificate that an anonymous one can explain.
             self.authenticate = false;
         }
-        match &outcome {
-            ProbeOutcome::Incompatible(why) => {
-                (self.report)(ProbeReport::TlsProblem(Some(format!("{why}, so its readiness is unknown"))));
-            }
-            outcome if outcome.is_pass() => (self.report)(ProbeReport::TlsProblem(self.unverifiable.clone())),
-            _ => {}
-        }
-        self.last_was_denied = is_denied(&outcome);
+        self.report_tls_problem(&outcome);
+        self.last_outcome = Some(outcome.clone());
         (outcome, identity)
+    }
+
+    fn report_tls_problem(&self, outcome: &ProbeOutcome) {
+        let problem = match outcome {
+            ProbeOutcome::Incompatible(why) => Some(format!("{why}, so its readiness is unknown")),
+            // The two ways of asking may be taking turns.
+            ProbeOutcome::Denied if matches!(self.last_outcome, Some(ProbeOutcome::Incompatible(_))) => return,
+            ProbeOutcome::Ready | ProbeOutcome::Denied | ProbeOutcome::ShuttingDown | ProbeOutcome::Unready(_) => {
+                self.unverifiable.clone()
+            }
+            _ => return,
+        };
+        (self.report)(ProbeReport::TlsProblem(problem));
     }
 
     async fn request(&mut self, path: &str, credentials: Option<&Arc<Credentials>>) -> (ProbeOutcome, Identity) {

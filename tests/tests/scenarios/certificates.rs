@@ -33,7 +33,7 @@ struct Pki {
     signature: &'static str,
     /// The server and the client each have a key of this kind.
     key: &'static str,
-    /// This is `-traditional` for a client's key in PKCS #1 or SEC 1, and otherwise it is in PKCS #8.
+    /// This follows `openssl pkey`, which by itself writes the client's key in PKCS #8.
     key_format: &'static str,
     server_extensions: &'static str,
     client_extensions: &'static str,
@@ -77,6 +77,12 @@ const CASES: &[(&str, bool, Pki)] = &[
     ),
     ("RSA of over 4,096 bits", true, Pki { key: "RSA -pkeyopt rsa_keygen_bits:4160", ..USUAL }),
     ("version 1", true, Pki { ca_key: RSA, ca_extensions: "", key: RSA, client_extensions: "", ..USUAL }),
+    ("a key without its public part", true, Pki { key_format: "| openssl ec -no_public", ..USUAL }),
+    (
+        "a server marked as a CA",
+        true,
+        Pki { server_extensions: "subjectAltName=IP:192.0.2.11\nbasicConstraints=CA:TRUE", ..USUAL },
+    ),
     ("an intermediate CA", true, Pki { has_intermediate: true, ..USUAL }),
     ("only its address", true, Pki { server_extensions: "subjectAltName=IP:192.0.2.11", ..USUAL }),
     (
@@ -173,7 +179,10 @@ fn every_kind_of_certificate_is_judged_as_kubectl_judges_it(lab: &Lab) -> Result
             agent.flag("--calico-configmap=never").flag(&format!("--kubeconfig={}", path.display())).started()?;
         if !works {
             agent.process()?.wait_for_log("cannot read the cluster's endpoints")?;
-            return require!(!agent.log().contains("0x"), "the error is not in words: {}", agent.log());
+            return has(
+                &String::from_utf8(agent.doctor("table")?.stdout)?,
+                "its certificate is not this cluster's (it ",
+            );
         }
         eventually("discovery", || is_discovering(&agent))?;
         eventually("a pass", || same(&agent.backends()?[&backend]["reason"], &json!(null)))?;
@@ -181,7 +190,15 @@ fn every_kind_of_certificate_is_judged_as_kubectl_judges_it(lab: &Lab) -> Result
         has(&doctor, "may watch EndpointSlices")?;
         require!(!doctor.contains("not this cluster's") && !doctor.contains("cannot be checked"), "{doctor}")
     };
-    CASES.iter().zip(&dirs).try_for_each(|(case, dir)| check(case, dir).context(case.0))
+    CASES.iter().zip(&dirs).try_for_each(|(case, dir)| check(case, dir).context(case.0))?;
+
+    // Each of them is another cluster's to credentials with the lab's own CA.
+    let stranger = lab.agent(&node, &[], &[backend])?.flag("--dataplane=proxy").user(User::Admin)?;
+    for ((name, ..), dir) in CASES.iter().zip(&dirs).filter(|((_, works, _), _)| *works) {
+        serve(&cluster, dir)?;
+        has(&String::from_utf8(stranger.doctor("table")?.stdout)?, "our CA did not sign it").context(*name)?;
+    }
+    Ok(())
 }
 
 fn a_backend_that_our_tls_cannot_talk_to_is_used_and_still_fails_over(lab: &Lab) -> Result<()> {

@@ -107,7 +107,9 @@ async fn backend_check(
     let problem = |detail: String| BackendCheck { works: false, result: CheckResult::Warn, detail };
     let health = match (probed, identity) {
         (_, Identity::Foreign(why)) => {
-            return problem(format!("its certificate is not this cluster's ({why}): remove it from the seeds"));
+            return problem(format!(
+                "its certificate is not this cluster's ({why}): mend that, or remove it from the seeds"
+            ));
         }
         (ProbeOutcome::Ready, _) => "ready",
         (ProbeOutcome::Denied, _) => "it answers, but denies /readyz to us",
@@ -122,16 +124,16 @@ async fn backend_check(
         (ProbeOutcome::ShuttingDown, _) => return problem("it is shutting down".into()),
         (ProbeOutcome::Unready(why) | ProbeOutcome::Broken(why), _) => return problem(why),
     };
-    if let Some(why) = prober.unverifiable {
-        let detail = format!("{health}, but {why}; it is used, and never sent our credentials");
-        return BackendCheck { works: true, result: CheckResult::Warn, detail };
-    }
     let chain = match tls::fetch(backend).await {
         Ok(chain) => chain,
         Err(error) => return problem(format!("cannot read its certificate: {error}")),
     };
     let unnamed: Vec<_> = vips.iter().map(SocketAddr::ip).filter(|&ip| chain.hosts_for(ip).is_empty()).collect();
     if unnamed.is_empty() {
+        if let Some(why) = prober.unverifiable {
+            let detail = format!("{health}, but {why}; it is used, and never sent our credentials");
+            return BackendCheck { works: true, result: CheckResult::Warn, detail };
+        }
         let detail = format!("{health}; its certificate names each VIP");
         return BackendCheck { works: true, result: CheckResult::Ok, detail };
     }

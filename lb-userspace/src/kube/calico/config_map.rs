@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::kube::{
     access::{explain, status_of, with_timeout},
-    tls::{self, Authority},
+    tls::{self, Authority, Rejection},
 };
 
 /// The parts of the object that decisions are made on.
@@ -77,7 +77,12 @@ pub async fn verify(
         authority.verify(&chain, address.ip())?;
         anyhow::Ok(chain)
     };
-    let direct = futures_util::future::join_all(backends.iter().copied().map(&verified)).await;
+    // A backend whose certificate cannot be checked gets traffic, so its names count too.
+    let in_use = async |address: SocketAddr| {
+        let chain = tls::fetch(address).await.ok()?;
+        (!matches!(authority.verify(&chain, address.ip()), Err(Rejection::Foreign(_)))).then_some(chain)
+    };
+    let direct = futures_util::future::join_all(backends.iter().copied().map(&in_use)).await;
     let direct: Vec<_> = direct.into_iter().flatten().collect();
     let mut problems = Vec::new();
     for &vip in vips {

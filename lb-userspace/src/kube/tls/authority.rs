@@ -3,9 +3,10 @@
 use std::{fmt, net::IpAddr};
 
 use anyhow::{Result, ensure};
+use der::{AnyRef, Decode, Encode, asn1::BitStringRef};
 use lb_core::model::address::is_localhost;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use webpki::{EndEntityCert, Error, ExtendedKeyUsageValidator, KeyPurposeId, KeyPurposeIdIter};
+use rustls::pki_types::{CertificateDer, ServerName, TrustAnchor, UnixTime};
+use webpki::{EndEntityCert, Error, ExtendedKeyUsageValidator, KeyPurposeId, KeyPurposeIdIter, RawPublicKeyEntity};
 
 use super::{CLUSTER_NAME, signatures::ALGORITHMS};
 
@@ -31,7 +32,7 @@ impl Chain {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Rejection {
-    /// The cluster's clients reject it too.
+    /// The cluster's clients reject it too, because it is another's or is out of date.
     Foreign(String),
     /// It uses something that we cannot check, and may well be right.
     Unsupported(String),
@@ -61,18 +62,40 @@ impl From<Error> for Rejection {
             ServerUsage::MISSING => foreign("it is not a server's certificate"),
             Error::NameConstraintViolation => foreign("it has a name that its CA may not sign"),
             Error::EndEntityUsedAsCa | Error::PathLenConstraintViolated => foreign("its issuer is not a CA"),
+            Error::UnsupportedSignatureAlgorithmContext(context) if is_weak(&context.signature_algorithm_id) => {
+                foreign("it is signed with SHA-1 or MD5")
+            }
             Error::UnsupportedSignatureAlgorithmContext(_) => unsupported("its signature is of an unknown kind"),
-            Error::CaUsedAsEndEntity => unsupported("it is marked as a CA"),
+            Error::CaUsedAsEndEntity => unsupported("it is marked as a CA, and comes from an intermediate one"),
             Error::UnsupportedCriticalExtension => unsupported("it has an unknown critical extension"),
             other => Self::Unsupported(other.to_string()),
         }
     }
 }
 
+fn is_weak(signature_algorithm: &[u8]) -> bool {
+    const RSA_MD5: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x01\x04";
+    const RSA_SHA1: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x01\x05";
+    const ECDSA_SHA1: &[u8] = b"\x06\x07\x2a\x86\x48\xce\x3d\x04\x01";
+    [RSA_MD5, RSA_SHA1, ECDSA_SHA1].iter().any(|oid| signature_algorithm.starts_with(oid))
+}
+
+/// Whether the root's own key signed the certificate.
+fn is_signed_by(certificate: &CertificateDer, root: &TrustAnchor) -> bool {
+    let parts = Vec::<AnyRef>::from_der(certificate).unwrap_or_default();
+    let [signed, algorithm, signature] = parts[..] else { return false };
+    let (Ok(signed), Ok(signature)) = (signed.to_der(), signature.decode_as::<BitStringRef>()) else { return false };
+    let key = webpki::spki_for_anchor(root);
+    let Ok(key) = RawPublicKeyEntity::try_from(&key) else { return false };
+    let mut candidates = ALGORITHMS.all.iter().filter(|known| known.signature_alg_id().as_ref() == algorithm.value());
+    candidates.any(|&known| key.verify_signature(known, &signed, signature.raw_bytes()).is_ok())
+}
+
 /// As in Go, a certificate is a server's if it lists no extended usage, or that of a server, or any.
 struct ServerUsage;
 
 impl ServerUsage {
+    /// A validator must answer with one of webpki's errors, and this one has no other source here.
     const MISSING: Error = Error::EmptyEkuExtension;
     const SERVER_AUTH: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 1];
     const ANY: &[u8] = &[0x55, 0x1d, 0x25, 0];
@@ -95,6 +118,8 @@ impl ExtendedKeyUsageValidator for ServerUsage {
 pub struct Authority {
     roots: Vec<CertificateDer<'static>>,
     names: Vec<String>,
+    /// Whether a certificate may name just the backend's address instead.
+    accepts_address: bool,
 }
 
 impl Authority {
@@ -103,7 +128,12 @@ impl Authority {
         roots.retain(|root| webpki::anchor_from_trusted_cert(root).is_ok());
         ensure!(!roots.is_empty(), "the certificate authority holds no usable certificate");
         names.extend(SERVICE_NAMES.map(Into::into));
-        Ok(Self { roots, names })
+        Ok(Self { roots, names, accepts_address: true })
+    }
+
+    /// The system's CAs. They certify strangers too, so only the kubeconfig's own names for its server will do.
+    pub fn of_system(names: Vec<String>) -> Result<Self> {
+        Ok(Self { accepts_address: false, ..Self::new(rustls_native_certs::load_native_certs().certs, names)? })
     }
 
     /// Checks the certificates that the server at `ip` presented.
@@ -117,9 +147,18 @@ impl Authority {
             Ok(_) => {}
             // A kubeconfig may trust the server's own certificate.
             Err(Error::CaUsedAsEndEntity | Error::UnknownIssuer) if self.roots.contains(leaf) => {}
+            // `openssl req -x509` marks a server as a CA, which Go allows. webpki has checked its dates, and no more.
+            Err(Error::CaUsedAsEndEntity)
+                if anchors.iter().any(|root| root.name_constraints.is_none() && is_signed_by(leaf, root)) => {}
+            Err(Error::CaUsedAsEndEntity)
+                if !intermediates.iter().any(|ca| anchors.iter().any(|root| is_signed_by(ca, root))) =>
+            {
+                return Err(Error::UnknownIssuer.into());
+            }
             Err(error) => return Err(error.into()),
         }
-        if chain.hosts_for(ip).is_empty() && !self.names.iter().any(|name| chain.names(name)) {
+        let names_address = self.accepts_address && !chain.hosts_for(ip).is_empty();
+        if !names_address && !self.names.iter().any(|name| chain.names(name)) {
             return Err(Rejection::Foreign(format!("it does not name {ip}, a seed, a VIP or the kubernetes Service")));
         }
         Ok(())

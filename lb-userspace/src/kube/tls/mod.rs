@@ -2,7 +2,7 @@
 //!
 //! An anonymous handshake always completes, and the certificate is judged afterwards: that works before the CA is known,
 //! and leaves no error in the log of an apiserver that turns out not to be ours. A connection that will carry
-//! credentials verifies the server first.
+//! credentials verifies the server first, unless the kubeconfig says to skip that.
 
 mod authority;
 pub mod client_certificate;
