@@ -25,19 +25,25 @@ const CHANGES: [(&str, &str, &str); 6] = [
 ];
 
 const COPY: &str = r#"
-    # Cargo would take the last clone's build for this one's.
-    rm -rf "$1" "$1-build"/debug/.fingerprint/lb-*; mkdir -p "$1/source" "$1/no-llvm" "$1/cargo"
-    cp -r Cargo.* lb-* tests xtask "$1/source"
-    for tool in bpf-linker clang llc llvm-config llvm-objcopy; do ln -s /bin/false "$1/no-llvm/$tool"; done
-    # A cargo home of its own keeps the clone out of the user's, and borrows what that has downloaded.
-    for name in registry config config.toml; do
-        [ ! -e "${CARGO_HOME:-$HOME/.cargo}/$name" ] || ln -s "${CARGO_HOME:-$HOME/.cargo}/$name" "$1/cargo/"
-    done"#;
+    rm -rf "$1"; mkdir -p "$2" "$1/no-llvm"
+    cp -r Cargo.* lb-* tests xtask "$2"
+    for tool in bpf-linker clang llc llvm-config llvm-objcopy; do ln -s /bin/false "$1/no-llvm/$tool"; done"#;
+/// Cargo names its clone after this directory, and the clone is removed from the user's cargo home afterwards.
+const REPOSITORY: &str = "apiserver-lb-next-release";
+const REMOVE_CLONE: &str = r#"cd "${CARGO_HOME:-$HOME/.cargo}/git"; rm -rf db/"$1"-* checkouts/"$1"-*"#;
+const PREPARE_TARGET_DIR: &str = r#"
+    if [ ! -d "$1/debug" ] && [ -d target/debug/deps ]; then
+        mkdir -p "$1/debug"; cp -a target/debug/.fingerprint target/debug/build target/debug/deps "$1/debug"
+    fi
+    # Cargo would take the build of another copy of our own crates for this one's.
+    rm -rf "$1"/debug/.fingerprint/lb-*"#;
 const COMMIT: &str = "git init -q; git add .; git -c user.name=next -c user.email=next@example.com commit -qm next";
 
-/// The next release and the previous one have nearly the same dependencies, which are built once.
-pub fn other_releases_target_dir() -> PathBuf {
-    root().join("target/next-build")
+/// Where the next release and the previous one are built. It starts as a copy of the tests' own build, since all three
+/// have nearly the same dependencies.
+pub fn other_releases_target_dir() -> Result<PathBuf> {
+    let dir = root().join("target/next-build");
+    run(command("sh").args(["-ec", PREPARE_TARGET_DIR, "sh"]).arg(&dir)).map(|()| dir)
 }
 
 pub fn install(bin_dir: &Path) -> Result<()> {
@@ -47,8 +53,8 @@ pub fn install(bin_dir: &Path) -> Result<()> {
     if fs::read_to_string(&stamp).is_ok_and(|installed| installed == sources) {
         return Ok(());
     }
-    let (dir, source) = (root().join("target/next"), root().join("target/next/source"));
-    run(command("sh").args(["-ec", COPY, "sh"]).arg(&dir))?;
+    let (dir, source) = (root().join("target/next"), root().join("target/next").join(REPOSITORY));
+    run(command("sh").args(["-ec", COPY, "sh"]).args([&dir, &source]))?;
     for (file, from, to) in CHANGES {
         let text = fs::read_to_string(source.join(file))?;
         ensure!(text.contains(from), "{file} no longer has `{from}`: bring {} up to date", file!());
@@ -57,10 +63,12 @@ pub fn install(bin_dir: &Path) -> Result<()> {
     ebpf::replace_objects(&source)?;
     run(command("sh").current_dir(&source).args(["-ec", COMMIT]))?;
     let mut install = cargo();
-    install.env("PATH", format!("{}/no-llvm:{}", dir.display(), search_path())).env("CARGO_HOME", dir.join("cargo"));
+    install.env("PATH", format!("{}/no-llvm:{}", dir.display(), search_path()));
     install
         .args(["install", "--quiet", "--debug", "--locked", "--force", "lb-userspace", "--git"])
         .arg(format!("file://{}", source.display()));
-    run(install.arg("--root").arg(bin_dir.join("next")).arg("--target-dir").arg(other_releases_target_dir()))?;
+    let installed =
+        run(install.arg("--root").arg(bin_dir.join("next")).arg("--target-dir").arg(other_releases_target_dir()?));
+    installed.and(run(command("sh").args(["-ec", REMOVE_CLONE, "sh", REPOSITORY])))?;
     Ok(fs::write(stamp, sources)?)
 }

@@ -26,7 +26,7 @@ pub fn install(bin_dir: &Path) -> Result<()> {
             .args(["install", "--quiet", "--debug", "--locked", "--force", "--path"])
             .arg(source.join("lb-userspace"));
         // The programs appear under their name only once both are there.
-        run(install.arg("--root").arg(dir.join("partial")).arg("--target-dir").arg(other_releases_target_dir()))?;
+        run(install.arg("--root").arg(dir.join("partial")).arg("--target-dir").arg(other_releases_target_dir()?))?;
         fs::rename(dir.join("partial/bin"), &bin)?;
     }
     let link = bin_dir.join("previous");

@@ -31,7 +31,7 @@ fn cpu_time(cluster: &Cluster, index: usize) -> Result<Duration> {
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let mut cluster = Cluster::start(lab, 4, &["--endpoint-reconciler-type=none", "--profiling=true"])?;
+    let cluster = Cluster::start(lab, 4, &["--endpoint-reconciler-type=none", "--profiling=true"])?;
     // With no list, each agent has only its seed, which therefore gets its watch or all of its polls too.
     cluster.grant_discovery()?;
     let (all, host) = (cluster.addresses(), lab.node("fleet")?);
