@@ -3,6 +3,7 @@
 mod backend;
 mod comparison;
 mod event;
+mod grace;
 mod resets;
 #[cfg(test)]
 mod simulation;
