@@ -248,17 +248,17 @@ fn an_idle_agent_is_quiet(lab: &Lab) -> Result<()> {
         let is_agents = |event: &&serde_json::Value| event["sourceIPs"][0] == agent.host.v4.to_string();
         [0, 1].map(|index| cluster.audit(index).iter().filter(is_agents).count() as u64)
     };
-    let groups = [(&polling, 5), (&watching, 15)];
+    let groups = [(&polling, 3, 5), (&watching, 1, 15)];
     let before =
-        groups.map(|(agents, _)| agents.iter().map(|agent| (requests(agent), agent.log())).collect::<Vec<_>>());
+        groups.map(|(agents, ..)| agents.iter().map(|agent| (requests(agent), agent.log())).collect::<Vec<_>>());
     let started = std::time::Instant::now();
     write_for(32)?;
-    for ((agents, gap), before) in groups.into_iter().zip(before) {
+    for ((agents, fewest, gap), before) in groups.into_iter().zip(before) {
         for (agent, (before, log)) in agents.iter().zip(before) {
             for (count, before) in requests(agent).into_iter().zip(before) {
                 let (count, time) = (count - before, started.elapsed());
                 ensure!(
-                    (1..=time.as_secs() / gap + 1).contains(&count),
+                    (fewest..=time.as_secs() / gap + 1).contains(&count),
                     "{}: {count} requests in {time:?}",
                     agent.host.name
                 );

@@ -77,11 +77,11 @@ fn check_reset(history: &[Step], index: usize, state: State, seed: u64) {
     };
     let has_evidence = match state {
         State::Dead => was(35, index, &[Silent]) >= 1,
-        _ => was(160, index, &[Unready, Hung, Silent, Overloaded, OutOfDescriptors, Broken, Foreign]) >= 1,
+        _ => was(160, index, &[Unready, Hung, Silent, Overloaded, OutOfDescriptors, Broken, Foreign]) >= 10,
     };
     assert!(has_evidence, "seed {seed}: backend {index} was reset as {state} at step {}", history.len());
     // While no certificate has been verified, another cluster's apiserver passes for one of ours.
-    let window = if state == State::Dead { 170 } else { 80 };
+    let window = if state == State::Dead { 120 } else { 40 };
     let has_better = (0..history[0].conditions.len()).any(|other| {
         other != index
             && was(window, other, &[Up, Denying, Incompatible, Overloaded, OutOfDescriptors, Slow(3000), Foreign]) > 0

@@ -38,7 +38,7 @@ fn each_condition_leads_to_its_state_and_only_some_to_a_reset() {
             if condition == Overloaded {
                 world.report(0, ms(0), Event::ConnectionTrouble);
             }
-            assert!(until(&mut world, state) <= ms(13_000), "{condition:?}");
+            assert!(until(&mut world, state) <= ms(12_000), "{condition:?}");
             world.run(ms(13_000));
             assert_eq!(
                 world.resets().iter().map(|reset| (reset.1, reset.2)).collect::<Vec<_>>(),
@@ -48,7 +48,11 @@ fn each_condition_leads_to_its_state_and_only_some_to_a_reset() {
             assert_eq!((world.resets().len(), world.plan()[0].state), (reset.into(), state), "{condition:?}");
             world.set(0, Up);
             // A simulated probe that is in flight still fails, where a real one would get its answer.
-            let limit = if matches!(condition, Hung | Unready | Overloaded) { ms(5100) } else { ms(3000) };
+            let limit = match condition {
+                Hung => ms(5100),
+                Unready | Overloaded => ms(4000),
+                _ => ms(3000),
+            };
             assert!(until(&mut world, State::Ready) <= limit, "{condition:?}");
         }
     }
