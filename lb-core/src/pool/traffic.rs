@@ -1,6 +1,7 @@
 //! Reads from the byte counts of clients' connections which backends answer them and which keep them waiting.
 //!
-//! TLS hides the requests, so all of this is a guess. It only ever leads to a probe, or holds a reset back.
+//! TLS hides the requests, so all of this is a guess. It leads to probes, and brings a reset forward or holds it
+//! back, but never causes one by itself.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},

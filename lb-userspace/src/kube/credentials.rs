@@ -43,7 +43,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type CurrentCredentials = watch::Receiver<Option<Arc<Credentials>>>;
 
-/// They hold everything that they need, so a file that is being rewritten cannot spoil them.
+/// Credentials hold their keys in memory, so a file that is being rewritten cannot spoil them.
 pub struct Credentials {
     config: kube::Config,
     /// This tells the cluster's backends from others, and is None when the kubeconfig names no CA.

@@ -1,6 +1,6 @@
 //! The agent's own TLS and credentials. Wherever kubectl works, discovery and probes must work too.
 
-use std::{fs, io::Read, net::TcpStream, path::PathBuf};
+use std::{fs, net::TcpStream, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lb_lab::{Agent, Cluster, Dataplane, FLOATING_VIP, Lab, StandIn, User, eventually, require};
@@ -217,9 +217,9 @@ fn a_backend_that_our_tls_cannot_talk_to_is_used_and_still_fails_over(lab: &Lab)
         eventually("its connection", || same(&agent.backends()?[&seeds[0]]["connections"], &json!(1)))
     })?;
     let _fault = lab.silence(&cluster.servers[0].host)?;
-    held.iter().try_for_each(|mut stream| {
+    held.iter().try_for_each(|stream| {
         stream.set_read_timeout(Some(lb_lab::DEADLINE))?;
-        same(stream.read(&mut [0]).map_err(|error| error.kind()), Err(std::io::ErrorKind::ConnectionReset))
+        stream_was_reset(stream)
     })
 }
 

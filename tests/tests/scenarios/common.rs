@@ -1,6 +1,13 @@
 //! Steps that many scenarios share.
 
-use std::{fmt::Debug, fs, net::SocketAddr, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{
+    fmt::Debug,
+    fs,
+    io::Read,
+    net::{SocketAddr, TcpStream},
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, ensure};
 use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, StandIn, User, built, eventually, output};
@@ -40,6 +47,10 @@ pub fn addresses(servers: &[StandIn]) -> Vec<SocketAddr> {
 
 pub fn was_reset(connection: &mut Connection) -> Result<()> {
     same(connection.wait_for_end(), Some(std::io::ErrorKind::ConnectionReset))
+}
+
+pub fn stream_was_reset(mut stream: &TcpStream) -> Result<()> {
+    same(stream.read(&mut [0]).map_err(|error| error.kind()), Err(std::io::ErrorKind::ConnectionReset))
 }
 
 /// A snapshot from after the kernel has finished bringing the host's link up.

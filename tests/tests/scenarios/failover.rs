@@ -93,7 +93,7 @@ fn a_rolling_restart_cuts_no_request_and_fails_no_connect(lab: &Lab) -> Result<(
         let (address, body) = (cluster.address(index), br#"{"metadata": {"generateName": "slow-"}}"#);
         let in_flight = each(&agents, |agent| {
             let mut connection = agent.steered(address, || agent.connect())?;
-            connection.begin("POST", "/api/v1/namespaces/default/configmaps", body.len()).map(|()| connection)
+            connection.begin("POST", CONFIG_MAPS, body.len()).map(|()| connection)
         })?;
         cluster.servers[index].signal(Signal::SIGTERM)?;
         each(&agents, |agent| agent.wait_state(address, "refusing"))?;

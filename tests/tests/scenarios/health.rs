@@ -1,7 +1,7 @@
 //! Backends that look well and serve badly, on all three dataplanes at once.
 
 use std::{
-    io::{ErrorKind, Read, Write},
+    io::{Read, Write},
     net::{SocketAddr, TcpStream},
     thread::sleep,
     time::{Duration, Instant},
@@ -127,10 +127,6 @@ fn a_backend_that_fails_new_connections_gets_no_more_and_keeps_its_own(lab: &Lab
 
 fn greeted(agent: &Agent, backend: SocketAddr) -> Result<TcpStream> {
     agent.steered(backend, || agent.host.enter(|| Ok(StandIn::greeted(agent.vip())?)))
-}
-
-fn stream_was_reset(mut stream: &TcpStream) -> Result<()> {
-    same(stream.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset))
 }
 
 fn a_backend_that_can_send_but_not_receive_is_dead(lab: &Lab) -> Result<()> {

@@ -66,7 +66,7 @@ fn round_trip(lab: &Lab, client: &Host, vip: SocketAddr) -> Result<()> {
         (format!("big{}", fastrand::u32(..)), (0..900_000).map(|_| fastrand::alphanumeric()).collect::<String>());
     let mut connection = lab.connect(client, vip)?;
     let object = json!({"metadata": {"name": name}, "data": {"data": data}});
-    let stored = connection.request("POST", "/api/v1/namespaces/default/configmaps", object.to_string().as_bytes());
+    let stored = connection.request("POST", CONFIG_MAPS, object.to_string().as_bytes());
     let stored: Value = serde_json::from_slice(&stored.with_context(|| format!("{} through {vip}", client.name))?)?;
     require!(stored["data"]["data"] == data, "the object came back changed")
 }

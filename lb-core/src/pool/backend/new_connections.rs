@@ -8,7 +8,7 @@ use crate::{
     pool::event::Action,
 };
 
-/// With no sign of trouble, a backend's certificate is still looked at at least this often.
+/// With no sign of trouble, a backend's certificate is still checked at least this often.
 const HANDSHAKE_INTERVAL: Duration = Duration::from_secs(300);
 /// A mere hint leads to a handshake at most this often.
 const MIN_HINT_GAP: Duration = Duration::from_secs(15);

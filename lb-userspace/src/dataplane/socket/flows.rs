@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use anyhow::{Context, Result};
-use lb_common::SocketStage;
+use lb_common::{SocketFlow, SocketStage};
 
 use crate::{
     dataplane::{
@@ -19,6 +19,11 @@ use crate::{
 
 /// Data that arrives between reading the sequence number and sending makes a RST miss, so it is sent this often.
 const RESET_ATTEMPTS: usize = 4;
+
+/// The sequence number that the client expects next.
+fn next_expected(flow: &SocketFlow, socket: &diag::TcpSocket) -> u32 {
+    flow.receive_base.wrapping_add(socket.bytes_received as u32)
+}
 
 pub struct FlowTable {
     pub maps: Maps,
@@ -57,7 +62,7 @@ impl FlowTable {
                 let segment = if socket.connecting {
                     Segment::Refuse { isn: flow.isn }
                 } else {
-                    Segment::Reset { seq: flow.receive_base.wrapping_add(socket.bytes_received as u32) }
+                    Segment::Reset { seq: next_expected(&flow, socket) }
                 };
                 injector.send(backend, socket.local, segment)?;
                 reset.insert(socket.cookie);
@@ -72,7 +77,7 @@ impl FlowTable {
         let mut injector = Injector::default();
         for socket in diag::connected_to(backend)?.iter().filter(|socket| !socket.connecting) {
             let Ok(flow) = flows.get(&socket.cookie, 0) else { continue };
-            let seq = flow.receive_base.wrapping_add(socket.bytes_received as u32);
+            let seq = next_expected(&flow, socket);
             injector.send(
                 backend,
                 socket.local,
