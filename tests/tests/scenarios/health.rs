@@ -39,6 +39,8 @@ fn a_leading_scheduler_keeps_its_lease_through_each_fault(lab: &Lab) -> Result<(
     // Trouble on two backends within ten seconds is taken for trouble that they share.
     let recover = || each(&agents, |agent| agent.wait_all_ready(&all)).map(|_| sleep(Duration::from_secs(10)));
 
+    // Starting three schedulers can itself make probes slow.
+    recover()?;
     cluster.servers[0].signal(Signal::SIGSTOP)?;
     survive("frozen")?;
     cluster.servers[0].signal(Signal::SIGCONT)?;

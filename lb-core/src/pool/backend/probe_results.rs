@@ -39,7 +39,8 @@ impl Backend {
                 self.readiness.record_failure(started, FailureKind::Definite, now);
                 return self.set_health(Health::Unready(reason), now);
             }
-            self.readiness.record_pass(started, now);
+            // The first probe also waits for the node's own link and for ARP, so its time says nothing of the backend.
+            self.readiness.record_pass(if self.health == Health::Unprobed { now } else { started }, now);
         }
         match outcome {
             ProbeOutcome::Ready | ProbeOutcome::Denied | ProbeOutcome::Incompatible(_) => {

@@ -167,3 +167,18 @@ fn clients_send_keepalives_to_a_backend_that_may_have_rebooted() {
     world.run(ms(60_000));
     assert_eq!([0, 1].map(|index| world.count(index, Action::SendKeepalives)), [2, 0]);
 }
+
+#[test]
+fn a_first_probe_that_waited_for_the_nodes_own_link_does_not_delay_a_reset() {
+    for seed in 0..100 {
+        let mut world = World::new(2, ms(1000), seed);
+        (0..2).for_each(|index| world.set(index, Slow(1030)));
+        world.run(ms(100));
+        (0..2).for_each(|index| world.set(index, Up));
+        world.run(ms(7000));
+        world.set(0, Hung);
+        world.request(0, ms(1));
+        world.run(ms(5700));
+        assert_eq!(world.resets().len(), 1, "seed {seed}");
+    }
+}
