@@ -5,6 +5,10 @@ use crate::{Be16, Endpoint, Ip};
 pub const MAX_BACKENDS: usize = 32;
 /// Room for eight VIPs and the spare port on which each proves its path.
 pub const MAX_VIPS: usize = 16;
+/// Each intercepted address takes one of the VIPs' places, and one bit of [`PlannedBackend::endpoints`].
+pub const MAX_ENDPOINTS: usize = 8;
+/// A socket with this `SO_PRIORITY` is never intercepted. Queueing disciplines treat it as they treat zero.
+pub const DIRECT_PRIORITY: u32 = 0x6440;
 /// Plans are written round a ring and then selected in [`Control`], so no connect sees half of one.
 pub const PLAN_SLOTS: u32 = 8;
 /// Entries in the per-backend maps. A backend that left the plan keeps its entry while it has connections.
@@ -33,8 +37,28 @@ impl Plan {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PlannedVip {
     pub address: Endpoint,
-    /// Not zero for a spare port that exists only for the agent's self-test.
+    /// Zero for a VIP, and one for a spare port that exists only for the agent's self-test. For an intercepted
+    /// endpoint, the second byte is its bit in [`PlannedBackend::endpoints`], and the third says whether the
+    /// connections from before the hook have been moved.
     pub spare: u32,
+}
+
+impl PlannedVip {
+    const HAS_MOVED: u32 = 1 << 16;
+
+    pub fn intercepted(address: Endpoint, bit: u8, has_moved: bool) -> Self {
+        Self { address, spare: u32::from(bit) << 8 | if has_moved { Self::HAS_MOVED } else { 0 } }
+    }
+
+    /// Zero unless this is an intercepted endpoint.
+    #[inline(always)]
+    pub fn endpoint_bit(&self) -> u8 {
+        (self.spare >> 8) as u8
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.spare & Self::HAS_MOVED != 0
+    }
 }
 
 #[repr(C)]
@@ -47,7 +71,8 @@ pub struct PlannedBackend {
     pub weight: u8,
     /// The health state, kept only so that `lbctl` can show it with the agent dead.
     pub state: u8,
-    pub _pad: u8,
+    /// One bit for each intercepted endpoint whose connections it may get.
+    pub endpoints: u8,
 }
 
 /// The one entry that every packet and connect reads.

@@ -11,6 +11,7 @@
 //! | [`membership`] | which addresses are backends |
 //! | [`pool`] | which backends get new connections, and whose connections are reset |
 //! | [`vip`] | which dataplane serves each VIP, and whether its path works |
+//! | [`intercept`] | whether the cluster's own endpoint is intercepted, and when its older connections are moved |
 //! | [`election`] | which node holds the floating VIP |
 //! | [`calico`] | what to write in Calico's ConfigMap |
 //!
@@ -19,6 +20,7 @@
 
 pub mod calico;
 pub mod election;
+pub mod intercept;
 pub mod membership;
 pub mod model;
 pub mod pool;

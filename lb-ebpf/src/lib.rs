@@ -81,14 +81,21 @@ pub fn stats(backend: &Endpoint) -> Option<&'static mut Stats> {
 
 #[inline(always)]
 pub fn is_vip(control: &Control, address: &Endpoint) -> bool {
-    lb_is_vip(control.slot, address) != 0
+    lb_find_vip(control.slot, address) != 0
+}
+
+/// None for an address that is not in the plan, zero for a VIP, and otherwise the intercepted endpoint's bit.
+#[inline(always)]
+pub fn endpoint_bit(control: &Control, address: &Endpoint) -> Option<u8> {
+    let found = lb_find_vip(control.slot, address);
+    (found != 0).then_some((found >> 8) as u8)
 }
 
 // The verifier checks an exported function once, instead of once for each way of reaching it, and takes its pointers
 // for ones that may be null. Exporting each loop keeps loading, and so the agent's start, short.
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_is_vip(slot: u32, address: *const Endpoint) -> u32 {
+extern "C" fn lb_find_vip(slot: u32, address: *const Endpoint) -> u32 {
     let Some(plan) = PLANS.get(slot) else { return 0 };
     // SAFETY: the pointer comes from a reference.
     let Some(address) = (unsafe { address.as_ref() }) else { return 0 };
@@ -97,7 +104,7 @@ extern "C" fn lb_is_vip(slot: u32, address: *const Endpoint) -> u32 {
             break;
         }
         if plan.vips[index].address == *address {
-            return 1;
+            return 1 | u32::from(plan.vips[index].endpoint_bit()) << 8;
         }
     }
     0
@@ -115,15 +122,27 @@ pub enum Families {
 /// The backend for a new connection, if the plan has one of a usable family.
 #[inline(always)]
 pub fn choose(control: &Control, families: Families, from_lan: bool) -> Option<&'static Endpoint> {
+    best(control, families as u32, from_lan)
+}
+
+/// The same for an intercepted endpoint. It has somewhere else to go, so a backend that is passed over will not do.
+#[inline(always)]
+pub fn choose_for_endpoint(control: &Control, families: Families, bit: u8) -> Option<&'static Endpoint> {
+    best(control, families as u32 | u32::from(bit) << 8, false)
+}
+
+/// `wanted` has the families in its first byte, and any endpoint's bit in its second.
+#[inline(always)]
+fn best(control: &Control, wanted: u32, from_lan: bool) -> Option<&'static Endpoint> {
     let slot = control.slot;
     let plan = PLANS.get(slot)?;
-    let best = lb_best_key(slot, families as u32, from_lan.into());
+    let best = lb_best_key(slot, wanted, from_lan.into());
     if best == u64::MAX { None } else { Some(&plan.backends[best as usize % MAX_BACKENDS].address) }
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_best_key(slot: u32, families: u32, from_lan: u32) -> u64 {
+extern "C" fn lb_best_key(slot: u32, wanted: u32, from_lan: u32) -> u64 {
     let Some(plan) = PLANS.get(slot) else { return u64::MAX };
     let now = now();
     let mut best = u64::MAX;
@@ -131,25 +150,30 @@ extern "C" fn lb_best_key(slot: u32, families: u32, from_lan: u32) -> u64 {
         if index >= plan.backend_count {
             break;
         }
-        best = best.min(lb_key(slot, index, families, from_lan, now));
+        best = best.min(lb_key(slot, index, wanted, from_lan, now));
     }
     best
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_key(slot: u32, index: u32, families: u32, from_lan: u32, now: u64) -> u64 {
+extern "C" fn lb_key(slot: u32, index: u32, wanted: u32, from_lan: u32, now: u64) -> u64 {
     let Some(plan) = PLANS.get(slot) else { return u64::MAX };
     let index = index as usize % MAX_BACKENDS;
     let backend = &plan.backends[index];
     let family = if backend.address.ip.is_v4() { Families::V4 } else { Families::V6 };
-    if family as u32 & families == 0 || backend.weight == 0 {
+    let endpoint = (wanted >> 8) as u8;
+    if family as u32 & wanted == 0 || backend.weight == 0 || backend.endpoints & endpoint != endpoint {
         return u64::MAX;
     }
     let Some(stats) = stats(&backend.address) else { return u64::MAX };
     let Some(info) = backend_info(&backend.address) else { return u64::MAX };
     let tier = if from_lan == 0 { backend.tier } else { tier_from_lan(backend.tier) };
-    choice_key(tier, stats.passed_over(info, now), stats.connections(info), backend.weight, random()) | index as u64
+    let passed_over = stats.passed_over(info, now);
+    if passed_over && endpoint != 0 {
+        return u64::MAX;
+    }
+    choice_key(tier, passed_over, stats.connections(info), backend.weight, random()) | index as u64
 }
 
 /// Tells the agent, if there is one, and passes over the backend for a while unless the sign is a mere hint.

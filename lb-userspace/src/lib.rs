@@ -10,6 +10,7 @@ mod ctl;
 mod dataplane;
 mod floating;
 mod host;
+mod intercept;
 mod kube;
 mod manifest;
 #[cfg(test)]

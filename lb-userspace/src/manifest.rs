@@ -62,6 +62,7 @@ fn arguments(config: &Config) -> Vec<String> {
     let Config {
         given_vips,
         seeds,
+        intercept,
         kubeconfig,
         discovery,
         dataplane,
@@ -81,6 +82,7 @@ fn arguments(config: &Config) -> Vec<String> {
     let flags = [
         ("vip", list(given_vips)),
         ("backend", list(seeds)),
+        ("intercept", list(intercept)),
         ("kubeconfig", path(kubeconfig.as_ref())),
         ("discovery", choice(discovery)),
         ("dataplane", choice(dataplane)),

@@ -30,6 +30,8 @@ pub enum Locality {
 pub enum Event {
     /// A seed now stands for these addresses. None means that its name has not yet resolved.
     Seed { name: String, addresses: Option<Vec<SocketAddr>> },
+    /// These are the addresses that `--intercept` stands for.
+    Endpoints(Vec<SocketAddr>),
     /// The cluster lists these apiservers.
     Listed(BTreeSet<SocketAddr>),
     /// The last list can no longer be taken as current.

@@ -27,6 +27,8 @@ use crate::model::{
     back_off,
 };
 
+/// The name of the seed that comes from the credentials, and not from the operator.
+pub const KUBECONFIG_SEED: &str = "the kubeconfig's server";
 const AGING_INTERVAL: Duration = Duration::from_secs(60);
 /// Counting unlisted time does not call for a write more often than this.
 const SAVE_AGES_INTERVAL: Duration = Duration::from_secs(3600);
@@ -38,6 +40,8 @@ pub struct Membership {
     vips: Vec<SocketAddr>,
     discovery: Discovery,
     seeds: BTreeMap<String, Option<Vec<SocketAddr>>>,
+    /// An intercepted endpoint is no seed merely for being the kubeconfig's server.
+    endpoints: Vec<SocketAddr>,
     /// This is None until the API has answered.
     listed: Option<BTreeSet<SocketAddr>>,
     listing: Listing,
@@ -71,6 +75,7 @@ impl Membership {
             vips,
             discovery,
             seeds: BTreeMap::new(),
+            endpoints: Vec::new(),
             listed: None,
             listing: Listing::Accepted,
             aged_until: None,
@@ -116,6 +121,7 @@ impl Membership {
         self.age_cache(now);
         match event {
             Event::Seed { name, addresses } => drop(self.seeds.insert(name, addresses)),
+            Event::Endpoints(addresses) => self.endpoints = addresses,
             Event::Listed(addresses) => self.handle_list(addresses, now),
             Event::ListLost => self.aged_until = None,
             Event::Inherited { planned, connected } => {
@@ -206,11 +212,16 @@ impl Membership {
     }
 
     fn seed_addresses(&self) -> BTreeSet<SocketAddr> {
-        self.seeds.values().flatten().flatten().copied().collect()
+        let mut all = BTreeSet::new();
+        for (name, addresses) in &self.seeds {
+            let is_seed = |address: &&SocketAddr| name != KUBECONFIG_SEED || !self.endpoints.contains(address);
+            all.extend(addresses.iter().flatten().filter(is_seed));
+        }
+        all
     }
 
     fn is_seed(&self, address: SocketAddr) -> bool {
-        self.seeds.values().flatten().any(|addresses| addresses.contains(&address))
+        self.seed_addresses().contains(&address)
     }
 
     fn is_listed(&self, address: SocketAddr) -> bool {

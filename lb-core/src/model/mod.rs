@@ -3,12 +3,14 @@
 pub mod address;
 mod backend;
 mod dataplane;
+mod endpoint;
 mod reason;
 
 use std::time::Duration;
 
 pub use backend::{BackendState, Binding, Member, MemberStatus, OwnApiserver, PlanEntry};
 pub use dataplane::{Dataplane, VipState};
+pub use endpoint::{EndpointState, HookState, Interception};
 pub use reason::BackendReason;
 
 /// The time since the agent started.

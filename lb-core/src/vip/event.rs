@@ -46,6 +46,8 @@ pub struct SelfTest {
     pub dataplane: Dataplane,
     /// This is the VIP, or a spare port where another process has the VIP.
     pub target: SocketAddr,
+    /// The target is an intercepted endpoint, which the agent's other sockets reach directly.
+    pub is_of_endpoint: bool,
     /// The connects must come from this port and those after it.
     pub source_ports: Option<u16>,
     pub depth: Depth,

@@ -41,6 +41,8 @@ pub struct HostView {
     pub own_apiserver: Option<OwnApiserver>,
     /// Cilium runs without its socket balancer. Some of its versions then do not start beside a connect hook.
     pub cilium_needs_cgroup_hooks: bool,
+    /// Cilium's socket balancer runs without IPv6, and then needs that family's connect hook to be empty.
+    pub cilium_needs_ipv6_hook: bool,
     /// Another program has put the floating VIP's address on this node.
     pub floating_address_is_taken: bool,
 }

@@ -25,6 +25,11 @@ pub enum Role {
     Yield,
     /// Carry the connections that it has, and take no new ones.
     Drain,
+    /// It is the cluster's own endpoint. `backends` has a bit for each place in the plan that may get its connections.
+    Intercept {
+        backends: u32,
+        has_moved: bool,
+    },
 }
 
 /// How connections to a VIP are made to reach the proxy.

@@ -7,6 +7,7 @@
 
 mod dataplane_state;
 mod event;
+mod hook;
 mod input;
 mod layout;
 mod leaving;
@@ -18,11 +19,12 @@ mod serving;
 mod simulation;
 mod status;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use self::{
     dataplane_state::{DataplaneState, DataplaneStates},
     event::Outbox,
+    hook::Hook,
     phase::{Context, EbpfDuty, Fallback, LeftoverCheck, Phase, Retry, Vip},
 };
 pub use self::{
@@ -32,7 +34,7 @@ pub use self::{
     phase::Cause,
     status::{VipReason, VipStatus},
 };
-use crate::model::{Dataplane, PlanEntry, Time, VipState, back_off};
+use crate::model::{Dataplane, HookState, Interception, PlanEntry, Time, VipState, back_off};
 
 const DATAPLANES: [Dataplane; 3] = [Dataplane::Proxy, Dataplane::Socket, Dataplane::Packet];
 const FIRST_RESET_RETRY: Duration = Duration::from_millis(500);
@@ -40,6 +42,7 @@ const LONGEST_RESET_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Lifecycle {
     vips: Vec<Vip>,
+    hooks: Vec<Hook>,
     shared: Shared,
     /// Nothing is touched until [`Lifecycle::start`].
     started: bool,
@@ -83,6 +86,7 @@ impl Lifecycle {
         let dataplanes = dataplanes(|_| Inheritance::Nothing);
         Self {
             vips: vips.iter().map(|&(address, kind)| Vip::new(address, kind, choice)).collect(),
+            hooks: Vec::new(),
             shared: Shared { choice, plan: Vec::new(), host: HostView::default(), dataplanes },
             started: false,
             floating_reset: FloatingReset::NotNeeded,
@@ -110,6 +114,21 @@ impl Lifecycle {
         self.shared.host = host;
     }
 
+    pub fn set_interceptions(&mut self, interceptions: &[Interception]) {
+        let mut known = std::mem::take(&mut self.hooks);
+        for interception in interceptions {
+            let earlier = known.extract_if(.., |hook| hook.interception.address == interception.address).next();
+            let mut hook = earlier.unwrap_or_else(|| Hook::new(interception.clone()));
+            hook.interception.clone_from(interception);
+            self.hooks.push(hook);
+        }
+    }
+
+    /// How the hook stands for each of the interceptions.
+    pub fn hooks(&self) -> BTreeMap<SocketAddr, HookState> {
+        self.hooks.iter().map(|hook| (hook.interception.address, hook.state(&self.shared.context()))).collect()
+    }
+
     fn request_apply_everywhere(&mut self) {
         for dataplane in DATAPLANES {
             self.shared.dataplanes.get_mut(dataplane).request_apply();
@@ -117,13 +136,13 @@ impl Lifecycle {
     }
 
     pub fn handle_event(&mut self, event: Event, now: Time) {
-        let Self { vips, shared, outbox, .. } = self;
+        let Self { vips, hooks, shared, outbox, .. } = self;
         match event {
             Event::Applied { id, dataplane, result } => {
                 if shared.dataplanes.get_mut(dataplane).handle_applied(id, result, now) {
-                    for vip in vips.iter_mut().filter(|vip| vip.test.dataplane == dataplane) {
-                        vip.test.request(now);
-                    }
+                    let tests =
+                        vips.iter_mut().map(|vip| &mut vip.test).chain(hooks.iter_mut().map(|hook| &mut hook.test));
+                    tests.filter(|test| test.dataplane == dataplane).for_each(|test| test.request(now));
                 }
             }
             Event::Removed { id, dataplane, ok } => shared.dataplanes.get_mut(dataplane).handle_removed(id, ok, now),
@@ -132,6 +151,9 @@ impl Lifecycle {
                     if let Some(dataplane) = vip.handle_self_test(id, &outcome, &shared.context(), now, outbox) {
                         shared.dataplanes.get_mut(dataplane).mark_proven();
                     }
+                }
+                if hooks.iter_mut().any(|hook| hook.handle_self_test(id, &outcome, now, outbox)) {
+                    shared.dataplanes.socket.mark_proven();
                 }
             }
             Event::LeftoversChecked { id, result } => {
@@ -182,6 +204,7 @@ impl Lifecycle {
             vip.advance_retry(&context, now, outbox);
             vip.prepare_self_test(&context, now, outbox);
         }
+        self.hooks.iter_mut().for_each(|hook| hook.advance(&context, now));
         for dataplane in DATAPLANES {
             self.reconcile(dataplane, now);
         }
@@ -191,6 +214,7 @@ impl Lifecycle {
             vip.start_trial_test(&context, now, outbox);
             vip.check_leftovers_if_due(&context, now, outbox);
         }
+        self.hooks.iter_mut().for_each(|hook| hook.start_self_test(&context, now, outbox));
         if let FloatingReset::Due { at, failures } = self.floating_reset
             && at <= now
         {
@@ -202,7 +226,10 @@ impl Lifecycle {
 
     fn reconcile(&mut self, dataplane: Dataplane, now: Time) {
         let context = self.shared.context();
-        let layout: Layout = self.vips.iter().flat_map(|vip| vip.layout_entries(dataplane, &context)).collect();
+        let mut layout: Layout = self.vips.iter().flat_map(|vip| vip.layout_entries(dataplane, &context)).collect();
+        if dataplane == Dataplane::Socket {
+            layout.extend(self.hooks.iter().filter_map(|hook| hook.layout_entry(&context)));
+        }
         let (handing_over, others): (Vec<_>, Vec<_>) =
             self.vips.iter().filter(|vip| vip.ebpf() == dataplane).partition(|vip| vip.is_handing_over());
         let is_wanted = others.iter().any(|vip| !vip.layout_entries(dataplane, &context).is_empty());
@@ -218,6 +245,7 @@ impl Lifecycle {
         if let FloatingReset::Due { at, .. } = self.floating_reset {
             times.push(Some(at));
         }
+        times.extend(self.hooks.iter().flat_map(Hook::deadlines));
         for vip in &self.vips {
             times.extend(vip.test.deadlines());
             let Phase::Fallback(Fallback { ebpf_duty, retry, .. }) = &vip.phase else { continue };

@@ -26,6 +26,14 @@ pub struct Context<'a> {
     pub dataplanes: &'a DataplaneStates,
 }
 
+impl Context<'_> {
+    /// Whether the connect hook for an address must be left to Cilium.
+    pub fn cilium_needs_hook_of(&self, address: SocketAddr) -> bool {
+        (self.host.cilium_needs_cgroup_hooks && self.choice == DataplaneChoice::Auto)
+            || (self.host.cilium_needs_ipv6_hook && address.is_ipv6())
+    }
+}
+
 #[derive(Debug)]
 pub struct Vip {
     pub address: SocketAddr,
@@ -139,9 +147,9 @@ impl fmt::Display for Cause {
             Self::NoBackendOfFamily { ipv4 } => {
                 write!(f, "no backend is reachable over IPv{}", if *ipv4 { 4 } else { 6 })
             }
-            Self::Cilium => {
-                f.write_str("Cilium is here without its socket balancer, and may not start beside a connect hook")
-            }
+            Self::Cilium => f.write_str(
+                "Cilium is here without a socket balancer for this family, and may not start beside a connect hook",
+            ),
             Self::HiddenPins => f.write_str(
                 "an earlier agent's eBPF programs are still attached, but their pins are hidden, probably by a second \
                  bpffs mounted over the first; unmount that, or grant the capability SYS_ADMIN, and restart the agent",
@@ -213,10 +221,8 @@ impl Vip {
             Some(Cause::HiddenPins)
         } else if !plan.is_empty() && (usable().count() == 0 || only_others_work) {
             Some(Cause::NoBackendOfFamily { ipv4: self.address.is_ipv4() })
-        } else if ebpf == Dataplane::Socket && context.host.cilium_needs_cgroup_hooks {
-            (context.choice == DataplaneChoice::Auto).then_some(Cause::Cilium)
         } else {
-            None
+            (ebpf == Dataplane::Socket && context.cilium_needs_hook_of(self.address)).then_some(Cause::Cilium)
         }
     }
 }

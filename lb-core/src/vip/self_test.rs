@@ -50,6 +50,7 @@ pub struct SelfTestState {
     pub dataplane: Dataplane,
     pub last_result: LastResult,
     pub has_ever_passed: bool,
+    is_of_endpoint: bool,
     run: Run,
     last_started: Option<Time>,
 }
@@ -57,7 +58,11 @@ pub struct SelfTestState {
 impl SelfTestState {
     pub fn new(dataplane: Dataplane) -> Self {
         let (last_result, run) = (LastResult::None, Run::Due(Time::ZERO));
-        Self { dataplane, last_result, has_ever_passed: false, run, last_started: None }
+        Self { dataplane, last_result, has_ever_passed: false, is_of_endpoint: false, run, last_started: None }
+    }
+
+    pub fn of_endpoint() -> Self {
+        Self { is_of_endpoint: true, ..Self::new(Dataplane::Socket) }
     }
 
     pub fn is_passing(&self) -> bool {
@@ -133,8 +138,10 @@ impl SelfTestState {
 
     pub fn start(&mut self, backends: Vec<SocketAddr>, source_ports: Option<u16>, now: Time, outbox: &mut Outbox) {
         let Run::Preparing { target } = self.run else { return };
-        let (dataplane, depth) = (self.dataplane, self.depth());
-        let id = outbox.push(|id| Action::SelfTest(SelfTest { id, dataplane, target, source_ports, depth, backends }));
+        let (dataplane, depth, is_of_endpoint) = (self.dataplane, self.depth(), self.is_of_endpoint);
+        let id = outbox.push(|id| {
+            Action::SelfTest(SelfTest { id, dataplane, target, is_of_endpoint, source_ports, depth, backends })
+        });
         (self.run, self.last_started) = (Run::Running { id, target, outdated: false }, Some(now));
     }
 

@@ -1,4 +1,4 @@
-//! The socket dataplane: redirects a `connect` to a loopback VIP, then watches that connection's TCP.
+//! The socket dataplane: redirects a `connect` to a loopback VIP or an intercepted endpoint, then watches its TCP.
 #![no_std]
 #![no_main]
 #![expect(clippy::needless_borrows_for_generic_args, reason = "by value, a map's keys would be copied on the stack")]
@@ -17,9 +17,12 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockOpsContext},
 };
 use lb_common::{
-    Be16, CounterKind, Endpoint, Ip, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow, SocketStage, TLS_ALERT, TroubleKind,
+    Be16, Control, CounterKind, DIRECT_PRIORITY, Endpoint, Ip, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow, SocketStage,
+    TLS_ALERT, TroubleKind,
 };
-use lb_ebpf::{Families, choose, control, count, entry, increment, is_vip, report, socket_state, stats};
+use lb_ebpf::{
+    Families, choose, choose_for_endpoint, control, count, endpoint_bit, entry, increment, report, socket_state, stats,
+};
 
 #[map(name = "lb_flows")]
 static FLOWS: HashMap<u64, SocketFlow> = HashMap::with_max_entries(SOCKET_FLOWS, BPF_F_NO_PREALLOC);
@@ -120,19 +123,20 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
         return None;
     }
     let vip = address::<V6>(ctx);
+    let endpoint = endpoint_bit(control, &vip)?;
     // SAFETY: `raw` is this program's context.
-    if !is_vip(control, &vip) || unsafe { bpf_get_netns_cookie(raw.cast()) } != NODE_NAMESPACE.load() {
+    if unsafe { bpf_get_netns_cookie(raw.cast()) } != NODE_NAMESPACE.load() {
         return None;
     }
-    // A real listener wins: an apiserver's calls to itself must never reach a peer.
-    // SAFETY: `raw` is this program's context.
-    if unsafe { socket_state(raw.cast(), &Endpoint::new(vip.ip, Be16(0)), &vip) } == BPF_TCP_LISTEN {
-        count(CounterKind::Shadowed);
-        return None;
-    }
-    let Some(&backend) = choose(control, if V6 { Families::Both } else { Families::V4 }, false) else {
-        count(CounterKind::NoBackend);
-        return None;
+    let families = if V6 { Families::Both } else { Families::V4 };
+    let backend = *if endpoint == 0 {
+        backend_for_vip(ctx, control, &vip, families)?
+    } else {
+        let socket = get!(raw, __bindgen_anon_1.sk);
+        if get!(socket, priority) == DIRECT_PRIORITY {
+            return None;
+        }
+        choose_for_endpoint(control, families, endpoint)?
     };
     let flow = SocketFlow { vip, backend, stage: SocketStage::Chosen as u32, ..SocketFlow::default() };
     let cookie = cookie(raw);
@@ -146,6 +150,26 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
     }
     set_address::<V6>(ctx, &backend);
     Some(())
+}
+
+#[inline(always)]
+fn backend_for_vip(
+    ctx: &SockAddrContext,
+    control: &Control,
+    vip: &Endpoint,
+    families: Families,
+) -> Option<&'static Endpoint> {
+    // A real listener wins: an apiserver's calls to itself must never reach a peer.
+    // SAFETY: `ctx` is this program's context.
+    if unsafe { socket_state(ctx.sock_addr.cast(), &Endpoint::new(vip.ip, Be16(0)), vip) } == BPF_TCP_LISTEN {
+        count(CounterKind::Shadowed);
+        return None;
+    }
+    let backend = choose(control, families, false);
+    if backend.is_none() {
+        count(CounterKind::NoBackend);
+    }
+    backend
 }
 
 #[inline(always)]

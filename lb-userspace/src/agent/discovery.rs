@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lb_core::membership::{Event, Listing};
+use lb_core::membership::{Event, KUBECONFIG_SEED, Listing};
 use tokio::{task::AbortHandle, time::Instant};
 use tracing::{info, warn};
 
@@ -13,8 +13,6 @@ use crate::{
     host::resolver,
     kube::endpoints::EndpointsReport,
 };
-
-const SERVER: &str = "the kubeconfig's server";
 
 pub struct Sources {
     inbox: Inbox,
@@ -37,9 +35,15 @@ impl Sources {
     pub fn add_seed(&self, name: String, seed: &Seed) -> (Event, Option<AbortHandle>) {
         let addresses = seed.address().map(|address| vec![address]);
         let task = addresses.is_none().then(|| {
-            let name = name.clone();
-            let resolved = move |found| Message::Membership(Event::Seed { name: name.clone(), addresses: Some(found) });
-            tokio::spawn(resolver::follow(seed.clone(), self.inbox.reporter(resolved))).abort_handle()
+            let (name, shown, inbox) = (name.clone(), seed.to_string(), self.inbox.clone());
+            // While the name does not resolve, the last answer stands.
+            let report = move |result| match result {
+                Ok(found) => {
+                    inbox.send(Message::Membership(Event::Seed { name: name.clone(), addresses: Some(found) }))
+                }
+                Err(error) => warn!("cannot resolve the seed {shown}: {error}"),
+            };
+            tokio::spawn(resolver::follow(seed.clone(), report)).abort_handle()
         });
         (Event::Seed { name, addresses }, task)
     }
@@ -56,8 +60,10 @@ impl Sources {
         if let Some((_, Some(task))) = self.server.take() {
             task.abort();
         }
-        let Some(seed) = server else { return Some(Event::Seed { name: SERVER.into(), addresses: Some(Vec::new()) }) };
-        let (event, task) = self.add_seed(SERVER.into(), &seed);
+        let Some(seed) = server else {
+            return Some(Event::Seed { name: KUBECONFIG_SEED.into(), addresses: Some(Vec::new()) });
+        };
+        let (event, task) = self.add_seed(KUBECONFIG_SEED.into(), &seed);
         self.server = Some((seed, task));
         Some(event)
     }

@@ -21,9 +21,10 @@ use super::{Agent, FIRST_PLAN_TIMEOUT, message::Message, queries::FRESHNESS_TIME
 use crate::{
     dataplane::FlowSelector,
     floating::Candidacy,
+    host::cilium::Cilium,
     kube::calico::keeper::ProvenVips,
     probe::{ProbeReport, readyz},
-    sys::thread::blocking,
+    sys::{bpf::Hook, thread::blocking},
 };
 
 /// At a stop, the disk gets this long to take the cache.
@@ -104,7 +105,8 @@ impl Agent {
         self.lifecycle.set_host(HostView {
             listeners: host.listeners.clone(),
             own_apiserver: self.membership.own_apiserver(),
-            cilium_needs_cgroup_hooks: host.cilium_needs_cgroup_hooks,
+            cilium_needs_cgroup_hooks: host.cilium == Cilium::WithoutSocketBalancer,
+            cilium_needs_ipv6_hook: host.cilium.unused_hooks().contains(&Hook::BPF_CGROUP_INET6_CONNECT),
             floating_address_is_taken: host.floating_address_is_taken,
         });
         if !self.lifecycle.is_started() {
@@ -114,11 +116,14 @@ impl Agent {
             }
             self.lifecycle.start(|dataplane| inventory.of(dataplane));
         }
+        self.advance_interceptor(now);
         for action in self.lifecycle.poll(now) {
             trace!(?action, "lifecycle");
             self.dataplanes.perform(action);
         }
+        self.interceptor.set_hooks(self.lifecycle.hooks());
         if self.lifecycle.fatal_fault().is_none() {
+            self.journal.record_endpoints(self.interceptor.status());
             self.publish_vips(&self.lifecycle.status());
         }
     }

@@ -76,12 +76,13 @@ fn readiness(status: &Status) -> (StatusCode, String) {
     if status.ready {
         return (StatusCode::OK, "ok\n".into());
     }
-    let line = |address: SocketAddr, state: &dyn Display, reason: Option<&str>| {
+    let line = |address: &dyn Display, state: &dyn Display, reason: Option<&str>| {
         format!("{address} {state} {}\n", reason.unwrap_or_default())
     };
-    let vips = status.vips.iter().map(|vip| line(vip.address, &vip.state, vip.reason.as_deref()));
-    let floating = status.floating.iter().map(|vip| line(vip.address, &vip.role(), Some(&vip.detail())));
+    let vips = status.vips.iter().map(|vip| line(&vip.address, &vip.state, vip.reason.as_deref()));
+    let floating = status.floating.iter().map(|vip| line(&vip.address, &vip.role(), Some(&vip.detail())));
     let backends =
-        status.backends.iter().map(|backend| line(backend.address, &backend.state, backend.reason.as_deref()));
-    (StatusCode::SERVICE_UNAVAILABLE, vips.chain(floating).chain(backends).collect())
+        status.backends.iter().map(|backend| line(&backend.address, &backend.state, backend.reason.as_deref()));
+    let endpoints = status.endpoints.iter().map(|each| line(&each.endpoint, &each.state, each.reason.as_deref()));
+    (StatusCode::SERVICE_UNAVAILABLE, vips.chain(endpoints).chain(floating).chain(backends).collect())
 }

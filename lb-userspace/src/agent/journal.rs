@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use lb_core::model::{BackendState, PlanEntry, Time, VipState};
+use lb_core::{
+    intercept::EndpointStatus,
+    model::{BackendState, EndpointState, PlanEntry, Time, VipState},
+};
 use tokio::sync::broadcast;
-use tracing::{info, warn};
+use tracing::{field::display, info, warn};
 
 use super::{
     flaps::{Due, Flaps},
@@ -20,6 +23,7 @@ pub struct Journal {
     pub changes: broadcast::Sender<Change>,
     backends: BTreeMap<SocketAddr, LoggedBackend>,
     vips: BTreeMap<SocketAddr, Vip>,
+    endpoints: Vec<EndpointStatus>,
     warnings: Vec<String>,
     last_reset_error: Option<String>,
 }
@@ -41,7 +45,7 @@ impl LoggedBackend {
 impl Journal {
     pub fn new() -> Self {
         let (changes, backends, vips) = (broadcast::Sender::new(256), BTreeMap::new(), BTreeMap::new());
-        Self { changes, backends, vips, warnings: Vec::new(), last_reset_error: None }
+        Self { changes, backends, vips, endpoints: Vec::new(), warnings: Vec::new(), last_reset_error: None }
     }
 
     fn record(&self, is_bad: bool, change: Change) {
@@ -116,6 +120,29 @@ impl Journal {
         let is_bad = vip.reason.is_some() && vip.state != VipState::Yielded;
         self.record(is_bad, Change::now("vip", vip.address, &vip.state, Some(reason)));
         self.vips.insert(vip.address, vip);
+    }
+
+    pub fn record_endpoints(&mut self, mut endpoints: Vec<EndpointStatus>) {
+        let before = std::mem::take(&mut self.endpoints);
+        for status in &mut endpoints {
+            let last = before.iter().find(|last| (&last.endpoint, last.address) == (&status.endpoint, status.address));
+            // A check that is merely under way is no news.
+            if status.state == EndpointState::Unproven {
+                *status = last.unwrap_or(status).clone();
+            } else if last.is_none_or(|last| (last.state, &last.reason) != (status.state, &status.reason)) {
+                let EndpointStatus { endpoint, address, state, .. } = &*status;
+                let (shown, reason) = (address.map(display), status.reason.as_ref().map(ToString::to_string));
+                if status.reason.as_ref().is_some_and(|reason| !reason.is_harmless()) {
+                    warn!(address = shown, reason, "endpoint {endpoint}: {state}");
+                } else {
+                    info!(address = shown, reason, "endpoint {endpoint}: {state}");
+                }
+                if let Some(address) = *address {
+                    let _ = self.changes.send(Change::now("endpoint", address, state, reason));
+                }
+            }
+        }
+        self.endpoints = endpoints;
     }
 
     pub fn record_warnings(&mut self, warnings: Vec<String>) {

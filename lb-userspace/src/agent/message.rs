@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
-use lb_core::{membership, model::BackendState};
+use lb_core::{intercept, membership, model::BackendState};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -20,6 +20,7 @@ pub enum Message {
     Probe(SocketAddr, ProbeReport),
     Membership(membership::Event),
     Endpoints(endpoints::EndpointsReport),
+    Intercept(intercept::Event),
     Host(HostEvent),
     Inventory(Inventory),
     Dataplane(dataplane::DataplaneReport),

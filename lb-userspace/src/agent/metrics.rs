@@ -2,12 +2,13 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use lb_core::model::{BackendState as State, VipState};
+use lb_core::model::{BackendState as State, EndpointState, VipState};
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
+    core::Collector,
 };
 
-use crate::control::schema::{CounterRow, Status, TableUse};
+use crate::control::schema::{CounterRow, Endpoint, Status, TableUse};
 
 fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("apiserver_lb")
@@ -18,6 +19,7 @@ fn opts(name: &str, help: &str) -> Opts {
 pub struct Metrics {
     failovers: IntCounterVec,
     resets: IntCounterVec,
+    moves: IntCounter,
     probes: HistogramVec,
 }
 
@@ -30,6 +32,10 @@ impl Metrics {
                 &["reason"],
             )?,
             resets: IntCounterVec::new(opts("resets_total", "Client connections that were reset."), &["reason"])?,
+            moves: IntCounter::with_opts(opts(
+                "endpoint_moves_total",
+                "Connections that were reset for being older than the hook.",
+            ))?,
             probes: HistogramVec::new(probes.buckets(vec![0.001, 0.005, 0.025, 0.1, 0.5, 2.5]), &["backend"])?,
         };
         // A rate needs the zero that comes before the first event.
@@ -48,6 +54,10 @@ impl Metrics {
 
     pub fn count_resets(&self, reason: State, connections: u64) {
         self.resets.with_label_values(&[reason.to_string()]).inc_by(connections);
+    }
+
+    pub fn count_move(&self) {
+        self.moves.inc();
     }
 
     pub fn observe_probe(&self, backend: SocketAddr, took: Duration) {
@@ -95,6 +105,25 @@ impl Metrics {
             })
         });
         gauge("vip_state", "1 for the dataplane and state of a VIP.", &["vip", "dataplane", "state"], vips.collect())?;
+        let labels =
+            |each: &Endpoint| vec![each.endpoint.clone(), each.address.map(|at| at.to_string()).unwrap_or_default()];
+        let endpoints = status.endpoints.iter().flat_map(|each| {
+            EndpointState::OF_AN_AGENT
+                .map(|state| ([labels(each), vec![state.to_string()]].concat(), (state == each.state).into()))
+        });
+        gauge(
+            "endpoint_state",
+            "1 for the state of an endpoint's address.",
+            &["endpoint", "address", "state"],
+            endpoints.collect(),
+        )?;
+        let older = status.endpoints.iter().filter_map(|each| Some((labels(each), each.older_connections?)));
+        gauge(
+            "endpoint_older_connections",
+            "Connections from before the hook that have not been moved.",
+            &["endpoint", "address"],
+            older.collect(),
+        )?;
         let held = status.floating.iter().map(|floating| (vec![floating.address.to_string()], floating.held.into()));
         gauge("floating_vip_held", "1 while this node holds the floating VIP.", &["vip"], held.collect())?;
         let table =
@@ -109,7 +138,8 @@ impl Metrics {
         for row in counters {
             events.with_label_values(&[&row.dataplane.to_string(), &row.name]).inc_by(row.count);
         }
-        let kept: [Box<dyn Collector>; 4] = [
+        let kept: [Box<dyn Collector>; 5] = [
+            Box::new(self.moves.clone()),
             Box::new(events),
             Box::new(self.failovers.clone()),
             Box::new(self.resets.clone()),

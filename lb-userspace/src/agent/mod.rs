@@ -9,6 +9,7 @@ mod discovery;
 mod effects;
 mod flaps;
 mod health_server;
+mod interception;
 mod journal;
 mod log;
 mod message;
@@ -22,8 +23,9 @@ use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use lb_core::{
+    intercept::{self, Interceptor},
     membership::{self, Membership, NotABackend},
-    model::{Member, PlanEntry, Time},
+    model::{Dataplane, Member, PlanEntry, Time},
     pool::{self, Pool},
     vip::{self, Lifecycle, SelfTestOutcome},
 };
@@ -45,7 +47,11 @@ use crate::{
     dataplane::{self, Dataplanes, Environment, inventory::Inventory},
     floating::{self, Candidacy},
     host::{HostChange, HostEvent, HostMonitor, HostState},
-    kube::{access::changed, calico::keeper::ProvenVips, credentials::CurrentCredentials},
+    kube::{
+        access::{ApiAccess, changed},
+        calico::keeper::ProvenVips,
+        credentials::CurrentCredentials,
+    },
     probe::ProbeReport,
     state::cache,
 };
@@ -61,6 +67,7 @@ struct Agent {
     membership: Membership,
     pool: Pool,
     lifecycle: Lifecycle,
+    interceptor: Interceptor,
 
     credentials: CurrentCredentials,
     /// There are credentials to discover with, now or later.
@@ -86,6 +93,8 @@ struct Agent {
     saves_in_flight: usize,
 
     plan: watch::Sender<Vec<PlanEntry>>,
+    /// These are the addresses that `--intercept` stands for.
+    endpoints: watch::Sender<Vec<SocketAddr>>,
     proven_vips: watch::Sender<Option<ProvenVips>>,
     candidacy: watch::Sender<Candidacy>,
 }
@@ -93,6 +102,10 @@ struct Agent {
 impl Agent {
     fn now(&self) -> Time {
         self.started.elapsed()
+    }
+
+    fn api_access(&self) -> ApiAccess {
+        ApiAccess::new(self.credentials.clone(), self.plan.subscribe(), self.endpoints.subscribe())
     }
 
     /// Returns only when `--dataplane ebpf` cannot be had.
@@ -120,6 +133,7 @@ impl Agent {
             self.membership.deadline(),
             self.pool.deadline(now),
             self.lifecycle.deadline(now),
+            self.interceptor.deadline(now),
             self.journal.deadline(),
             first_plan,
         ];
@@ -155,10 +169,12 @@ impl Agent {
                     None => pool::Discovery::None,
                 });
             }
+            Message::Intercept(event) => self.handle_intercept_event(event, now),
             Message::Host(event) => self.handle_host_event(event, now),
             Message::Inventory(inventory) => {
                 let (planned, connected) = (inventory.planned.clone(), inventory.connected.clone());
                 self.membership.handle_event(membership::Event::Inherited { planned, connected }, now);
+                self.interceptor.inherit(inventory.intercepted.clone());
                 self.inventory = Some(inventory);
                 self.watch_members();
             }
@@ -198,7 +214,9 @@ impl Agent {
         match report {
             ProbeReport::Certificates(chain) => {
                 let vips = self.lifecycle.status().into_iter().map(|vip| vip.address.ip());
-                self.probers.record_certificate(backend, &chain, vips);
+                if self.probers.record_certificate(backend, &chain, vips) {
+                    self.interceptor.handle_event(intercept::Event::CertificateChanged(backend), now);
+                }
             }
             ProbeReport::TlsProblem(problem) => self.probers.record_tls_problem(backend, problem),
             ProbeReport::Evidence(event) => {
@@ -217,6 +235,9 @@ impl Agent {
             HostEvent::State(state) => {
                 let (localities, listeners) = (state.localities.clone(), state.listeners.clone());
                 self.membership.handle_event(membership::Event::Host { localities, listeners }, now);
+                if self.host_state.as_ref().is_some_and(|before| before.cilium != state.cilium) {
+                    self.lifecycle.handle_event(vip::Event::NeedsApply(Dataplane::Socket), now);
+                }
                 self.host_state = Some(state);
             }
             HostEvent::Changed(HostChange::Network) => self.lifecycle.handle_event(vip::Event::NetworkChanged, now),

@@ -28,18 +28,29 @@ struct Running {
     _task: JoinSet<()>,
 }
 
+struct SeenCertificate {
+    fingerprint: u64,
+    /// These are the VIPs' addresses that it does not name.
+    unnamed: Vec<IpAddr>,
+}
+
 pub struct Probers {
     inbox: Inbox,
     credentials: CurrentCredentials,
     running: BTreeMap<SocketAddr, Running>,
-    /// These are the VIPs' addresses that each backend's certificate does not name.
-    unnamed: BTreeMap<SocketAddr, Vec<IpAddr>>,
+    certificates: BTreeMap<SocketAddr, SeenCertificate>,
     tls_problems: BTreeMap<SocketAddr, String>,
 }
 
 impl Probers {
     pub fn new(inbox: Inbox, credentials: CurrentCredentials) -> Self {
-        Self { inbox, credentials, running: BTreeMap::new(), unnamed: BTreeMap::new(), tls_problems: BTreeMap::new() }
+        Self {
+            inbox,
+            credentials,
+            running: BTreeMap::new(),
+            certificates: BTreeMap::new(),
+            tls_problems: BTreeMap::new(),
+        }
     }
 
     fn reporter(&self, backend: SocketAddr) -> Reporter {
@@ -87,7 +98,7 @@ impl Probers {
     pub fn retain(&mut self, members: &[Member]) {
         let is_member = |address: &SocketAddr| members.iter().any(|member| member.address == *address);
         self.running.retain(|address, _| is_member(address));
-        self.unnamed.retain(|address, _| is_member(address));
+        self.certificates.retain(|address, _| is_member(address));
         self.tls_problems.retain(|address, _| is_member(address));
     }
 
@@ -102,12 +113,20 @@ impl Probers {
         self.tls_problems.iter().map(|(backend, problem)| format!("backend {backend}: {problem}"))
     }
 
-    pub fn record_certificate(&mut self, backend: SocketAddr, chain: &Chain, vips: impl Iterator<Item = IpAddr>) {
-        self.unnamed.insert(backend, vips.filter(|&ip| chain.hosts_for(ip).is_empty()).collect());
+    /// Returns true if the backend showed another certificate before.
+    pub fn record_certificate(
+        &mut self,
+        backend: SocketAddr,
+        chain: &Chain,
+        vips: impl Iterator<Item = IpAddr>,
+    ) -> bool {
+        let (fingerprint, unnamed) = (chain.fingerprint(), vips.filter(|&ip| chain.hosts_for(ip).is_empty()).collect());
+        let before = self.certificates.insert(backend, SeenCertificate { fingerprint, unnamed });
+        before.is_some_and(|before| before.fingerprint != fingerprint)
     }
 
     /// Whether the backend's certificate names `ip`, or None if no certificate of it has been seen.
     pub fn certificate_names(&self, backend: SocketAddr, ip: IpAddr) -> Option<bool> {
-        self.unnamed.get(&backend).map(|unnamed| !unnamed.contains(&ip))
+        self.certificates.get(&backend).map(|seen| !seen.unnamed.contains(&ip))
     }
 }

@@ -32,7 +32,6 @@ use crate::{
     floating,
     host::{HostMonitor, own::OwnObjects},
     kube::{
-        access::ApiAccess,
         calico::keeper::Keeper,
         credentials::{CredentialSource, Credentials},
         endpoints,
@@ -67,9 +66,11 @@ pub async fn run(config: Config) -> Result<()> {
     let (mut agent, _host_thread) = new_agent(config, pinning, Inbox(sender), &current, source.is_some())?;
     start_servers(&agent);
     let election = start_election(&agent, source.is_some())?;
+    let has_credentials = source.is_some();
     if let Some(source) = source {
         start_api_users(&agent, source, current).await;
     }
+    agent.start_lookups(has_credentials);
     tokio::spawn(release_memory());
     let result = tokio::select! {
         result = agent.run(messages) => result,
@@ -143,6 +144,7 @@ fn new_agent(
         membership,
         pool: Pool::new(config.dead_after, fastrand::u64(..)),
         lifecycle: config.lifecycle(),
+        interceptor: config.interceptor(),
         credentials: credentials.subscribe(),
         follows_api: discovery == membership::Discovery::Api,
         sources,
@@ -161,6 +163,7 @@ fn new_agent(
         drain_replies: Vec::new(),
         saves_in_flight: 0,
         plan: watch::Sender::default(),
+        endpoints: watch::Sender::default(),
         proven_vips: watch::Sender::default(),
         candidacy: watch::Sender::default(),
         config,
@@ -187,13 +190,9 @@ fn start_servers(agent: &Agent) {
     tokio::spawn(health_server::serve(*health_addr, queries));
 }
 
-fn api_access(agent: &Agent) -> ApiAccess {
-    ApiAccess::new(agent.credentials.clone(), agent.plan.subscribe())
-}
-
 fn start_election(agent: &Agent, has_credentials: bool) -> Result<Option<RuntimeThread>> {
     let Some(vip) = agent.config.floating_vip else { return Ok(None) };
-    let (api, report) = (has_credentials.then(|| api_access(agent)), agent.inbox.reporter(Message::Floating));
+    let (api, report) = (has_credentials.then(|| agent.api_access()), agent.inbox.reporter(Message::Floating));
     Ok(Some(floating::start(vip, agent.config.interface.clone(), agent.candidacy.subscribe(), api, report)?))
 }
 
@@ -206,12 +205,12 @@ async fn start_api_users(
     source.refresh(&current).await;
     tokio::spawn(source.follow(current));
     if agent.follows_api {
-        spawn_local(endpoints::follow(api_access(agent), agent.inbox.reporter(Message::Endpoints)));
+        spawn_local(endpoints::follow(agent.api_access(), agent.inbox.reporter(Message::Endpoints)));
     }
     if agent.config.calico != CalicoMode::Never {
         let (always, report) =
             (agent.config.calico == CalicoMode::Always, agent.inbox.reporter(Message::CalicoSummary));
-        spawn_local(Keeper::new(api_access(agent), agent.proven_vips.subscribe(), always, report).run());
+        spawn_local(Keeper::new(agent.api_access(), agent.proven_vips.subscribe(), always, report).run());
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::net::SocketAddr;
 
-use lb_core::{model::VipState, vip::VipStatus};
+use lb_core::{
+    model::{EndpointState, VipState},
+    vip::VipStatus,
+};
 
 use super::{Agent, message::StatusDraft};
 use crate::{
@@ -28,11 +31,15 @@ impl Agent {
         };
         let vips = self.lifecycle.status();
         let can_float = self.floating.as_ref().is_none_or(|floating| floating.problem.is_none());
+        let endpoints = self.interceptor.status();
+        // An endpoint that is left alone works, but one that is undecided may yet turn out to be.
+        let is_decided = endpoints.iter().all(|endpoint| endpoint.state != EndpointState::Unproven);
         let status = Status {
             agent: Some(agent),
             unresponsive: false,
-            ready: can_float && vips.iter().all(|vip| vip.ready),
+            ready: can_float && is_decided && vips.iter().all(|vip| vip.ready),
             vips: vips.iter().map(Into::into).collect(),
+            endpoints: endpoints.iter().map(Into::into).collect(),
             backends,
             floating: self.floating.clone(),
             warnings: self.warnings(&vips),
@@ -64,7 +71,11 @@ impl Agent {
             .collect();
         let lacking: Vec<_> =
             seen.iter().filter(|(_, names_it)| !names_it).map(|(backend, _)| backend.to_string()).collect();
-        if lacking.is_empty() || !vip.installed || vip.state == VipState::Yielded {
+        if lacking.is_empty()
+            || !vip.installed
+            || vip.state == VipState::Yielded
+            || !self.config.expects_clients_on(vip.address)
+        {
             return None;
         }
         let whose = match lacking.len() == seen.len() {

@@ -11,9 +11,9 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use lb_common::{MAX_BACKENDS, MAX_VIPS};
-use lb_core::{model::address::covers, vip};
-pub use values::Seed;
+use lb_common::{MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS};
+use lb_core::{intercept::Interceptor, model::address::covers, vip};
+pub use values::{Endpoint, Seed};
 
 use crate::sys::network;
 
@@ -99,6 +99,10 @@ pub struct Flags {
     /// An apiserver to start from; repeatable, or with commas. The port defaults to 6443
     #[arg(long, env = "APISERVER_LB_BACKEND", value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = values::seed)]
     backend: Vec<Seed>,
+    /// The cluster's existing endpoint, whose connections then go straight to the apiservers; repeatable, or with commas.
+    /// `auto` is the kubeconfig's server, or else the one in kube-public/cluster-info
+    #[arg(long, env = "APISERVER_LB_INTERCEPT", value_name = "HOST[:PORT]|auto", value_delimiter = ',', value_parser = values::endpoint)]
+    intercept: Vec<Endpoint>,
     /// Credentials for discovery. The file may appear later [default: the pod's service account, else none]
     #[arg(long, env = "APISERVER_LB_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -169,6 +173,7 @@ pub struct Config {
     /// This is empty when none was given: see [`Config::local_vips`].
     pub given_vips: Vec<SocketAddr>,
     pub seeds: Vec<Seed>,
+    pub intercept: Vec<Endpoint>,
     pub kubeconfig: Option<PathBuf>,
     pub discovery: Discovery,
     pub dataplane: DataplaneChoice,
@@ -188,9 +193,16 @@ pub struct Config {
 impl Config {
     pub fn load(flags: Flags, dirs: DirFlags) -> Result<Self> {
         let (file, file_dirs) = flags.config.as_deref().map(file::read).transpose()?.unwrap_or_default();
-        let config = Self {
+        let config = Self::merge((flags, dirs), (file, file_dirs));
+        config.check()?;
+        Ok(config)
+    }
+
+    fn merge((flags, dirs): (Flags, DirFlags), (file, file_dirs): (Flags, DirFlags)) -> Self {
+        Self {
             given_vips: distinct(flags.vip, file.vip),
             seeds: distinct(flags.backend, file.backend),
+            intercept: distinct(flags.intercept, file.intercept),
             kubeconfig: flags.kubeconfig.or(file.kubeconfig),
             discovery: flags.discovery.or(file.discovery).unwrap_or_default(),
             dataplane: flags.dataplane.or(file.dataplane).unwrap_or_default(),
@@ -208,9 +220,7 @@ impl Config {
                 pin_dir: dirs.pin_dir.or(file_dirs.pin_dir),
                 state_dir: dirs.state_dir.or(file_dirs.state_dir),
             }),
-        };
-        config.check()?;
-        Ok(config)
+        }
     }
 
     /// The node-local VIPs, then the floating one.
@@ -221,7 +231,20 @@ impl Config {
     /// The names and addresses by which this node and its clients know the cluster.
     pub fn known_hosts(&self) -> Vec<String> {
         let vips = self.vips().into_iter().map(|vip| vip.ip().to_string());
-        self.seeds.iter().map(|seed| seed.host.clone()).chain(vips).collect()
+        let endpoints = self.intercept.iter().filter_map(|endpoint| match endpoint {
+            Endpoint::Given(seed) => Some(seed),
+            Endpoint::Auto => None,
+        });
+        self.seeds.iter().chain(endpoints).map(|seed| seed.host.clone()).chain(vips).collect()
+    }
+
+    /// Whether clients are meant to use a VIP. Beside `--intercept`, the default ones are only there to be had.
+    pub fn expects_clients_on(&self, vip: SocketAddr) -> bool {
+        self.intercept.is_empty() || self.given_vips.contains(&vip) || self.floating_vip == Some(vip)
+    }
+
+    pub fn interceptor(&self) -> Interceptor {
+        Interceptor::new(self.intercept.iter().map(ToString::to_string).collect(), self.local_vips(), fastrand::u64(..))
     }
 
     /// The decisions about these VIPs, with nothing yet known about the node.
@@ -257,6 +280,11 @@ impl Config {
             MAX_VIPS / 2
         );
         ensure!(seeds <= MAX_BACKENDS, "--backend names {seeds} backends: expected at most {MAX_BACKENDS}");
+        let endpoints = self.intercept.len();
+        ensure!(
+            endpoints <= MAX_ENDPOINTS,
+            "--intercept names {endpoints} endpoints: expected at most {MAX_ENDPOINTS}"
+        );
         for seed in &self.seeds {
             let is_vip = seed.address().is_some_and(|address| vips.contains(&address));
             ensure!(!is_vip, "invalid value '{seed}' for '--backend': expected an apiserver, but this is a VIP");

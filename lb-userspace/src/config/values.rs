@@ -32,6 +32,43 @@ impl fmt::Display for Seed {
     }
 }
 
+/// One value of `--intercept`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    /// The kubeconfig's server, or without one the server in `kube-public/cluster-info`.
+    Auto,
+    Given(Seed),
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Given(seed) => seed.fmt(f),
+        }
+    }
+}
+
+pub fn endpoint(text: &str) -> Result<Endpoint, String> {
+    const EXPECTED: &str = "expected auto or HOST[:PORT], such as api.example.com:6443";
+    let text = text.trim().to_ascii_lowercase();
+    match text.as_str() {
+        "auto" => Ok(Endpoint::Auto),
+        // These would pass for the names of hosts.
+        "true" | "false" | "on" | "off" | "yes" | "no" | "none" => Err(EXPECTED.into()),
+        // A server is copied from a kubeconfig, where a URL without a port means 443.
+        _ if text.starts_with("https://") => server(&text).map(Endpoint::Given).ok_or_else(|| EXPECTED.into()),
+        _ => seed(&text).map(Endpoint::Given).map_err(|error| error.replace("expected HOST", "expected auto or HOST")),
+    }
+}
+
+/// The host and port of a kubeconfig's `server`.
+pub fn server(url: &str) -> Option<Seed> {
+    let url: hyper::Uri = url.trim().parse().ok()?;
+    let authority = url.authority()?;
+    seed(&if authority.as_str() == authority.host() { format!("{authority}:443") } else { authority.to_string() }).ok()
+}
+
 fn port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port != 0).ok_or_else(|| "expected a port from 1 to 65535".into())
 }
@@ -114,10 +151,23 @@ mod tests {
     }
 
     #[test]
+    fn an_endpoint_is_read_as_a_kubeconfig_means_it() {
+        for (text, expected) in [
+            (" Auto", "auto"),
+            ("api.example.com", "api.example.com:6443"),
+            ("https://API.example.com", "api.example.com:443"),
+            ("https://[2001:db8::100]:8443/", "[2001:db8::100]:8443"),
+        ] {
+            assert_eq!(endpoint(text).unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
     fn bad_values_say_what_was_expected() {
         let seeds = ["", "a b", "192.0.2.256", "192.0.2", "cp1:0", "cp1:65536", "cp1:", "http://cp1", "0.0.0.0", "a/b"];
         let vips = ["127.0.0.1", "localhost:6443", "0.0.0.0:6443", "127.0.0.1:0", "[fe80::1]:1", "224.0.0.1:1"];
         let errors = (seeds.map(|text| seed(text).unwrap_err()).into_iter())
+            .chain(["true", "off", "", "https://", "https://a:0", "0.0.0.0"].map(|text| endpoint(text).unwrap_err()))
             .chain(vips.map(|text| vip(text).unwrap_err()))
             .chain(["1", "0s", "99ms", "1h", "soon"].map(|text| dead_after(text).unwrap_err()));
         for error in errors {

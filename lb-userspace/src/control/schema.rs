@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
 
 use lb_core::{
-    model::{BackendReason, BackendState, Dataplane, PlanEntry, VipState},
+    intercept::EndpointStatus,
+    model::{BackendReason, BackendState, Dataplane, EndpointState, PlanEntry, VipState},
     vip::VipStatus,
 };
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,7 @@ pub struct Status {
     pub unresponsive: bool,
     pub ready: bool,
     pub vips: Vec<Vip>,
+    pub endpoints: Vec<Endpoint>,
     pub backends: Vec<Backend>,
     pub floating: Option<Floating>,
     pub warnings: Vec<String>,
@@ -116,6 +118,31 @@ impl From<&VipStatus> for Vip {
         let reasons: Vec<_> = status.reasons.iter().map(ToString::to_string).collect();
         let reason = (!reasons.is_empty()).then(|| reasons.join("; "));
         Self { address: status.address, dataplane: status.dataplane, state: status.state, reason }
+    }
+}
+
+/// One address of an endpoint that `--intercept` names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub endpoint: String,
+    /// This is None while the endpoint has none.
+    pub address: Option<SocketAddr>,
+    pub state: EndpointState,
+    /// Why it is left alone.
+    pub reason: Option<String>,
+    /// How many connections from before the hook have not been moved. It is None until they have been counted.
+    pub older_connections: Option<u64>,
+}
+
+impl From<&EndpointStatus> for Endpoint {
+    fn from(status: &EndpointStatus) -> Self {
+        Self {
+            endpoint: status.endpoint.clone(),
+            address: status.address,
+            state: status.state,
+            reason: status.reason.as_ref().map(ToString::to_string),
+            older_connections: status.older_connections.map(|count| count as u64),
+        }
     }
 }
 
@@ -217,7 +244,7 @@ pub struct TableUse {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
     pub time: String,
-    /// `backend`, `vip` or `floating`.
+    /// `backend`, `vip`, `endpoint` or `floating`.
     pub kind: String,
     pub address: SocketAddr,
     /// The new state, or `removed`, or `reset` when a backend's connections were reset.

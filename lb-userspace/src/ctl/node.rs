@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Result, bail};
-use lb_core::model::{BackendState, Dataplane, PlanEntry, VipState};
+use lb_core::model::{BackendState, Dataplane, EndpointState, Interception, PlanEntry, VipState};
 use serde::de::DeserializeOwned;
 
 use crate::{
     config::Dirs,
     control::{
         client::{self, TimedOut},
-        schema::{Backend, Flow, KernelReport, Request, Status, Vip},
+        schema::{Backend, Endpoint, Flow, KernelReport, Request, Status, Vip},
     },
     dataplane::{ebpf::maps::Maps, kernel_report},
     state::lock::Lock,
@@ -63,6 +63,10 @@ fn add_plan(status: &mut Status, maps: &Maps) -> Result<()> {
     for planned in plan.vips().iter().filter(|vip| vip.spare == 0) {
         let (address, dataplane) = (planned.address.into(), maps.dataplane);
         status.vips.push(Vip { address, dataplane, state: VipState::Unattended, reason: None });
+    }
+    for Interception { address, .. } in maps.interceptions()? {
+        let (endpoint, address, state) = (address.to_string(), Some(address), EndpointState::Unattended);
+        status.endpoints.push(Endpoint { endpoint, address, state, reason: None, older_connections: None });
     }
     for planned in plan.backends() {
         let address = SocketAddr::from(planned.address);

@@ -4,7 +4,7 @@ use std::{fmt::Display, io::IsTerminal};
 
 use comfy_table::{Table, presets::NOTHING};
 
-use crate::control::schema::{Backend, Change, Flow, KernelReport, Status, Vip};
+use crate::control::schema::{Backend, Change, Endpoint, Flow, KernelReport, Status, Vip};
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
@@ -25,8 +25,8 @@ pub fn coloured(text: &str) -> String {
         return text.into();
     }
     let colour = |word: &str| match word {
-        "ready" | "serving" | "yielded" | "held" | "ok" => Some(32),
-        "suspect" | "draining" | "unproven" | "shadowed" | "unattended" | "warn" | "warning:" => Some(33),
+        "ready" | "serving" | "intercepted" | "yielded" | "held" | "ok" => Some(32),
+        "suspect" | "draining" | "unproven" | "shadowed" | "untouched" | "unattended" | "warn" | "warning:" => Some(33),
         "dead" | "refusing" | "unready" | "unserved" | "reset" | "FAIL" | "not" => Some(31),
         _ => None,
     };
@@ -74,7 +74,21 @@ pub fn status(status: &Status) -> String {
     let row =
         |v: &Vip| [v.address.to_string(), v.dataplane.to_string(), v.state.to_string(), or_dash(v.reason.as_ref())];
     let vips = table(["VIP", "DATAPLANE", "STATE", "REASON"], status.vips.iter().map(row));
-    text += &format!("\n{vips}\n{}", backends(&status.backends));
+    text += &format!("\n{vips}\n");
+    if !status.endpoints.is_empty() {
+        let row = |e: &Endpoint| {
+            [
+                e.endpoint.clone(),
+                or_dash(e.address),
+                e.state.to_string(),
+                or_dash(e.older_connections),
+                or_dash(e.reason.as_ref()),
+            ]
+        };
+        text += &(table(["ENDPOINT", "ADDRESS", "STATE", "NOT YET MOVED", "REASON"], status.endpoints.iter().map(row))
+            + "\n");
+    }
+    text += &backends(&status.backends);
     for warning in &status.warnings {
         text += &format!("\nwarning: {warning}\n");
     }

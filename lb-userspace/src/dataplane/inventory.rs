@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use lb_core::{model::Dataplane, vip::Inheritance};
+use lb_core::{
+    model::{Dataplane, Interception},
+    vip::Inheritance,
+};
 use socket2::{Domain, Socket, Type};
 use tracing::warn;
 
@@ -36,6 +39,7 @@ pub struct Inventory {
     pub planned: Vec<SocketAddr>,
     /// The backends that have connections through the pinned dataplanes.
     pub connected: Vec<SocketAddr>,
+    pub intercepted: Vec<Interception>,
 }
 
 impl Inventory {
@@ -51,12 +55,14 @@ impl Inventory {
             }
             other => other,
         });
-        let mut inventory = Self { socket, packet, planned: Vec::new(), connected: Vec::new() };
+        let mut inventory =
+            Self { socket, packet, planned: Vec::new(), connected: Vec::new(), intercepted: Vec::new() };
         let Some(root) = environment.pinning.readable() else { return inventory };
-        environment.own.lock().connect_programs.extend(socket::pinned_connect_program(root));
+        environment.own.lock().cgroup_programs.extend(socket::pinned_programs(root));
         for maps in Dataplane::EBPF.into_iter().filter_map(|dataplane| Maps::open_pinned(root, dataplane).ok()?) {
             let planned = maps.plan().map(|plan| plan.backends().to_vec()).unwrap_or_default();
             inventory.planned.extend(planned.iter().map(|backend| SocketAddr::from(backend.address)));
+            inventory.intercepted.extend(maps.interceptions().unwrap_or_default());
             let counts = maps.connections().unwrap_or_default();
             inventory.connected.extend(counts.into_iter().filter(|&(_, count)| count > 0).map(|(backend, _)| backend));
         }

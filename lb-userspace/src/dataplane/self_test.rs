@@ -20,7 +20,12 @@ use tokio::{
 };
 
 use super::{ebpf::maps::Flows, inspect::Inspector};
-use crate::{host::own::OwnObjects, kube::tls, probe::syn, sys::thread::blocking};
+use crate::{
+    host::own::OwnObjects,
+    kube::tls,
+    probe::syn,
+    sys::{direct, thread::blocking},
+};
 
 /// There are enough connects that loss is not taken for a broken path, and they end soon enough to fall back within 2 s.
 const CONNECTS: u16 = SELF_TEST_PORTS;
@@ -71,7 +76,9 @@ pub async fn run(test: &SelfTest, inspector: &Inspector, own: OwnObjects) -> Sel
     };
     // A listener that the lifecycle has not yet heard of wins a loopback VIP by design.
     let listeners = blocking(move || Ok(own.foreign_listeners()?)).await.unwrap_or_default();
-    let is_shadowed = test.dataplane == Dataplane::Socket && listeners.iter().any(|&bound| covers(bound, target));
+    let is_shadowed = target.ip().is_loopback()
+        && test.dataplane == Dataplane::Socket
+        && listeners.iter().any(|&bound| covers(bound, target));
     if !is_shadowed && accepted_meanwhile && all_accept().await {
         SelfTestOutcome::Broken(why)
     } else {
@@ -110,7 +117,7 @@ async fn first_success(test: &SelfTest, inspector: &Inspector) -> Result<TcpStre
 }
 
 fn new_socket(test: &SelfTest, source_port: u16) -> io::Result<TcpSocket> {
-    let socket = syn::socket_for(test.target)?;
+    let socket = if test.is_of_endpoint { direct::ordinary_socket(test.target) } else { direct::socket(test.target) }?;
     // The proxy must accept a connection to know of it. It then tells the test, and connects to no backend.
     if test.depth == Depth::Syn && test.dataplane != Dataplane::Proxy {
         syn::never_finish_handshake(&SockRef::from(&socket))?;

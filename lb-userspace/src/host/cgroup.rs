@@ -1,6 +1,7 @@
 //! The cgroup whose sockets a loopback VIP covers.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
@@ -36,7 +37,14 @@ impl Cgroup {
     }
 
     pub fn is_host_root(&self) -> bool {
-        is_host_root(&self.path)
+        is_kernels_root(&self.path)
+            || host_root().and_then(|root| Ok(fs::metadata(root)?.ino())).is_ok_and(|id| id == self.id)
+    }
+
+    /// The ids of this cgroup and of those below it, or None if that is all of them.
+    pub fn ids_below(&self) -> Option<BTreeSet<u64>> {
+        let ids = || subtree(self.path.clone()).iter().filter_map(|dir| Some(fs::metadata(dir).ok()?.ino())).collect();
+        (!is_kernels_root(&self.path)).then(ids)
     }
 
     /// Whether a process is in this cgroup, or in one below it.
@@ -45,12 +53,12 @@ impl Cgroup {
             let processes = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
             processes.lines().any(|line| line.parse() == Ok(pid))
         };
-        self.is_host_root() || subtree(self.path.clone()).iter().any(lists_it)
+        is_kernels_root(&self.path) || subtree(self.path.clone()).iter().any(lists_it)
     }
 }
 
 /// A container's own "root" would take the programs and cover that container alone. Only the real one has no type.
-fn is_host_root(dir: &Path) -> bool {
+fn is_kernels_root(dir: &Path) -> bool {
     !dir.join("cgroup.type").exists()
 }
 
@@ -80,6 +88,8 @@ fn mounts() -> Result<Vec<PathBuf>> {
 fn host_root() -> Result<PathBuf> {
     let mounted = mounts()?;
     let first = mounted.first().context("no cgroup2 hierarchy is mounted")?;
-    let root = mounted.iter().find(|path| is_host_root(path));
+    // A node that is itself a container, as under kind or LXC, is told from a pod by the systemd that it runs.
+    let is_machines_root = |path: &&PathBuf| path.join("init.scope").is_dir();
+    let root = mounted.iter().find(|path| is_kernels_root(path)).or(mounted.iter().find(is_machines_root));
     root.cloned().with_context(|| format!("{} is a container's own cgroup, not the host's root", first.display()))
 }

@@ -5,6 +5,7 @@
 
 pub mod cgroup;
 mod changes;
+pub mod cilium;
 pub mod own;
 pub mod resolver;
 
@@ -25,15 +26,14 @@ use tracing::{debug, warn};
 
 pub use self::changes::HostChange;
 use self::{
-    cgroup::Cgroup,
     changes::{Interests, Subscription},
+    cilium::Cilium,
     own::OwnObjects,
 };
 use crate::{
     config::Config,
     sys::{
         address::{self, VipAddress},
-        bpf::{self, Hook},
         network,
         thread::RuntimeThread,
     },
@@ -47,7 +47,6 @@ const MIN_CHANGE_GAP: Duration = Duration::from_millis(200);
 /// A failed reading of the routes is repeated quickly this many times, before the agent goes on without it.
 const QUICK_RETRIES: u32 = 10;
 const QUICK_RETRY_INTERVAL: Duration = Duration::from_millis(100);
-const CILIUM_INTERFACE: &str = "cilium_host";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HostState {
@@ -57,7 +56,7 @@ pub struct HostState {
     pub localities: BTreeMap<IpAddr, Locality>,
     /// Where other processes listen, or None if the sockets could not be listed.
     pub listeners: Option<Vec<SocketAddr>>,
-    pub cilium_needs_cgroup_hooks: bool,
+    pub cilium: Cilium,
     pub floating_address_is_taken: bool,
 }
 
@@ -84,7 +83,7 @@ impl HostMonitor {
         let (sender, requests) = mpsc::unbounded_channel();
         let interests = Interests {
             vips: config.vips().iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()).collect(),
-            interface_names: config.interface.iter().cloned().chain([CILIUM_INTERFACE.into()]).collect(),
+            interface_names: config.interface.iter().cloned().chain([cilium::INTERFACE.into()]).collect(),
             ..Interests::default()
         };
         let (floating, cgroup) = (config.floating_vip.map(|vip| vip.ip()), config.cgroup.clone());
@@ -194,8 +193,8 @@ impl Reader {
             }
         }
         self.state.listeners = self.own.foreign_listeners().ok();
-        if let Ok(needs_hooks) = self.cilium_needs_cgroup_hooks() {
-            self.state.cilium_needs_cgroup_hooks = needs_hooks;
+        if let Ok(cilium) = Cilium::find(self.cgroup.as_deref(), &self.own) {
+            self.state.cilium = cilium;
         }
     }
 
@@ -224,17 +223,5 @@ impl Reader {
         }
         (self.state.localities, self.interests.interfaces) = (localities, interfaces);
         Ok(())
-    }
-
-    /// Cilium's socket balancer is taken to be off when no program but ours is on the connect hook.
-    fn cilium_needs_cgroup_hooks(&self) -> anyhow::Result<bool> {
-        match nix::net::if_::if_nametoindex(CILIUM_INTERFACE) {
-            Err(nix::errno::Errno::ENODEV) => return Ok(false),
-            result => result?,
-        };
-        let cgroup = Cgroup::open(self.cgroup.as_deref())?;
-        let attached = bpf::attached(cgroup.fd(), Hook::BPF_CGROUP_INET4_CONNECT)?;
-        let ours = &self.own.lock().connect_programs;
-        Ok(attached.ids.iter().all(|id| ours.contains(id)))
     }
 }

@@ -16,8 +16,8 @@ pub struct OwnObjects(Arc<Mutex<Ids>>);
 pub struct Ids {
     /// The cookies of the proxy's listeners. Each is added before it listens, and removed after it is closed.
     pub listeners: BTreeSet<u64>,
-    /// The programs that this agent, or the one before it, has on the connect hook.
-    pub connect_programs: BTreeSet<u32>,
+    /// The programs that this agent, or the one before it, has on the cgroup's hooks.
+    pub cgroup_programs: BTreeSet<u32>,
 }
 
 impl OwnObjects {

@@ -1,8 +1,6 @@
-//! Resolves the seeds' names, and follows their changes.
+//! Resolves the names of seeds and endpoints, and follows their changes.
 
 use std::{net::SocketAddr, time::Duration};
-
-use tracing::warn;
 
 use crate::config::Seed;
 
@@ -17,18 +15,18 @@ pub async fn resolve(seed: &Seed) -> std::io::Result<Vec<SocketAddr>> {
     Ok(addresses)
 }
 
-/// Reports a name's addresses whenever they change. While the name does not resolve, the last answer stands.
-pub async fn follow(seed: Seed, report: impl Fn(Vec<SocketAddr>)) {
+/// Reports a name's addresses whenever they change, and the first of each run of failures.
+pub async fn follow(seed: Seed, report: impl Fn(std::io::Result<Vec<SocketAddr>>)) {
     let (mut last, mut failing) = (None, false);
     loop {
         match resolve(&seed).await {
             Ok(addresses) => {
                 failing = false;
                 if last.replace(addresses.clone()).as_ref() != Some(&addresses) {
-                    report(addresses);
+                    report(Ok(addresses));
                 }
             }
-            Err(error) if !std::mem::replace(&mut failing, true) => warn!("cannot resolve the seed {seed}: {error}"),
+            Err(error) if !std::mem::replace(&mut failing, true) => report(Err(error)),
             Err(_) => {}
         }
         tokio::time::sleep(if last.is_none() { RETRY_INTERVAL } else { RESOLVE_INTERVAL }).await;

@@ -44,6 +44,8 @@ impl RetryAfter {
 pub struct ApiAccess {
     pub credentials: CurrentCredentials,
     pub plan: watch::Receiver<Vec<PlanEntry>>,
+    /// These are the intercepted endpoints' addresses, which may lead to apiservers that we do not know yet.
+    endpoints: watch::Receiver<Vec<SocketAddr>>,
     retry_after: RetryAfter,
     last_backend: Option<SocketAddr>,
     /// The last session got no answer from its backend, as when our TLS cannot talk to that one.
@@ -51,15 +53,28 @@ pub struct ApiAccess {
 }
 
 impl ApiAccess {
-    pub fn new(credentials: CurrentCredentials, plan: watch::Receiver<Vec<PlanEntry>>) -> Self {
-        Self { credentials, plan, retry_after: RetryAfter::default(), last_backend: None, last_was_unanswered: false }
+    pub fn new(
+        credentials: CurrentCredentials,
+        plan: watch::Receiver<Vec<PlanEntry>>,
+        endpoints: watch::Receiver<Vec<SocketAddr>>,
+    ) -> Self {
+        Self {
+            credentials,
+            plan,
+            endpoints,
+            retry_after: RetryAfter::default(),
+            last_backend: None,
+            last_was_unanswered: false,
+        }
     }
 
     fn choose(&mut self) -> Option<SocketAddr> {
         let avoided = self.last_backend.filter(|_| self.last_was_unanswered);
         let rank = |entry: &&PlanEntry| (Some(entry.address) == avoided, entry.tier, fastrand::u32(..));
         let best = self.plan.borrow_and_update().iter().filter(|entry| entry.works()).min_by_key(rank).cloned();
-        best.map(|entry| entry.address).or_else(credentials::service_address)
+        let mut others = self.endpoints.borrow_and_update().clone();
+        others.extend(credentials::service_address());
+        best.map(|entry| entry.address).or(fastrand::choice(others))
     }
 
     /// An apiserver that is shutting down sends `Retry-After` too, and that says nothing about the others.
@@ -91,6 +106,7 @@ impl ApiAccess {
             tokio::select! {
                 () = changed(&mut self.credentials) => {}
                 () = changed(&mut self.plan) => {}
+                () = changed(&mut self.endpoints) => {}
             }
         };
         let failed = async {

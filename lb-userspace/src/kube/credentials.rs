@@ -12,8 +12,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper::header::HeaderValue;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
+    client::legacy::Client,
+    rt::{TokioExecutor, TokioIo},
 };
 use kube::{
     client::ConfigExt,
@@ -24,14 +24,14 @@ use rustls::{
     sign::CertifiedKey,
 };
 use secrecy::ExposeSecret;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 use tower::{BoxError, ServiceBuilder};
 use tracing::{info, warn};
 
 use super::tls::{self, Authority, CLUSTER_NAME, client_certificate};
 use crate::{
     config::{Seed, values},
-    sys::read_small,
+    sys::{direct, read_small},
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -60,9 +60,11 @@ impl Credentials {
     pub fn client(&self, backend: SocketAddr) -> Result<kube::Client> {
         let mut config = self.config.clone();
         config.cluster_url = format!("https://{backend}").parse()?;
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let tcp = tower::service_fn(move |_| {
+            Box::pin(async move {
+                Ok::<_, BoxError>(TokioIo::new(timeout(CONNECT_TIMEOUT, direct::connect(backend)).await??))
+            })
+        });
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config(self.tls.config_for(backend.ip())?)
             .https_only()
@@ -194,9 +196,7 @@ impl CredentialSource {
             let _ = self.read(Path::new(ca));
         }
         let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-        let url = &config.cluster_url;
-        let server =
-            url.host().and_then(|host| values::seed(&format!("{host}:{}", url.port_u16().unwrap_or(443))).ok());
+        let server = values::server(&config.cluster_url.to_string());
         Ok((config, server))
     }
 

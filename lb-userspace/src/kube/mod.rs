@@ -6,4 +6,4 @@ pub mod credentials;
 pub mod endpoints;
 pub mod lease;
 pub mod tls;
-mod watch;
+pub mod watch;

@@ -10,9 +10,12 @@ use lb_core::pool::Identity;
 use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 
 use super::{ProbeReport, Reporter};
-use crate::kube::{
-    credentials::Credentials,
-    tls::{self, CLUSTER_NAME, Chain, Rejection},
+use crate::{
+    kube::{
+        credentials::Credentials,
+        tls::{self, CLUSTER_NAME, Chain, Rejection},
+    },
+    sys::direct,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -34,7 +37,7 @@ impl Failure {
 
 pub async fn connect(address: SocketAddr) -> Result<TcpStream, Failure> {
     let timed_out = |_| Err(io::Error::new(io::ErrorKind::TimedOut, "no SYN is answered"));
-    timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await.unwrap_or_else(timed_out).map_err(Failure::Connect)
+    timeout(CONNECT_TIMEOUT, direct::connect(address)).await.unwrap_or_else(timed_out).map_err(Failure::Connect)
 }
 
 pub struct Reply {

@@ -6,14 +6,12 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use socket2::{SockRef, Socket};
-use tokio::{net::TcpSocket, time::timeout};
+use tokio::time::timeout;
+
+use crate::sys::direct;
 
 /// This ends before the kernel would send the SYN again, so that an answer belongs to the time of the probe.
 const TIMEOUT: Duration = Duration::from_millis(950);
-
-pub fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
-    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
-}
 
 pub fn never_finish_handshake(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_quickack(false)?;
@@ -22,7 +20,7 @@ pub fn never_finish_handshake(socket: &Socket) -> io::Result<()> {
 
 /// Sends one SYN. Returns whether it was accepted or refused, or None for silence.
 pub async fn probe(address: SocketAddr) -> Option<bool> {
-    let socket = socket_for(address).ok()?;
+    let socket = direct::socket(address).ok()?;
     never_finish_handshake(&SockRef::from(&socket)).ok()?;
     match timeout(TIMEOUT, socket.connect(address)).await.ok()? {
         Ok(_) => Some(true),

@@ -22,6 +22,8 @@ pub struct TcpSocket {
     pub remote: SocketAddr,
     pub cookie: u64,
     pub inode: u32,
+    /// This is None before Linux 5.8.
+    pub cgroup_id: Option<u64>,
     pub connecting: bool,
     pub bytes_received: u64,
     /// This includes the SYN.
@@ -35,6 +37,16 @@ pub struct TcpSocket {
     pub sent_ago: Duration,
     pub received_ago: Duration,
     pub acked_ago: Duration,
+}
+
+fn cgroup_id(nla: &Nla) -> Option<u64> {
+    use netlink_packet_core::Nla as _;
+    const INET_DIAG_CGROUP_ID: u16 = 21;
+    let mut id = [0; 8];
+    (nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == id.len()).then(|| {
+        nla.emit_value(&mut id);
+        u64::from_ne_bytes(id)
+    })
 }
 
 impl From<&InetResponse> for TcpSocket {
@@ -52,6 +64,7 @@ impl From<&InetResponse> for TcpSocket {
             remote: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
             cookie: u64::from_ne_bytes(id.cookie),
             inode: response.header.inode,
+            cgroup_id: response.nlas.iter().find_map(cgroup_id),
             connecting: response.header.state == TCP_SYN_SENT,
             bytes_received: count(offset_of!(tcp_info, tcpi_bytes_received)),
             bytes_acked: count(offset_of!(tcp_info, tcpi_bytes_acked)),

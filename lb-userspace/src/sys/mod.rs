@@ -3,6 +3,7 @@
 pub mod address;
 pub mod bpf;
 pub mod diag;
+pub mod direct;
 pub mod filter;
 pub mod netlink;
 pub mod network;

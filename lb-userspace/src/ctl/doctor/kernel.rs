@@ -66,7 +66,7 @@ pub fn check(config: &Config, installed: Option<&Status>, findings: &mut Finding
     };
     // With no VIP in their plan the programs change nothing, and they are gone when their links are dropped.
     let socket = load(&socket::object(), None).and_then(|loaded| match &cgroup {
-        Ok(cgroup) => socket::attach(cgroup, &loaded.programs, &mut Links::new(None))
+        Ok(cgroup) => socket::attach(cgroup, &loaded.programs, &mut Links::new(None), &[])
             .during(Step::Attach)
             .map(|_| "maps, programs and cgroup links work"),
         Err(_) => Ok("maps and programs load"),

@@ -8,8 +8,8 @@ use lb_common::{
     Stats,
 };
 use lb_core::{
-    model::{Dataplane, PlanEntry},
-    vip::{Layout, Role},
+    model::{Dataplane, Interception, PlanEntry},
+    vip::{Layout, LayoutEntry, Role},
 };
 
 use super::maps::Maps;
@@ -110,19 +110,43 @@ impl Maps {
 
     fn kernel_plan(&self, update: &Update) -> Plan {
         let mut plan = Plan::default();
-        let served = update.layout.iter().filter(|entry| matches!(entry.role, Role::Serve | Role::Spare));
-        for (slot, entry) in plan.vips.iter_mut().zip(served) {
-            *slot = PlannedVip { address: entry.address.into(), spare: (entry.role == Role::Spare).into() };
+        // These are the endpoints' bits, each with the places of the backends that may get its connections.
+        let mut endpoints: Vec<(u8, u32)> = Vec::new();
+        let planned = |entry: &LayoutEntry| match entry.role {
+            Role::Serve | Role::Spare => {
+                Some(PlannedVip { address: entry.address.into(), spare: (entry.role == Role::Spare).into() })
+            }
+            Role::Intercept { backends, has_moved } => {
+                let bit = 1u8.checked_shl(endpoints.len() as u32)?;
+                endpoints.push((bit, backends));
+                Some(PlannedVip::intercepted(entry.address.into(), bit, has_moved))
+            }
+            Role::Yield | Role::Drain => None,
+        };
+        for (slot, vip) in plan.vips.iter_mut().zip(update.layout.iter().filter_map(planned)) {
+            *slot = vip;
             plan.vip_count += 1;
         }
-        for (slot, entry) in plan.backends.iter_mut().zip(update.plan) {
+        for (place, (slot, entry)) in plan.backends.iter_mut().zip(update.plan).enumerate() {
             let (tier, state) = (entry.tier as u8, entry.state as u8);
             let is_unreachable = self.dataplane == Dataplane::Packet && entry.address.ip().is_loopback();
             let weight = if is_unreachable { 0 } else { entry.weight };
-            *slot = PlannedBackend { address: entry.address.into(), tier, weight, state, _pad: 0 };
+            let endpoints = endpoints.iter().filter(|(_, places)| places >> place & 1 != 0).map(|(bit, _)| bit).sum();
+            *slot = PlannedBackend { address: entry.address.into(), tier, weight, state, endpoints };
             plan.backend_count += 1;
         }
         plan
+    }
+
+    /// The endpoints that the plan in force intercepts.
+    pub fn interceptions(&self) -> Result<Vec<Interception>> {
+        let plan = self.plan()?;
+        let interception = |vip: &PlannedVip| {
+            let backends = plan.backends().iter().filter(|backend| backend.endpoints & vip.endpoint_bit() != 0);
+            let backends = backends.map(|backend| backend.address.into()).collect();
+            Interception { address: vip.address.into(), backends, has_moved: vip.has_moved() }
+        };
+        Ok(plan.vips().iter().filter(|vip| vip.endpoint_bit() != 0).map(interception).collect())
     }
 
     pub fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {

@@ -99,6 +99,7 @@ pub async fn serve(client: Socket, registration: Registration) -> io::Result<()>
 
 async fn dial(backend: SocketAddr) -> io::Result<AsyncFd<Socket>> {
     let socket = Socket::new(Domain::for_address(backend), Type::STREAM.nonblocking(), None)?;
+    crate::sys::direct::exempt(&socket);
     let started = socket.connect(&backend.into());
     crate::sys::tolerate(started, &[libc::EINPROGRESS])?;
     configure(&socket)?;

@@ -1,6 +1,8 @@
-//! The socket dataplane: a cgroup hook that changes the destination of a `connect` to a loopback VIP.
+//! The socket dataplane: a cgroup hook that changes the destination of a `connect` to a loopback VIP, or to an
+//! intercepted endpoint.
 
 mod flows;
+pub mod older;
 mod samples;
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
@@ -26,16 +28,18 @@ use super::{
     environment::Environment,
     worker::{Driver, FlowSelector, ResetOutcome},
 };
-use crate::{control::schema::CoveredCgroup, host::cgroup::Cgroup, sys::bpf::Hook};
-
-const CONNECT4: &str = "lb_connect4";
+use crate::{
+    control::schema::CoveredCgroup,
+    host::{cgroup::Cgroup, cilium::Cilium},
+    sys::bpf::Hook,
+};
 
 /// The hooks that redirect come last, so that every redirected connection is watched.
 pub const HOOKS: [(&str, Hook); 5] = [
     ("lb_sockops", Hook::BPF_CGROUP_SOCK_OPS),
     ("lb_peername4", Hook::BPF_CGROUP_INET4_GETPEERNAME),
     ("lb_peername6", Hook::BPF_CGROUP_INET6_GETPEERNAME),
-    (CONNECT4, Hook::BPF_CGROUP_INET4_CONNECT),
+    ("lb_connect4", Hook::BPF_CGROUP_INET4_CONNECT),
     ("lb_connect6", Hook::BPF_CGROUP_INET6_CONNECT),
 ];
 
@@ -50,9 +54,13 @@ pub fn open_cgroup(given: Option<&Path>) -> Result<Cgroup, Failure> {
 }
 
 /// Returns true if anything had to be attached afresh.
-pub fn attach(cgroup: &Cgroup, programs: &Programs, links: &mut Links) -> Result<bool> {
+pub fn attach(cgroup: &Cgroup, programs: &Programs, links: &mut Links, except: &[Hook]) -> Result<bool> {
     let mut attached = false;
     for (name, hook) in HOOKS {
+        if except.contains(&hook) {
+            links.remove(name).with_context(|| format!("cannot detach {name}"))?;
+            continue;
+        }
         let target = Target { handle: cgroup.fd(), id: cgroup.id, hook, flags: 0 };
         let result = links.ensure(name, programs.fd(name)?, target);
         attached |= result.with_context(|| format!("cannot attach {name} to {}", cgroup.path.display()))?;
@@ -60,9 +68,10 @@ pub fn attach(cgroup: &Cgroup, programs: &Programs, links: &mut Links) -> Result
     Ok(attached)
 }
 
-/// The id of the program that an earlier agent has on the connect hook.
-pub fn pinned_connect_program(root: &Path) -> Option<u32> {
-    Some(Links::new(Some(pins::dir(root, Dataplane::Socket))).open(CONNECT4)?.info().ok()?.program_id)
+/// The ids of the programs that an earlier agent has on the cgroup.
+pub fn pinned_programs(root: &Path) -> Vec<u32> {
+    let links = Links::new(Some(pins::dir(root, Dataplane::Socket)));
+    HOOKS.iter().filter_map(|(name, _)| Some(links.open(name)?.info().ok()?.program_id)).collect()
 }
 
 struct Loaded {
@@ -86,7 +95,9 @@ impl SocketDriver {
     fn load(&self) -> Result<Loaded, Failure> {
         let cgroup = open_cgroup(self.environment.config.cgroup.as_deref())?;
         let instance = Instance::load(&object(), &self.environment)?;
-        self.environment.own.lock().connect_programs.insert(instance.programs.id(CONNECT4).during(Step::Load)?);
+        for (name, _) in HOOKS {
+            self.environment.own.lock().cgroup_programs.insert(instance.programs.id(name).during(Step::Load)?);
+        }
         let table = FlowTable::new(instance.maps.try_clone().during(Step::MapCreation)?);
         Ok(Loaded { instance, cgroup, table })
     }
@@ -100,7 +111,9 @@ impl SocketDriver {
         let backends = instance.maps.backends_to_keep(plan).during(Step::MapCreation)?;
         let update = Update { layout, plan, backends: &backends, routing: Routing::default() };
         instance.write(&update)?;
-        let path_changed = attach(cgroup, &instance.programs, &mut instance.links).during(Step::Attach)?;
+        let cilium = Cilium::find(self.environment.config.cgroup.as_deref(), &self.environment.own).unwrap_or_default();
+        let path_changed =
+            attach(cgroup, &instance.programs, &mut instance.links, cilium.unused_hooks()).during(Step::Attach)?;
         instance.finish_migration(&update)?;
         let covered = CoveredCgroup { path: cgroup.path.clone(), id: cgroup.id, is_host_root: cgroup.is_host_root() };
         self.environment.inspector.views().cgroup = Some(covered);

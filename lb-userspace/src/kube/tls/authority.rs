@@ -1,6 +1,10 @@
 //! Judging a server's certificates: whether the cluster's CA signed them, and which names they hold.
 
-use std::{fmt, net::IpAddr};
+use std::{
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+    net::IpAddr,
+};
 
 use anyhow::{Result, ensure};
 use der::{AnyRef, Decode, Encode, asn1::BitStringRef};
@@ -22,6 +26,13 @@ impl Chain {
     pub fn hosts_for(&self, ip: IpAddr) -> Vec<String> {
         let localhost = is_localhost(ip).then(|| "localhost".into());
         [ip.to_string()].into_iter().chain(localhost).filter(|host| self.names(host)).collect()
+    }
+
+    /// This tells a server's certificate from another's. It is no proof against a forger.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.0.first().map(|leaf| leaf.as_ref()).hash(&mut hasher);
+        hasher.finish()
     }
 
     pub fn names(&self, host: &str) -> bool {

@@ -31,9 +31,12 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 pub use self::authority::{Authority, Chain, Rejection};
 use self::signatures::ALGORITHMS;
+use crate::sys::direct;
 
 /// Nearly every apiserver's certificate has this name, whatever address it is reached at.
 pub const CLUSTER_NAME: &str = "kubernetes.default.svc";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What one side of a connection trusts and presents. The default is anonymous, and trusts anyone.
 #[derive(Clone, Default)]
@@ -109,7 +112,15 @@ impl ServerCertVerifier for Verifier {
 }
 
 pub async fn handshake(stream: TcpStream, settings: &Settings) -> io::Result<(TlsStream<TcpStream>, Chain)> {
-    let name = ServerName::try_from(CLUSTER_NAME).map_err(io::Error::other)?;
+    handshake_with(CLUSTER_NAME, stream, settings).await
+}
+
+async fn handshake_with(
+    host: &str,
+    stream: TcpStream,
+    settings: &Settings,
+) -> io::Result<(TlsStream<TcpStream>, Chain)> {
+    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
     stream.set_nodelay(true)?;
     let config = settings.config_for(stream.peer_addr()?.ip()).map_err(io::Error::other)?;
     let stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
@@ -119,12 +130,18 @@ pub async fn handshake(stream: TcpStream, settings: &Settings) -> io::Result<(Tl
 
 /// Completes a handshake, so that the apiserver logs no error, and returns the certificates.
 pub async fn certificates(stream: TcpStream) -> io::Result<Chain> {
-    Ok(timeout(Duration::from_secs(5), handshake(stream, &Settings::default())).await??.1)
+    Ok(timeout(HANDSHAKE_TIMEOUT, handshake(stream, &Settings::default())).await??.1)
 }
 
 /// Connects to an address only to read its certificates.
 pub async fn fetch(address: SocketAddr) -> io::Result<Chain> {
-    certificates(timeout(Duration::from_secs(3), TcpStream::connect(address)).await??).await
+    fetch_as(CLUSTER_NAME, address).await
+}
+
+/// The same for the certificates that a client gets when it dials `host`.
+pub async fn fetch_as(host: &str, address: SocketAddr) -> io::Result<Chain> {
+    let stream = timeout(CONNECT_TIMEOUT, direct::connect(address)).await??;
+    Ok(timeout(HANDSHAKE_TIMEOUT, handshake_with(host, stream, &Settings::default())).await??.1)
 }
 
 /// Says why, if an error shows a working TLS server with which our TLS has too little in common.

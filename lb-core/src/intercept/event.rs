@@ -1,0 +1,91 @@
+//! What goes into the interceptor, and what it asks to be done.
+
+use std::{net::SocketAddr, time::Duration};
+
+/// What one value of `--intercept` stands for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    Pending,
+    Failed(String),
+    /// `host` is what clients dial, and so what a certificate must name.
+    Found {
+        host: String,
+        port: u16,
+        addresses: Vec<SocketAddr>,
+    },
+}
+
+/// What a server shows to a client that dials the endpoint's host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handshake {
+    Shown(Certificate),
+    /// It speaks TLS, but not with us.
+    Incompatible,
+    NoAnswer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Certificate {
+    pub fingerprint: u64,
+    pub names_endpoint: bool,
+    /// The cluster's CA signed it for the `kubernetes` Service, which no balancer has a reason to claim.
+    pub is_an_apiservers: bool,
+}
+
+/// A connection to an endpoint that does not go through us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Connection {
+    pub id: u64,
+    pub client: SocketAddr,
+    pub progress: Progress,
+    /// How long ago data was last sent, and last received.
+    pub sent_ago: Duration,
+    pub received_ago: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Connecting,
+    /// All that it has sent is acknowledged.
+    Acknowledged,
+    Sending,
+    /// It has been retransmitting for seconds.
+    Stuck,
+}
+
+/// An endpoint is known by its place among the values of `--intercept`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    LookedUp {
+        endpoint: usize,
+        lookup: Lookup,
+    },
+    /// The result of [`Action::Handshake`].
+    HandshakeEnded {
+        endpoint: usize,
+        host: String,
+        server: SocketAddr,
+        result: Handshake,
+    },
+    /// A probe was shown another certificate than before.
+    CertificateChanged(SocketAddr),
+    /// The result of [`Action::ListConnections`], or None if they could not be listed.
+    Listed {
+        address: SocketAddr,
+        connections: Option<Vec<Connection>>,
+    },
+    /// The result of [`Action::Move`]. The next list shows whether it worked.
+    MoveEnded {
+        address: SocketAddr,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Read the certificate that a backend or the endpoint itself shows for `host`, without being intercepted.
+    Handshake { endpoint: usize, host: String, server: SocketAddr },
+    /// List the connections to `address` whose clients the hook would catch if they connected again.
+    ListConnections { address: SocketAddr },
+    /// Reset one of them.
+    Move { address: SocketAddr, connection: Connection },
+}

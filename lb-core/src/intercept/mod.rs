@@ -1,0 +1,298 @@
+//! The interceptor decides whether connections to the cluster's existing endpoint go straight to the backends.
+//!
+//! The endpoint works without us, so in any doubt it is left alone. The lifecycle puts the decisions into the connect
+//! hook, and says whether that works.
+
+mod certificates;
+mod event;
+mod moves;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use lb_common::{MAX_ENDPOINTS, MAX_VIPS, Tier};
+
+use self::{
+    certificates::{Balancer, Certificates},
+    moves::Moves,
+};
+pub use self::{
+    event::{Action, Certificate, Connection, Event, Handshake, Lookup, Progress},
+    status::{EndpointStatus, Reason},
+};
+use crate::model::{Dataplane, EndpointState, HookState, Interception, PlanEntry, Time};
+
+pub struct Interceptor {
+    endpoints: Vec<Endpoint>,
+    /// These are the node-local VIPs.
+    vips: Vec<SocketAddr>,
+    plan: Vec<PlanEntry>,
+    own_apiserver: Option<SocketAddr>,
+    /// This is what the hook has been asked for, at first by an earlier agent.
+    interceptions: Vec<Interception>,
+    hooks: BTreeMap<SocketAddr, HookState>,
+    moves: BTreeMap<SocketAddr, Moves>,
+    actions: Vec<Action>,
+    rng: fastrand::Rng,
+}
+
+struct Endpoint {
+    given: String,
+    lookup: Lookup,
+    certificates: Certificates,
+}
+
+impl Endpoint {
+    fn addresses(&self) -> &[SocketAddr] {
+        if let Lookup::Found { addresses, .. } = &self.lookup { addresses } else { &[] }
+    }
+}
+
+enum Verdict {
+    /// An answer that would decide it is on its way.
+    Pending,
+    Intercept(Vec<SocketAddr>),
+    Leave(Reason),
+}
+
+impl Interceptor {
+    pub fn new(given: Vec<String>, vips: Vec<SocketAddr>, seed: u64) -> Self {
+        let endpoint = |given| Endpoint { given, lookup: Lookup::Pending, certificates: Certificates::default() };
+        Self {
+            endpoints: given.into_iter().map(endpoint).collect(),
+            vips,
+            plan: Vec::new(),
+            own_apiserver: None,
+            interceptions: Vec::new(),
+            hooks: BTreeMap::new(),
+            moves: BTreeMap::new(),
+            actions: Vec::new(),
+            rng: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// What an earlier agent left in the hook stays there until this one knows better.
+    pub fn inherit(&mut self, pinned: Vec<Interception>) {
+        let moved = pinned.iter().filter(|interception| interception.has_moved);
+        self.moves.extend(moved.map(|interception| (interception.address, Moves::Done { left: 0 })));
+        self.interceptions = pinned;
+    }
+
+    pub fn set_plan(&mut self, plan: &[PlanEntry], own_apiserver: Option<SocketAddr>) {
+        (self.plan, self.own_apiserver) = (plan.into(), own_apiserver);
+    }
+
+    pub fn set_hooks(&mut self, hooks: BTreeMap<SocketAddr, HookState>) {
+        self.hooks = hooks;
+    }
+
+    /// Every address that an endpoint is known to have, in the order in which they were given.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        let mut all = Vec::new();
+        for &address in self.endpoints.iter().flat_map(Endpoint::addresses) {
+            if !all.contains(&address) {
+                all.push(address);
+            }
+        }
+        all
+    }
+
+    pub fn interceptions(&self) -> &[Interception] {
+        &self.interceptions
+    }
+
+    pub fn handle_event(&mut self, event: Event, now: Time) {
+        match event {
+            Event::LookedUp { endpoint, lookup } => {
+                let Some(endpoint) = self.endpoints.get_mut(endpoint) else { return };
+                if host_of(&endpoint.lookup) != host_of(&lookup) {
+                    endpoint.certificates = Certificates::default();
+                }
+                endpoint.lookup = lookup;
+            }
+            Event::HandshakeEnded { endpoint, host, server, result } => {
+                let current = self.endpoints.get_mut(endpoint).filter(|known| host_of(&known.lookup) == Some(&host));
+                let Some(Endpoint { certificates, .. }) = current else { return };
+                certificates.record(server, result, &mut self.rng, now);
+                certificates.match_with(self.plan.iter().filter(|entry| entry.weight > 0).map(|entry| entry.address));
+            }
+            Event::CertificateChanged(backend) => {
+                self.endpoints.iter_mut().for_each(|endpoint| endpoint.certificates.forget(backend));
+            }
+            Event::Listed { address, connections } => {
+                // A client of an endpoint that terminates TLS might not get a new connection through the hook.
+                let passes_tls = self.having(address).all(|e| e.certificates.balancer(address) == Balancer::PassesTls);
+                let is_in_force = self.hooks.get(&address) == Some(&HookState::Proven)
+                    && matches!(self.verdict(address), Verdict::Intercept(_));
+                let Some(moves) = self.moves.get_mut(&address) else { return };
+                let chosen = moves.handle_list(connections.as_deref().filter(|_| is_in_force), passes_tls, now);
+                self.actions.extend(chosen.map(|connection| Action::Move { address, connection }));
+            }
+            Event::MoveEnded { address } => self.moves.get_mut(&address).map_or((), |m| m.handle_move_ended(now)),
+        }
+    }
+
+    fn having(&self, address: SocketAddr) -> impl Iterator<Item = &Endpoint> {
+        self.endpoints.iter().filter(move |endpoint| endpoint.addresses().contains(&address))
+    }
+
+    /// A backend that is only suspected still counts, or a lossy link would send connections back to the endpoint.
+    fn ready_backends(&self) -> impl Iterator<Item = SocketAddr> {
+        self.plan.iter().filter(|entry| entry.tier <= Tier::Suspect && entry.weight > 0).map(|entry| entry.address)
+    }
+
+    /// Each loopback VIP keeps a second place in the hook's plan for its self-test.
+    fn capacity(&self) -> usize {
+        let taken = 2 * self.vips.iter().filter(|vip| vip.ip().is_loopback()).count();
+        MAX_VIPS.saturating_sub(taken).min(MAX_ENDPOINTS)
+    }
+
+    /// Why an address is left alone, whatever the certificates say.
+    fn obstacle(&self, address: SocketAddr) -> Option<Reason> {
+        if self.vips.contains(&address) {
+            Some(Reason::Vip)
+        } else if address.ip().is_loopback() {
+            Some(Reason::Loopback)
+        } else if self.own_apiserver == Some(address) {
+            // An apiserver that binds only this address calls itself there, and that must never reach a peer.
+            Some(Reason::OwnApiserver)
+        } else if !self.addresses().iter().take(self.capacity()).any(|&kept| kept == address) {
+            Some(Reason::TooMany { limit: self.capacity() })
+        } else if self.ready_backends().next().is_none() {
+            Some(Reason::NoReadyBackend)
+        } else {
+            let can_forward = self.ready_backends().any(|backend| Dataplane::Socket.can_forward(address, backend));
+            (!can_forward).then_some(Reason::NoBackendOfFamily)
+        }
+    }
+
+    /// The hook cannot tell which name was dialled, so every endpoint that has the address must allow it.
+    fn verdict(&self, address: SocketAddr) -> Verdict {
+        if let Some(reason) = self.obstacle(address) {
+            return Verdict::Leave(reason);
+        }
+        let usable = self.ready_backends().filter(|&backend| Dataplane::Socket.can_forward(address, backend));
+        let mut backends: Vec<_> = usable.collect();
+        if self.having(address).next().is_none() {
+            return Verdict::Pending;
+        }
+        for Endpoint { lookup, certificates, .. } in self.having(address) {
+            let are_all_checked = backends.iter().all(|&backend| certificates.is_checked(backend));
+            let has_read_any = backends.iter().any(|&backend| certificates.certificate(backend).is_some());
+            backends.retain(|&backend| certificates.certificate(backend).is_some_and(|shown| shown.names_endpoint));
+            let reason = match certificates.balancer(address) {
+                Balancer::Unchecked => return Verdict::Pending,
+                Balancer::TerminatesTls if has_read_any => Reason::TerminatesTls,
+                _ if !backends.is_empty() => continue,
+                _ if !has_read_any => Reason::NoCertificate,
+                _ => Reason::NotNamed { host: host_of(lookup).cloned().unwrap_or_default() },
+            };
+            return if are_all_checked { Verdict::Leave(reason) } else { Verdict::Pending };
+        }
+        Verdict::Intercept(backends)
+    }
+
+    /// Returns everything that is due. Call it after each event, and at [`Interceptor::deadline`].
+    pub fn poll(&mut self, now: Time) -> Vec<Action> {
+        self.start_handshakes(now);
+        self.update_interceptions();
+        for Interception { address, has_moved, .. } in &mut self.interceptions {
+            let moves = self.moves.entry(*address).or_insert(Moves::Waiting);
+            match self.hooks.get(address) {
+                Some(HookState::Proven) => self.actions.extend(moves.poll(*address, &mut self.rng, now)),
+                Some(HookState::Unavailable(_)) => *moves = Moves::Waiting,
+                Some(HookState::Unproven) | None => {}
+            }
+            *has_moved = matches!(moves, Moves::Done { .. });
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    fn start_handshakes(&mut self, now: Time) {
+        for index in 0..self.endpoints.len() {
+            let addresses = self.endpoints[index].addresses().to_vec();
+            let mut wanted = addresses.clone();
+            wanted.retain(|&address| self.obstacle(address).is_none());
+            if !wanted.is_empty() {
+                wanted.extend(self.ready_backends());
+            }
+            let Endpoint { lookup, certificates, .. } = &mut self.endpoints[index];
+            let Some(host) = host_of(lookup) else { continue };
+            // A backend that has been down may return with another certificate.
+            let is_up = |server| self.plan.iter().any(|entry| entry.address == server && !entry.state.is_down());
+            let due = certificates.poll(&wanted, |server| addresses.contains(&server) || is_up(server), now);
+            let handshake = |server| Action::Handshake { endpoint: index, host: host.clone(), server };
+            self.actions.extend(due.into_iter().map(handshake));
+        }
+    }
+
+    fn update_interceptions(&mut self) {
+        let mut addresses = self.addresses();
+        let is_looking_up = self.endpoints.iter().any(|endpoint| endpoint.lookup == Lookup::Pending);
+        let mut next = Vec::new();
+        if is_looking_up {
+            next.extend(self.interceptions.iter().filter(|old| !addresses.contains(&old.address)).cloned());
+        }
+        for address in addresses.drain(..) {
+            match self.verdict(address) {
+                Verdict::Intercept(backends) => next.push(Interception { address, backends, has_moved: false }),
+                Verdict::Pending => next.extend(self.interceptions.iter().find(|old| old.address == address).cloned()),
+                Verdict::Leave(_) => {}
+            }
+        }
+        for interception in &mut next {
+            interception.backends.retain(|&backend| self.ready_backends().any(|ready| ready == backend));
+        }
+        next.retain(|interception| !interception.backends.is_empty());
+        next.truncate(self.capacity());
+        // Connections that are made while an address is left alone are older than the hook that returns.
+        self.moves.retain(|address, _| next.iter().any(|interception| interception.address == *address));
+        self.interceptions = next;
+    }
+
+    pub fn deadline(&self, now: Time) -> Option<Time> {
+        let handshakes = self.endpoints.iter().filter_map(|endpoint| endpoint.certificates.deadline(now));
+        handshakes.chain(self.moves.values().filter_map(Moves::deadline).filter(|&at| at > now)).min()
+    }
+
+    pub fn status(&self) -> Vec<EndpointStatus> {
+        let mut rows = Vec::new();
+        for Endpoint { given, lookup, .. } in &self.endpoints {
+            let (state, reason) = match lookup {
+                Lookup::Pending => (EndpointState::Unproven, None),
+                Lookup::Failed(why) => (EndpointState::Untouched, Some(Reason::NotFound(why.clone()))),
+                Lookup::Found { host, port, addresses } => {
+                    let endpoint =
+                        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+                    rows.extend(addresses.iter().map(|&address| self.status_of(endpoint.clone(), address)));
+                    continue;
+                }
+            };
+            rows.push(EndpointStatus {
+                endpoint: given.clone(),
+                address: None,
+                state,
+                reason,
+                older_connections: None,
+            });
+        }
+        rows
+    }
+
+    fn status_of(&self, endpoint: String, address: SocketAddr) -> EndpointStatus {
+        let (state, reason) = match (self.verdict(address), self.hooks.get(&address)) {
+            (Verdict::Leave(reason), _) => (EndpointState::Untouched, Some(reason)),
+            (_, Some(HookState::Unavailable(why))) => (EndpointState::Untouched, Some(Reason::NoHook(why.clone()))),
+            (_, Some(HookState::Proven)) => (EndpointState::Intercepted, None),
+            (_, Some(HookState::Unproven) | None) => (EndpointState::Unproven, None),
+        };
+        let older_connections = self.moves.get(&address).and_then(Moves::remaining);
+        EndpointStatus { endpoint, address: Some(address), state, reason, older_connections }
+    }
+}
+
+fn host_of(lookup: &Lookup) -> Option<&String> {
+    if let Lookup::Found { host, .. } = lookup { Some(host) } else { None }
+}

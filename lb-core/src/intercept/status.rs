@@ -1,0 +1,62 @@
+//! What is said about an endpoint.
+
+use std::{fmt, net::SocketAddr};
+
+use crate::model::EndpointState;
+
+/// One address of an endpoint, or an endpoint that has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EndpointStatus {
+    /// This is `HOST:PORT`, or the value of `--intercept` while that is unknown.
+    pub endpoint: String,
+    pub address: Option<SocketAddr>,
+    pub state: EndpointState,
+    pub reason: Option<Reason>,
+    /// How many connections from before the hook have not been moved. It is None until they have been counted.
+    pub older_connections: Option<usize>,
+}
+
+/// Why an endpoint is left alone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reason {
+    NotFound(String),
+    Vip,
+    Loopback,
+    OwnApiserver,
+    TooMany { limit: usize },
+    NoReadyBackend,
+    NoBackendOfFamily,
+    NotNamed { host: String },
+    NoCertificate,
+    TerminatesTls,
+    NoHook(String),
+}
+
+impl Reason {
+    /// Whether its connections are as well off as if it were intercepted.
+    pub fn is_harmless(&self) -> bool {
+        matches!(self, Self::Vip | Self::OwnApiserver)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotFound(why) | Self::NoHook(why) => f.write_str(why),
+            Self::Vip => f.write_str("it is one of this node's VIPs"),
+            Self::Loopback => f.write_str("it is on loopback: serve it with --vip instead"),
+            Self::OwnApiserver => f.write_str("it is this node's own apiserver"),
+            Self::TooMany { limit } => write!(f, "beside these VIPs there is room for only {limit} addresses"),
+            Self::NoReadyBackend => f.write_str("no backend is ready"),
+            Self::NoBackendOfFamily => f.write_str("no ready backend is reachable over IPv4"),
+            Self::NotNamed { host } => {
+                write!(f, "no ready backend's certificate names {host}: add it to apiServer.certSANs")
+            }
+            Self::NoCertificate => f.write_str("no ready backend's certificate could be read"),
+            Self::TerminatesTls => f.write_str(
+                "it does not show an apiserver's certificate, so it terminates TLS or leads to another cluster, and \
+                 its clients might reject the backends",
+            ),
+        }
+    }
+}

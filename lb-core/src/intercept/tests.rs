@@ -1,0 +1,212 @@
+use std::time::Duration;
+
+use super::*;
+use crate::model::BackendState;
+
+fn at(host: u8) -> SocketAddr {
+    ([192, 0, 2, host], 6443).into()
+}
+
+const ENDPOINT: u8 = 100;
+
+fn shown(fingerprint: u64, names_endpoint: bool) -> Handshake {
+    Handshake::Shown(Certificate { fingerprint, names_endpoint, is_an_apiservers: false })
+}
+
+fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+fn idle(id: u64) -> Connection {
+    Connection { id, client: at(21), progress: Progress::Acknowledged, sent_ago: ms(900), received_ago: ms(800) }
+}
+
+/// A node with two backends, whose endpoint leads to the first, and whose hook works.
+struct Node {
+    interceptor: Interceptor,
+    now: Time,
+    servers: BTreeMap<SocketAddr, Handshake>,
+    hook: HookState,
+    connections: Vec<Connection>,
+    takes_resets: bool,
+    moved: Vec<(Time, u64)>,
+}
+
+impl Node {
+    fn new(seed: u64) -> Self {
+        let mut node = Self::before_lookup(seed);
+        node.look_up(&[at(ENDPOINT)]);
+        node
+    }
+
+    fn before_lookup(seed: u64) -> Self {
+        let mut interceptor = Interceptor::new(vec!["auto".into()], vec![([127, 0, 0, 1], 6443).into()], seed);
+        interceptor.set_plan(&[at(11), at(12)].map(PlanEntry::ready), None);
+        let servers = [(at(11), shown(1, true)), (at(12), shown(2, true)), (at(ENDPOINT), shown(1, true))].into();
+        let (hook, now) = (HookState::Proven, Time::ZERO);
+        Self { interceptor, now, servers, hook, connections: Vec::new(), takes_resets: true, moved: Vec::new() }
+    }
+
+    fn look_up(&mut self, addresses: &[SocketAddr]) {
+        let lookup = Lookup::Found { host: "api.example".into(), port: 6443, addresses: addresses.into() };
+        self.interceptor.handle_event(Event::LookedUp { endpoint: 0, lookup }, self.now);
+    }
+
+    fn run(&mut self, duration: Duration) -> &mut Self {
+        let end = self.now + duration;
+        loop {
+            let actions = self.interceptor.poll(self.now);
+            let hooks = self.interceptor.interceptions().iter().map(|each| (each.address, self.hook.clone())).collect();
+            if actions.is_empty() && hooks == self.interceptor.hooks {
+                self.now = self.interceptor.deadline(self.now).unwrap_or(end).min(end);
+                if self.now == end {
+                    return self;
+                }
+            }
+            self.interceptor.set_hooks(hooks);
+            for action in actions {
+                let event = self.perform(action);
+                self.interceptor.handle_event(event, self.now);
+            }
+        }
+    }
+
+    fn perform(&mut self, action: Action) -> Event {
+        match action {
+            Action::Handshake { endpoint, host, server } => {
+                let result = self.servers.get(&server).copied().unwrap_or(Handshake::NoAnswer);
+                Event::HandshakeEnded { endpoint, host, server, result }
+            }
+            Action::ListConnections { address } => {
+                Event::Listed { address, connections: Some(self.connections.clone()) }
+            }
+            Action::Move { address, connection } => {
+                self.moved.push((self.now, connection.id));
+                self.connections.retain(|other| other.id != connection.id || !self.takes_resets);
+                Event::MoveEnded { address }
+            }
+        }
+    }
+
+    fn backends(&self) -> Vec<SocketAddr> {
+        self.interceptor.interceptions().iter().flat_map(|each| each.backends.clone()).collect()
+    }
+
+    fn reason(&self) -> Option<Reason> {
+        self.interceptor.status()[0].reason.clone()
+    }
+}
+
+#[test]
+fn only_ready_backends_whose_certificates_name_the_endpoint_get_its_connections() {
+    let mut node = Node::new(1);
+    assert_eq!(node.run(ms(1)).backends(), [at(11), at(12)]);
+    node.servers.insert(at(12), shown(3, false));
+    node.interceptor.handle_event(Event::CertificateChanged(at(12)), node.now);
+    assert_eq!(node.run(ms(1)).backends(), [at(11)]);
+
+    let dead = |host| PlanEntry { state: BackendState::Dead, tier: Tier::LastResort, ..PlanEntry::ready(at(host)) };
+    node.interceptor.set_plan(&[dead(11), PlanEntry::ready(at(12))], None);
+    assert_eq!(node.run(ms(1)).backends(), []);
+    assert_eq!(node.reason(), Some(Reason::NotNamed { host: "api.example".into() }));
+    node.interceptor.set_plan(&[dead(11), dead(12)], None);
+    assert_eq!(node.run(ms(1)).reason(), Some(Reason::NoReadyBackend));
+}
+
+#[test]
+fn an_endpoint_with_a_certificate_of_its_own_stays_untouched_while_it_is_down_too() {
+    for answer in [shown(9, true), Handshake::Incompatible] {
+        let mut node = Node::new(1);
+        node.connections = vec![idle(1)];
+        node.servers.insert(at(ENDPOINT), answer);
+        assert_eq!(node.run(ms(1)).reason(), Some(Reason::TerminatesTls));
+        node.servers.remove(&at(ENDPOINT));
+        assert_eq!((node.run(ms(900_000)).backends(), node.moved.len()), (vec![], 0));
+    }
+}
+
+#[test]
+fn an_endpoint_that_never_answered_is_intercepted_and_loses_only_its_stuck_connections() {
+    let mut node = Node::new(1);
+    node.connections = vec![idle(1), Connection { progress: Progress::Stuck, ..idle(2) }];
+    node.servers.remove(&at(ENDPOINT));
+    assert_eq!(node.run(ms(600_000)).backends().len(), 2);
+    assert!(matches!(node.moved[..], [(_, 2)]));
+    node.servers.insert(at(ENDPOINT), shown(2, true));
+    assert!(matches!(node.run(ms(40_000)).moved[..], [(_, 2), (_, 1)]));
+}
+
+#[test]
+fn some_addresses_are_never_intercepted() {
+    let mut node = Node::new(1);
+    node.interceptor.set_plan(&[at(11), at(12)].map(PlanEntry::ready), Some(at(11)));
+    for (address, reason) in [
+        (([127, 0, 0, 1], 6443).into(), Reason::Vip),
+        (([127, 0, 0, 1], 8443).into(), Reason::Loopback),
+        (at(11), Reason::OwnApiserver),
+    ] {
+        node.look_up(&[address]);
+        assert_eq!((node.run(ms(1)).backends(), node.reason()), (vec![], Some(reason)));
+    }
+    node.look_up(&Vec::from_iter((100..110).map(at)));
+    assert_eq!(node.run(ms(1)).interceptor.interceptions().len(), MAX_ENDPOINTS);
+    assert_eq!(node.interceptor.status()[9].reason, Some(Reason::TooMany { limit: MAX_ENDPOINTS }));
+}
+
+#[test]
+fn older_connections_are_moved_once_apart_from_each_other_and_when_quiet() {
+    for seed in 0..50 {
+        let mut node = Node::new(seed);
+        let waiting = Connection { sent_ago: ms(600), received_ago: ms(2000), ..idle(3) };
+        let busy = Connection { sent_ago: ms(20), received_ago: ms(10), ..idle(4) };
+        node.connections = vec![waiting, busy, idle(1), idle(2)];
+        node.hook = HookState::Unproven;
+        assert_eq!(node.run(ms(60_000)).moved, []);
+        node.hook = HookState::Proven;
+        assert_eq!(node.run(ms(2900)).moved, []);
+        assert!(matches!(node.run(ms(30_000)).moved[..], [(_, 1), (_, 2)]));
+        assert_eq!(node.interceptor.status()[0].older_connections, Some(2));
+        node.connections.push(idle(5));
+        assert!(matches!(node.run(ms(600_000)).moved[2..], [(_, 3), (_, 4)]));
+        assert!(node.moved.windows(2).all(|pair| pair[1].0 >= pair[0].0 + ms(250)));
+        assert!(node.interceptor.interceptions()[0].has_moved);
+    }
+}
+
+#[test]
+fn a_connection_that_takes_no_reset_is_given_up_and_counted() {
+    let mut node = Node::new(1);
+    (node.connections, node.takes_resets) = (vec![idle(1)], false);
+    assert_eq!(node.run(ms(600_000)).moved.len(), 3);
+    assert_eq!(node.interceptor.status()[0].older_connections, Some(1));
+}
+
+#[test]
+fn a_restart_keeps_the_hook_and_moves_only_what_the_earlier_agent_had_not() {
+    for has_moved in [true, false] {
+        let pinned = [Interception { address: at(ENDPOINT), backends: vec![at(11), at(12)], has_moved }];
+        let mut node = Node::before_lookup(1);
+        node.connections = vec![idle(1)];
+        node.interceptor.inherit(pinned.to_vec());
+        assert_eq!(node.run(ms(60_000)).interceptor.interceptions(), pinned);
+        assert_eq!(node.moved, []);
+        node.look_up(&[at(ENDPOINT)]);
+        let handshakes = node.interceptor.poll(node.now);
+        assert_eq!(node.interceptor.interceptions(), pinned);
+        for action in handshakes {
+            let event = node.perform(action);
+            node.interceptor.handle_event(event, node.now);
+        }
+        assert_eq!(node.run(ms(60_000)).moved.len(), usize::from(!has_moved));
+    }
+}
+
+#[test]
+fn an_inherited_address_goes_once_no_endpoint_can_have_it() {
+    let pinned = vec![Interception { address: at(99), backends: vec![at(11)], has_moved: true }];
+    let mut node = Node::before_lookup(1);
+    node.interceptor.inherit(pinned);
+    let lookup = Lookup::Failed("no such name".into());
+    node.interceptor.handle_event(Event::LookedUp { endpoint: 0, lookup }, node.now);
+    assert_eq!((node.run(ms(1)).backends(), node.reason()), (vec![], Some(Reason::NotFound("no such name".into()))));
+}

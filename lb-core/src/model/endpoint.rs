@@ -1,0 +1,50 @@
+//! The cluster's existing endpoint, whose connections the connect hook can take.
+
+use std::{fmt, net::SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// One address of an endpoint that should be intercepted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interception {
+    pub address: SocketAddr,
+    /// Only these may get its connections.
+    pub backends: Vec<SocketAddr>,
+    /// The connections that are older than the hook have been moved. This is pinned, so that no later agent does it again.
+    pub has_moved: bool,
+}
+
+/// How the connect hook stands for an [`Interception`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HookState {
+    Unproven,
+    /// A real connect has lately been redirected.
+    Proven,
+    /// The text says why it cannot be had.
+    Unavailable(String),
+}
+
+/// The states in which status shows an endpoint. Their names are released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EndpointState {
+    /// A real connect to it has lately gone straight to a backend.
+    Intercepted,
+    /// It is being looked up, checked or tested.
+    Unproven,
+    /// It serves its connections as it would without us.
+    Untouched,
+    /// No agent answers. The kernel intercepts it by the last plan.
+    Unattended,
+}
+
+impl EndpointState {
+    /// The states that a running agent can report.
+    pub const OF_AN_AGENT: [Self; 3] = [Self::Intercepted, Self::Unproven, Self::Untouched];
+}
+
+impl fmt::Display for EndpointState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,83 @@
+//! Connects the interceptor with the lifecycle, and starts the actions that it asks for.
+
+use lb_core::{
+    intercept::{Action, Event, Lookup},
+    membership,
+    model::Time,
+};
+use tokio::task::spawn_local;
+use tracing::{debug, info, warn};
+
+use super::{Agent, message::Message};
+use crate::{config::Endpoint, dataplane::socket::older, intercept, sys::thread::blocking};
+
+impl Agent {
+    pub(super) fn start_lookups(&self, has_credentials: bool) {
+        for (endpoint, given) in self.config.intercept.iter().enumerate() {
+            let report = self.inbox.reporter(move |lookup| Message::Intercept(Event::LookedUp { endpoint, lookup }));
+            match given {
+                Endpoint::Given(seed) => drop(spawn_local(intercept::follow(seed.clone(), report))),
+                Endpoint::Auto if has_credentials => {
+                    spawn_local(intercept::follow_auto(self.api_access(), self.config.kubeconfig.is_some(), report));
+                }
+                Endpoint::Auto => report(Lookup::Failed(intercept::NO_CREDENTIALS.into())),
+            }
+        }
+    }
+
+    pub(super) fn handle_intercept_event(&mut self, event: Event, now: Time) {
+        self.interceptor.handle_event(event, now);
+        let addresses = self.interceptor.addresses();
+        if *self.endpoints.borrow() != addresses {
+            self.membership.handle_event(membership::Event::Endpoints(addresses.clone()), now);
+            self.endpoints.send_replace(addresses);
+        }
+    }
+
+    /// Call this before the lifecycle is polled, so that the hook gets the plan and the interceptions together.
+    pub(super) fn advance_interceptor(&mut self, now: Time) {
+        self.interceptor.set_plan(&self.plan.borrow(), self.membership.own_apiserver().map(|own| own.address));
+        self.interceptor.set_hooks(self.lifecycle.hooks());
+        for action in self.interceptor.poll(now) {
+            debug!(?action, "intercept");
+            self.perform_intercept_action(action);
+        }
+        self.lifecycle.set_interceptions(self.interceptor.interceptions());
+    }
+
+    fn perform_intercept_action(&self, action: Action) {
+        match action {
+            Action::Handshake { endpoint, host, server } => {
+                let credentials = self.credentials.borrow().clone();
+                self.inbox.spawn(async move {
+                    let result = intercept::handshake(&host, server, credentials.as_deref()).await;
+                    Message::Intercept(Event::HandshakeEnded { endpoint, host, server, result })
+                });
+            }
+            Action::ListConnections { address } => {
+                let environment = self.environment.clone();
+                self.inbox.spawn(async move {
+                    let listed = blocking(move || older::list(address, &environment)).await;
+                    let failed = |error: &_| debug!("cannot list the connections to {address}: {error:#}");
+                    Message::Intercept(Event::Listed { address, connections: listed.inspect_err(failed).ok() })
+                });
+            }
+            Action::Move { address, connection } => {
+                let (client, metrics) = (connection.client, self.metrics.clone());
+                self.inbox.spawn(async move {
+                    match blocking(move || older::reset(address, client)).await {
+                        Ok(true) => {
+                            metrics.count_move();
+                            info!(
+                                "endpoint {address}: reset the connection from {client}, which is older than the hook"
+                            );
+                        }
+                        Ok(false) => debug!("endpoint {address}: the connection from {client} did not take its RST"),
+                        Err(error) => warn!("endpoint {address}: cannot move the connection from {client}: {error:#}"),
+                    }
+                    Message::Intercept(Event::MoveEnded { address })
+                });
+            }
+        }
+    }
+}

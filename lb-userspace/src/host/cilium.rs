@@ -1,0 +1,53 @@
+//! The cgroup hooks that Cilium needs to find empty.
+//!
+//! Some of its versions detach whatever is on a hook that they do not use, and do not start if that fails, as it does
+//! for a link.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{cgroup::Cgroup, own::OwnObjects};
+use crate::sys::bpf::{self, Hook};
+
+pub const INTERFACE: &str = "cilium_host";
+
+const HOOKS: [Hook; 4] = [
+    Hook::BPF_CGROUP_INET4_CONNECT,
+    Hook::BPF_CGROUP_INET6_CONNECT,
+    Hook::BPF_CGROUP_INET4_GETPEERNAME,
+    Hook::BPF_CGROUP_INET6_GETPEERNAME,
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Cilium {
+    #[default]
+    Absent,
+    /// It uses none of the hooks.
+    WithoutSocketBalancer,
+    WithSocketBalancer {
+        unused: Vec<Hook>,
+    },
+}
+
+impl Cilium {
+    /// A hook is taken to be unused when no program but ours is on it.
+    pub fn find(cgroup: Option<&Path>, own: &OwnObjects) -> Result<Self> {
+        match nix::net::if_::if_nametoindex(INTERFACE) {
+            Err(nix::errno::Errno::ENODEV) => return Ok(Self::Absent),
+            result => result?,
+        };
+        let (cgroup, mut unused) = (Cgroup::open(cgroup)?, Vec::new());
+        for hook in HOOKS {
+            let attached = bpf::attached(cgroup.fd(), hook)?;
+            let ours = &own.lock().cgroup_programs;
+            unused.extend(attached.ids.iter().all(|id| ours.contains(id)).then_some(hook));
+        }
+        Ok(if unused.contains(&HOOKS[0]) { Self::WithoutSocketBalancer } else { Self::WithSocketBalancer { unused } })
+    }
+
+    /// The hooks to stay off while the others are shared with it.
+    pub fn unused_hooks(&self) -> &[Hook] {
+        if let Self::WithSocketBalancer { unused } = self { unused } else { &[] }
+    }
+}
