@@ -15,6 +15,7 @@ mod kube;
 mod manifest;
 #[cfg(test)]
 mod mutation;
+mod preflight;
 mod probe;
 mod process;
 mod state;

@@ -4,7 +4,7 @@ use std::{io::Write, process::ExitCode};
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
-use tracing::error;
+use tracing::{Level, error};
 
 use super::{log, start};
 use crate::{
@@ -19,6 +19,8 @@ const EXAMPLES: &str = "\
 Examples:
   Serve 127.0.0.1:6443 from three seeds, and follow the cluster with kubelet's credentials:
     apiserver-lb run --backend 192.0.2.11,192.0.2.12,192.0.2.13 --kubeconfig /etc/kubernetes/kubelet.conf
+  Send this node's connections to the cluster's endpoint straight to the apiservers:
+    apiserver-lb run --intercept auto --kubeconfig /etc/kubernetes/kubelet.conf
   Serve pods too, at an address of your choice:
     apiserver-lb run --backend cp1.example.com --vip 127.0.0.1:6443 --vip 198.51.100.1:6443";
 
@@ -46,18 +48,19 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let (Settings { flags, dirs }, form) = match Cli::parse().command {
-        Command::Run(settings) => (settings, None),
-        Command::Manifest { form, settings } => (settings, Some(form)),
+    let Settings { flags, dirs } = match Cli::parse().command {
+        Command::Run(settings) => settings,
+        Command::Manifest { form, settings } => {
+            return print_manifest(&form, settings).map_or_else(|error| usage_error(&error), |()| ExitCode::SUCCESS);
+        }
     };
     let config = match Config::load(flags, dirs).and_then(require_a_backend) {
         Ok(config) => config,
-        Err(error) => return usage_error(&error),
+        Err(error) => {
+            eprint!("{}", log::priority_prefix(Level::ERROR));
+            return usage_error(&error);
+        }
     };
-    if let Some(form) = form {
-        let printed = form.render(&config).and_then(|text| Ok(std::io::stdout().write_all(text.as_bytes())?));
-        return printed.map_or_else(|error| usage_error(&error), |()| ExitCode::SUCCESS);
-    }
     log::init(config.log_format, config.log_level);
     match block_on(start::run(config)) {
         Ok(()) => ExitCode::SUCCESS,
@@ -66,6 +69,12 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn print_manifest(form: &manifest::Form, settings: Settings) -> Result<()> {
+    let file = settings.file()?;
+    let config = require_a_backend(Config::load(settings.flags, settings.dirs)?)?;
+    Ok(std::io::stdout().write_all(block_on(form.render(&config, file))?.as_bytes())?)
 }
 
 fn require_a_backend(config: Config) -> Result<Config> {

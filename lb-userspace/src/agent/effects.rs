@@ -17,7 +17,7 @@ use lb_core::{
 use tokio::time::timeout;
 use tracing::trace;
 
-use super::{Agent, FIRST_PLAN_TIMEOUT, message::Message, queries::FRESHNESS_TIMEOUT};
+use super::{Agent, FIRST_PLAN_TIMEOUT, message::Message, queries::FRESHNESS_TIMEOUT, systemd};
 use crate::{
     dataplane::FlowSelector,
     floating::Candidacy,
@@ -134,6 +134,7 @@ impl Agent {
             self.journal.record_vip(vip.into());
         }
         self.journal.record_warnings(self.warnings(vips));
+        self.update_unit(vips);
         if vips.iter().all(|vip| vip.ready) {
             let proxied = vips.iter().any(|vip| vip.dataplane == Dataplane::Proxy);
             let proven = Some(ProvenVips { vips: vips.iter().map(|vip| vip.address).collect(), proxied });
@@ -148,6 +149,23 @@ impl Agent {
                 Eligibility::of(vip.dataplane, vip.state, &self.plan.borrow(), own.map(|member| member.address));
             let candidacy = Candidacy { eligibility, needs_address: vip.dataplane != Dataplane::Packet };
             self.candidacy.send_if_modified(|current| std::mem::replace(current, candidacy) != candidacy);
+        }
+    }
+
+    /// The agent has started once each VIP has a dataplane or a reason for having none. It waits for no backend, because
+    /// during `kubeadm init` none starts before kubelet does.
+    fn update_unit(&mut self, vips: &[VipStatus]) {
+        let has_started = self.unit_status.is_some();
+        if !has_started && !vips.iter().all(|vip| vip.installed || vip.state == VipState::Unserved) {
+            return;
+        }
+        let states = vips.iter().map(|vip| format!("{} {} ({})", vip.address, vip.state, vip.dataplane));
+        let status = states.collect::<Vec<_>>().join(", ");
+        if self.unit_status.as_ref() != Some(&status) {
+            systemd::set_status(self.unit_status.insert(status));
+        }
+        if !has_started {
+            systemd::report_started();
         }
     }
 

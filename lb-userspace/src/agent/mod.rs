@@ -18,6 +18,7 @@ mod probers;
 mod queries;
 mod start;
 mod status;
+mod systemd;
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -91,6 +92,8 @@ struct Agent {
     /// These drains are answered when the next write of the cache has finished.
     drain_replies: Vec<oneshot::Sender<Result<()>>>,
     saves_in_flight: usize,
+    /// This is what systemd was last told, and None until it has been told that the agent has started.
+    unit_status: Option<String>,
 
     plan: watch::Sender<Vec<PlanEntry>>,
     /// These are the addresses that `--intercept` stands for.

@@ -24,6 +24,7 @@ use super::{
     metrics::Metrics,
     probers::Probers,
     queries::Queries,
+    systemd,
 };
 use crate::{
     config::{CalicoMode, Config, DataplaneChoice, Discovery},
@@ -52,6 +53,7 @@ pub async fn run(config: Config) -> Result<()> {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+        systemd::forget_failures();
     });
     let dirs = config.dirs.clone();
     let (_lock, pinning) = tokio::select! {
@@ -86,6 +88,7 @@ pub async fn run(config: Config) -> Result<()> {
 }
 
 async fn wait_for_lock(config: &Config) -> (Lock, Pinning) {
+    systemd::back_off_after_failures().await;
     let dirs = &config.dirs;
     let mut has_logged = false;
     loop {
@@ -99,8 +102,13 @@ async fn wait_for_lock(config: &Config) -> (Lock, Pinning) {
             return (lock, if can_pin { Pinning::Pinned(root) } else { Pinning::Unpinned(Some(root)) });
         }
         if !std::mem::replace(&mut has_logged, true) {
-            info!("another agent, or lbctl, is working on this node; waiting for it to stop");
+            let status = "another agent, or lbctl, is working on this node; waiting for it to stop";
+            info!("{status}");
+            systemd::set_status(status);
+            // That may take for ever, and must not hold up the boot.
+            systemd::report_started();
         }
+        systemd::feed_watchdog();
         sleep(Duration::from_millis(50)).await;
     }
 }
@@ -162,6 +170,7 @@ fn new_agent(
         calico_summary: None,
         drain_replies: Vec::new(),
         saves_in_flight: 0,
+        unit_status: None,
         plan: watch::Sender::default(),
         endpoints: watch::Sender::default(),
         proven_vips: watch::Sender::default(),
@@ -187,6 +196,8 @@ fn start_servers(agent: &Agent) {
         }
         Err(error) => warn!("cannot write in {}: {error}; lbctl will see only the pinned maps", dirs.state.display()),
     }
+    let pinged = queries.clone();
+    spawn_local(systemd::keep_watchdog_fed(async move || pinged.ping().await.is_ok()));
     tokio::spawn(health_server::serve(*health_addr, queries));
 }
 

@@ -17,8 +17,8 @@ pub use values::{Endpoint, Seed};
 
 use crate::sys::network;
 
-pub const DEAD_AFTER: Duration = Duration::from_secs(1);
-pub const HEALTH_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6480);
+const DEAD_AFTER: Duration = Duration::from_secs(1);
+const HEALTH_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6480);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Discovery {
@@ -153,6 +153,22 @@ pub struct Settings {
     pub dirs: DirFlags,
 }
 
+/// The `--config` file, and the settings as they are with only that, and with all but that.
+pub struct ConfigFile {
+    pub path: PathBuf,
+    pub alone: Config,
+    pub without: Config,
+}
+
+impl Settings {
+    pub fn file(&self) -> Result<Option<ConfigFile>> {
+        let Some(path) = self.flags.config.clone() else { return Ok(None) };
+        let alone = Config::merge(Default::default(), file::read(&path)?);
+        let without = Config::merge((self.flags.clone(), self.dirs.clone()), Default::default());
+        Ok(Some(ConfigFile { path, alone, without }))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dirs {
     pub pins: PathBuf,
@@ -188,6 +204,12 @@ pub struct Config {
     pub log_format: LogFormat,
     pub log_level: LogLevel,
     pub dirs: Dirs,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::merge(Default::default(), Default::default())
+    }
 }
 
 impl Config {

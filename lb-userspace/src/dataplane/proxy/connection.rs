@@ -25,7 +25,10 @@ use super::{
     relay::{relay, release_pipes},
     table::Shared,
 };
-use crate::sys::raw::{register, tcp_info};
+use crate::sys::{
+    self,
+    raw::{register, tcp_info},
+};
 
 /// How long a connect has before the next backend is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -99,9 +102,9 @@ pub async fn serve(client: Socket, registration: Registration) -> io::Result<()>
 
 async fn dial(backend: SocketAddr) -> io::Result<AsyncFd<Socket>> {
     let socket = Socket::new(Domain::for_address(backend), Type::STREAM.nonblocking(), None)?;
-    crate::sys::direct::exempt(&socket);
+    sys::direct::exempt(&socket);
     let started = socket.connect(&backend.into());
-    crate::sys::tolerate(started, &[libc::EINPROGRESS])?;
+    sys::tolerate(started, &[libc::EINPROGRESS])?;
     configure(&socket)?;
     let socket = register(socket, BOTH_WAYS)?;
     if socket.writable().await?.ready().is_write_closed() {

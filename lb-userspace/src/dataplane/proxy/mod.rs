@@ -85,6 +85,9 @@ impl ProxyDriver {
         }
         let problem = |error: io::ErrorKind| match error {
             io::ErrorKind::AddrInUse => Problem::PortTaken,
+            io::ErrorKind::PermissionDenied => {
+                Problem::CannotListen(format!("{error}; a port below 1024 needs the capability NET_BIND_SERVICE"))
+            }
             _ => Problem::CannotListen(error.to_string()),
         };
         let errors = &shared.table().bind_errors;

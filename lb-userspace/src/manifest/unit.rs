@@ -1,0 +1,81 @@
+//! The systemd unit.
+
+use std::path::Path;
+
+use super::{CAPABILITIES, arguments, parent};
+use crate::config::{Config, ConfigFile};
+
+/// One word of a unit file, in which `%` starts a specifier.
+fn quoted(word: &str) -> String {
+    let escaped = word.replace('%', "%%");
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=/.,:[]%".contains(c));
+    if is_plain {
+        escaped
+    } else {
+        format!("\"{}\"", escaped.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+    }
+}
+
+pub fn render(config: &Config, file: Option<&ConfigFile>, program: &Path) -> String {
+    let command =
+        |words: &[String]| words.iter().map(|word| quoted(word).replace('$', "$$")).collect::<Vec<_>>().join(" ");
+    let start = command(&[vec![program.display().to_string()], arguments::of(config, file)].concat());
+    let state = config.dirs.state.display().to_string();
+    let state = match state.strip_prefix("/var/lib/") {
+        Some(name) => format!("StateDirectory={}\nStateDirectoryMode=0700", quoted(name)),
+        None => format!(
+            "ExecStartPre=+mkdir -p {}\nReadWritePaths={}",
+            command(std::slice::from_ref(&state)),
+            quoted(&format!("-{state}"))
+        ),
+    };
+    let bpffs = quoted(&format!("-{}", parent(&config.dirs.pins).display()));
+    let capabilities = CAPABILITIES.map(|name| format!("CAP_{name}")).join(" ");
+    format!(
+        "\
+[Unit]
+Description=Node-local load balancer for the Kubernetes apiserver
+After=network.target
+Before=kubelet.service
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+ExecStart={start}
+TimeoutStartSec=60s
+WatchdogSec=20s
+Restart=always
+# The agent counts its failures in the runtime directory, and waits longer at each start that follows one.
+RestartSec=100ms
+RuntimeDirectory=apiserver-lb
+RuntimeDirectoryPreserve=restart
+RestartPreventExitStatus=2
+LimitNOFILE=65536
+OOMScoreAdjust=-997
+{state}
+ReadWritePaths={bpffs}
+CapabilityBoundingSet={capabilities}
+NoNewPrivileges=yes
+ProtectSystem=strict
+ProtectHome=read-only
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+PrivateDevices=yes
+LockPersonality=yes
+MemoryDenyWriteExecute=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_PACKET
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallFilter=@system-service bpf
+SystemCallErrorNumber=EPERM
+
+[Install]
+WantedBy=multi-user.target
+"
+    )
+}
