@@ -24,16 +24,25 @@ pub enum EndpointsReport {
     Lost,
 }
 
+/// Which EndpointSlices are asked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Selector {
+    /// All of the Service's, which includes any that are kept by hand.
+    Label,
+    /// Only the one that the apiservers keep. A Role can be limited to that, but not to a label.
+    Name,
+}
+
 pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
     let mut method = Method::WatchEndpointslices;
     let mut upgrade_at = Instant::now() + UPGRADE_INTERVAL;
-    let mut backoff = Backoff::new();
+    let (mut backoff, mut selector) = (Backoff::new(), Selector::Label);
     loop {
         let started = Instant::now();
         let mut listed = false;
         let outcome = access
             .session(async |client| {
-                let work = run(client, method, |addresses| {
+                let work = run(client, method, selector, |addresses| {
                     listed = true;
                     report(EndpointsReport::Listed(method, addresses));
                 });
@@ -60,7 +69,12 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
         };
         debug!(%method, error = explain(&error), "cannot follow the cluster's endpoints");
         method = match (status_of(&error), method) {
+            (Some(403), Method::WatchEndpointslices) if selector == Selector::Label => {
+                selector = Selector::Name;
+                method
+            }
             (Some(403 | 404), Method::WatchEndpointslices) => {
+                selector = Selector::Label;
                 upgrade_at = Instant::now() + UPGRADE_INTERVAL;
                 Method::WatchEndpoints
             }
@@ -83,10 +97,18 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
 }
 
 /// Returns only on an error.
-async fn run(client: kube::Client, method: Method, mut report: impl FnMut(BTreeSet<SocketAddr>)) -> Result<()> {
+async fn run(
+    client: kube::Client,
+    method: Method,
+    selector: Selector,
+    mut report: impl FnMut(BTreeSet<SocketAddr>),
+) -> Result<()> {
     match method {
         Method::WatchEndpointslices => {
-            let selector = watcher::Config::default().labels("kubernetes.io/service-name=kubernetes");
+            let selector = match selector {
+                Selector::Label => watcher::Config::default().labels("kubernetes.io/service-name=kubernetes"),
+                Selector::Name => watcher::Config::default().fields("metadata.name=kubernetes"),
+            };
             let api = Api::<EndpointSlice>::namespaced(client, "default");
             watch::follow(api, selector, |slices, _| report(slices.into_iter().flat_map(of_slice).collect())).await
         }

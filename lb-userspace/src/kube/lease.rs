@@ -23,6 +23,9 @@ use super::{
 
 pub const NAMESPACE: &str = "kube-system";
 pub const NAME: &str = "apiserver-lb-floating-vip";
+/// The NodeRestriction admission plugin lets kubelet's credentials write no Lease but their node's, whatever RBAC
+/// allows. They can be allowed to act as this user instead.
+pub const USER: &str = "apiserver-lb:floating-vip";
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const DURATION: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE_WHEN_DENIED: Duration = Duration::from_secs(600);
@@ -35,19 +38,25 @@ fn named_in(lease: &Lease) -> Option<Mac> {
 
 /// `holding` has this node's MAC address while it is the holder. Any change to it has the Lease read at once.
 pub async fn keep(mut access: ApiAccess, mut holding: watch::Receiver<Option<Mac>>, named: mpsc::UnboundedSender<Mac>) {
-    let (mut backoff, mut has_logged) = (Backoff::new(), false);
+    let (mut backoff, mut has_logged, mut impersonates) = (Backoff::new(), false, false);
     loop {
         let started = Instant::now();
-        let outcome =
-            access.session(async |client| follow(Api::namespaced(client, NAMESPACE), &mut holding, &named).await).await;
+        let outcome = access
+            .session(async |client| {
+                let client = if impersonates { impersonating(client) } else { client };
+                follow(Api::namespaced(client, NAMESPACE), &mut holding, &named).await
+            })
+            .await;
         if started.elapsed() > Duration::from_secs(10) {
             backoff.reset();
         }
         let is_denied = matches!(outcome, Some(Err(error)) if matches!(status_of(&error), Some(401 | 403)));
-        if is_denied && backoff.failures() >= 4 {
+        impersonates ^= is_denied;
+        if is_denied && !impersonates && backoff.failures() >= 4 {
             if !std::mem::replace(&mut has_logged, true) {
                 info!(
-                    "forbidden: needs get, create and update on the Lease {NAMESPACE}/{NAME}; MAC addresses break ties"
+                    "forbidden: needs get, create and update on the Lease {NAMESPACE}/{NAME}, which deploy/node-rights.yaml \
+                     gives to kubelet's credentials; MAC addresses break ties"
                 );
             }
             access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;
@@ -57,6 +66,15 @@ pub async fn keep(mut access: ApiAccess, mut holding: watch::Receiver<Option<Mac
             () = changed(&mut holding) => {}
         }
     }
+}
+
+pub fn impersonating(client: kube::Client) -> kube::Client {
+    let send = move |mut request: hyper::Request<kube::client::Body>| {
+        request.headers_mut().insert("impersonate-user", hyper::header::HeaderValue::from_static(USER));
+        let client = client.clone();
+        async move { client.send(request).await }
+    };
+    kube::Client::new(tower::service_fn(send), NAMESPACE)
 }
 
 async fn follow(
