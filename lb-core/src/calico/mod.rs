@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::address::is_localhost;
 
 pub const NAME: &str = "kubernetes-services-endpoint";
+pub const NOT_INSTALLED: &str = "Calico is not installed";
 const HOST: &str = "KUBERNETES_SERVICE_HOST";
 const PORT: &str = "KUBERNETES_SERVICE_PORT";
 const PUBLISHED: &str = "apiserver-lb/published";
@@ -27,12 +28,25 @@ pub struct ConfigMap {
 pub enum Installation {
     Absent,
     Manifests,
-    Operator,
+    Operator(Bootstrap),
+}
+
+/// The Installation's `bpfNetworkBootstrap`. With it, the operator counts the ConfigMap's existence as an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bootstrap {
+    Disabled,
+    Enabled,
+    /// We may not read the Installation.
+    Unknown,
 }
 
 impl Installation {
+    pub fn is_operator(self) -> bool {
+        matches!(self, Self::Operator(_))
+    }
+
     pub fn namespace(self) -> &'static str {
-        if self == Self::Operator { "tigera-operator" } else { "kube-system" }
+        if self.is_operator() { "tigera-operator" } else { "kube-system" }
     }
 }
 
@@ -95,9 +109,15 @@ pub fn is_published(map: &ConfigMap) -> bool {
 
 pub fn decide(policy: &Policy, calico: Installation, map: Option<&ConfigMap>) -> Decision {
     let place = format!("{}/{NAME}", calico.namespace());
+    if calico == Installation::Operator(Bootstrap::Enabled) {
+        return match map {
+            None => Decision::Fine(format!("{place} is not needed with bpfNetworkBootstrap")),
+            Some(_) => Decision::Report(format!("{place} must not exist with bpfNetworkBootstrap: delete it")),
+        };
+    }
     // Under the operator, components on the pod network may read the same keys, and their loopback is not the node's.
     let candidates: Vec<_> =
-        policy.vips.iter().copied().filter(|vip| calico != Installation::Operator || !vip.ip().is_loopback()).collect();
+        policy.vips.iter().copied().filter(|vip| !calico.is_operator() || !vip.ip().is_loopback()).collect();
     let current = map.and_then(value);
     let found = match (&current, map) {
         (Some(value), _) if policy.vips.iter().any(|&vip| names_vip(value, vip)) => {
@@ -108,12 +128,12 @@ pub fn decide(policy: &Policy, calico: Installation, map: Option<&ConfigMap>) ->
         (None, None) if policy.always || (policy.create && calico != Installation::Absent) => {
             format!("{place} is missing")
         }
-        (None, None) if calico == Installation::Absent => return Decision::Fine("Calico is not installed".into()),
+        (None, None) if calico == Installation::Absent => return Decision::Fine(NOT_INSTALLED.into()),
         (None, None) => return Decision::Fine(format!("{place} does not exist")),
     };
     if policy.respect_restore && map.is_some_and(is_restored) {
         Decision::Report(format!("{found}; it was restored, and is left alone until `lbctl calico publish`"))
-    } else if !policy.always && calico == Installation::Operator {
+    } else if !policy.always && calico.is_operator() {
         Decision::Report(format!(
             "{found}; a write restarts calico-node everywhere, so only --calico-configmap always makes one"
         ))
@@ -122,6 +142,10 @@ pub fn decide(policy: &Policy, calico: Installation, map: Option<&ConfigMap>) ->
     } else if candidates.is_empty() {
         Decision::Report(format!(
             "{found}; under the Tigera operator pods read it too, so it needs a --vip that is not loopback"
+        ))
+    } else if map.is_none() && calico == Installation::Operator(Bootstrap::Unknown) {
+        Decision::Report(format!(
+            "{found}; with bpfNetworkBootstrap it must stay so, and finding that out needs get on the Installation"
         ))
     } else {
         Decision::Write(candidates)
@@ -194,8 +218,10 @@ mod tests {
             (Manifests, Some(&localhost), ["fine", "fine", "fine"]),
             (Manifests, Some(&other), ["report", "report", "write"]),
             (Manifests, Some(&other_port), ["report", "report", "write"]),
-            (Operator, Some(&empty), ["report", "report", "report"]),
-            (Operator, None, ["fine", "report", "report"]),
+            (Operator(Bootstrap::Enabled), None, ["fine", "fine", "fine"]),
+            (Operator(Bootstrap::Enabled), Some(&localhost), ["report", "report", "report"]),
+            (Operator(Bootstrap::Disabled), Some(&empty), ["report", "report", "report"]),
+            (Operator(Bootstrap::Disabled), None, ["fine", "report", "report"]),
         ] {
             let got = [(false, false), (false, true), (true, false)]
                 .map(|(always, create)| verdict(always, create, calico, map));

@@ -12,7 +12,7 @@ use kube::{
     Api, Client, Resource,
     api::{DeleteParams, PostParams, Preconditions},
 };
-use lb_core::calico::{self as decision, Installation, NAME};
+use lb_core::calico::{self as decision, Bootstrap, Installation, NAME};
 use serde_json::Value;
 
 use crate::kube::{
@@ -44,16 +44,28 @@ async fn get_if_visible(client: &Client, path: &str) -> Result<Option<Value>> {
 
 pub async fn detect(client: &Client) -> Result<Installation> {
     // Any authenticated client may see which API groups exist.
-    for (path, calico) in [
-        ("/apis/operator.tigera.io", Installation::Operator),
-        ("/apis/crd.projectcalico.org", Installation::Manifests),
-        ("/apis/apps/v1/namespaces/kube-system/daemonsets/calico-node", Installation::Manifests),
-    ] {
+    if get_if_visible(client, "/apis/operator.tigera.io").await?.is_some() {
+        return bootstrap(client).await.map(Installation::Operator);
+    }
+    for path in ["/apis/crd.projectcalico.org", "/apis/apps/v1/namespaces/kube-system/daemonsets/calico-node"] {
         if get_if_visible(client, path).await?.is_some() {
-            return Ok(calico);
+            return Ok(Installation::Manifests);
         }
     }
     Ok(Installation::Absent)
+}
+
+async fn bootstrap(client: &Client) -> Result<Bootstrap> {
+    let request = hyper::Request::get("/apis/operator.tigera.io/v1/installations/default").body(Vec::new())?;
+    match with_timeout(client.request::<Value>(request)).await {
+        Ok(found) if found["spec"]["calicoNetwork"]["bpfNetworkBootstrap"] == "Enabled" => Ok(Bootstrap::Enabled),
+        Ok(_) => Ok(Bootstrap::Disabled),
+        Err(error) => match status_of(&error) {
+            Some(403) => Ok(Bootstrap::Unknown),
+            Some(404) => Ok(Bootstrap::Disabled),
+            _ => Err(error),
+        },
+    }
 }
 
 pub fn api(client: &Client, calico: Installation) -> Api<ConfigMap> {
@@ -145,7 +157,7 @@ pub async fn restore(
 }
 
 async fn restart_advice(client: &Client, calico: Installation) -> String {
-    if calico == Installation::Operator {
+    if calico.is_operator() {
         return "the Tigera operator restarts calico-node by itself".into();
     }
     let mut readers = Vec::new();

@@ -44,6 +44,7 @@ pub struct Keeper<F> {
     /// This gets each new summary, for the status.
     report: F,
     last_summary: String,
+    installation: Option<Installation>,
     /// The map was deleted by `lbctl calico restore`.
     restored: bool,
     /// Agents with different VIPs must not overwrite each other for ever.
@@ -52,7 +53,16 @@ pub struct Keeper<F> {
 
 impl<F: Fn(String)> Keeper<F> {
     pub fn new(access: ApiAccess, proven: watch::Receiver<Option<ProvenVips>>, always: bool, report: F) -> Self {
-        Self { access, proven, always, report, last_summary: String::new(), restored: false, replaced_a_peer: false }
+        Self {
+            access,
+            proven,
+            always,
+            report,
+            last_summary: String::new(),
+            installation: None,
+            restored: false,
+            replaced_a_peer: false,
+        }
     }
 
     pub async fn run(mut self) {
@@ -68,9 +78,7 @@ impl<F: Fn(String)> Keeper<F> {
             }
             match outcome {
                 Some(Err(error)) if matches!(status_of(&error), Some(401 | 403)) && backoff.failures() >= 3 => {
-                    let needs = format!("forbidden: needs list, watch, create and update on Calico's ConfigMap {NAME}");
-                    let hint = "if Calico needs it, run `lbctl calico publish` with an administrator's kubeconfig";
-                    self.summarise(Severity::Warning, format!("{needs}; {hint}"));
+                    self.summarise_denial();
                     access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;
                 }
                 Some(Err(error)) if backoff.failures() >= 5 => {
@@ -80,6 +88,15 @@ impl<F: Fn(String)> Keeper<F> {
             }
             backoff.wait().await;
         }
+    }
+
+    fn summarise_denial(&mut self) {
+        if self.installation == Some(Installation::Absent) && !self.always {
+            return self.summarise(Severity::Info, decision::NOT_INSTALLED.into());
+        }
+        let needs = format!("forbidden: needs list, watch, create and update on Calico's ConfigMap {NAME}");
+        let hint = "if Calico needs it, run `lbctl calico publish` with an administrator's kubeconfig";
+        self.summarise(Severity::Warning, format!("{needs}; {hint}"));
     }
 
     fn summarise(&mut self, severity: Severity, summary: String) {
@@ -95,6 +112,7 @@ impl<F: Fn(String)> Keeper<F> {
 
     async fn keep(&mut self, client: Client) -> Result<()> {
         let calico = config_map::detect(&client).await?;
+        self.installation = Some(calico);
         let (sender, mut seen) = watch::channel((None, false));
         let selector = watcher::Config::default().fields(&format!("metadata.name={NAME}"));
         let watch = follow(config_map::api(&client, calico), selector, |all: Vec<&ConfigMap>, deleted| {
@@ -159,8 +177,8 @@ impl<F: Fn(String)> Keeper<F> {
             return Ok(());
         }
         // The operator may have arrived since the watch began, and under it a write restarts calico-node everywhere.
-        let namespace = config_map::detect(client).await?.namespace();
-        anyhow::ensure!(namespace == calico.namespace(), "Calico's installation changed");
+        let now = config_map::detect(client).await?;
+        anyhow::ensure!(now == calico || !(now.is_operator() || calico.is_operator()), "Calico's installation changed");
         let credentials = self.access.credentials.borrow().clone();
         let authority = credentials.as_ref().and_then(|credentials| credentials.authority.as_deref());
         let backends: Vec<_> =
