@@ -33,10 +33,8 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// Whether its connections are as well off as if it were intercepted.
-    pub fn is_harmless(&self) -> bool {
-        matches!(self, Self::Vip | Self::OwnApiserver)
-    }
+    /// For these reasons, its connections are as well off as if it were intercepted.
+    pub const HARMLESS: [Self; 2] = [Self::Vip, Self::OwnApiserver];
 }
 
 impl fmt::Display for Reason {

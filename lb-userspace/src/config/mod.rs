@@ -253,10 +253,7 @@ impl Config {
     /// The names and addresses by which this node and its clients know the cluster.
     pub fn known_hosts(&self) -> Vec<String> {
         let vips = self.vips().into_iter().map(|vip| vip.ip().to_string());
-        let endpoints = self.intercept.iter().filter_map(|endpoint| match endpoint {
-            Endpoint::Given(seed) => Some(seed),
-            Endpoint::Auto => None,
-        });
+        let endpoints = self.intercept.iter().filter_map(Endpoint::given);
         self.seeds.iter().chain(endpoints).map(|seed| seed.host.clone()).chain(vips).collect()
     }
 

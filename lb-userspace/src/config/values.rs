@@ -40,6 +40,12 @@ pub enum Endpoint {
     Given(Seed),
 }
 
+impl Endpoint {
+    pub fn given(&self) -> Option<&Seed> {
+        if let Self::Given(seed) = self { Some(seed) } else { None }
+    }
+}
+
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

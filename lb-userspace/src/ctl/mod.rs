@@ -170,6 +170,10 @@ fn watch(dirs: &Dirs, output: Output) -> Result<()> {
     let mut connection = client::Connection::open(&dirs.state, &Request::Watch)?;
     let status: Status = connection.recv()?;
     status.vips.into_iter().try_for_each(|vip| print(Change::now("vip", vip.address, &vip.state, vip.reason)))?;
+    for endpoint in status.endpoints {
+        let change = endpoint.address.map(|address| Change::now("endpoint", address, &endpoint.state, endpoint.reason));
+        change.map_or(Ok(()), print)?;
+    }
     status.backends.into_iter().try_for_each(|b| print(Change::now("backend", b.address, &b.state, b.reason)))?;
     if let Some(floating) = status.floating {
         print(Change::now("floating", floating.address, &floating.role(), Some(floating.detail())))?;

@@ -1,36 +1,38 @@
-//! The backends, their certificates, our rights and Calico's ConfigMap.
+//! The backends and their certificates.
 
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
-use anyhow::Result;
 use futures_util::future::join_all;
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
-use kube::{Api, Client, api::PostParams};
 use lb_core::{
-    calico::{self as decision, Decision, NAME, Policy},
     model::PlanEntry,
     pool::{Identity, ProbeOutcome},
 };
 use tokio::sync::watch;
 
-use super::{CheckResult, Findings};
+use super::{CheckResult, Findings, endpoints, rights};
 use crate::{
-    config::{CalicoMode, Config, Discovery},
+    config::{Config, Discovery},
     control::schema::Status,
     ctl::api::{self, Cluster},
     host::resolver,
     kube::{
-        access::{explain, with_timeout},
-        calico::config_map,
+        access::explain,
         credentials::{CredentialSource, Credentials},
-        lease, tls,
+        tls,
     },
     probe::readyz::{self, Prober},
     state::cache,
+    sys::network,
 };
 
-/// Returns the backends that work.
-pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut Findings) -> Vec<PlanEntry> {
+pub enum Backends {
+    /// These work. There may be none.
+    Checked(Vec<PlanEntry>),
+    /// This node is to be the cluster's first, as before `kubeadm init`.
+    NotYetCreated,
+}
+
+pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut Findings) -> Backends {
     let mut backends: BTreeSet<_> =
         installed.iter().flat_map(|status| &status.backends).map(|backend| backend.address).collect();
     let mut credentials = None;
@@ -46,7 +48,9 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
         };
         credentials = api::credentials(config.kubeconfig.as_deref(), config.known_hosts()).await.map_err(unusable).ok();
     }
-    for seed in config.seeds.iter().chain(credentials.iter().filter_map(|credentials| credentials.server.as_ref())) {
+    // An intercepted endpoint is a way to the API, and no backend.
+    let server = credentials.iter().filter_map(|credentials| credentials.server.as_ref());
+    for seed in config.seeds.iter().chain(server.filter(|server| !endpoints::includes(config, server))) {
         match resolver::resolve(seed).await {
             Ok(addresses) => backends.extend(addresses),
             Err(error) => findings.add(
@@ -60,21 +64,24 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
     backends.extend(
         cache::read(&config.dirs.state).into_iter().filter(|_| discovers).flat_map(|cache| cache.backends.into_keys()),
     );
+    let mut client = None;
     if let Some(credentials) = &credentials {
         match Cluster::connect(credentials.clone(), &Vec::from_iter(backends.iter().copied())).await {
             Ok(cluster) => {
                 backends.extend(cluster.listed().await.into_iter().filter(|_| discovers));
-                if let Err(error) = api_checks(config, &cluster.client, findings).await {
+                if let Err(error) = rights::check(config, &cluster.client, findings).await {
                     findings.add(CheckResult::Warn, "API", explain(&error));
                 }
+                client = Some(cluster.client);
             }
             Err(error) => {
                 findings.add(CheckResult::Skip, "API", format!("{error:#}, so rights and the ConfigMap are unchecked"))
             }
         }
     }
-    let vips = config.vips();
+    let mut vips = config.vips();
     backends.retain(|backend| !vips.contains(backend));
+    vips.retain(|&vip| config.expects_clients_on(vip));
     let checks = join_all(backends.iter().map(|&backend| backend_check(backend, &vips, credentials.clone()))).await;
     let mut working = Vec::new();
     for (&backend, BackendCheck { works, result, detail }) in backends.iter().zip(checks) {
@@ -83,12 +90,23 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
             working.push(PlanEntry::ready(backend));
         }
     }
+    let own = backends.iter().copied().find(|backend| network::is_local(backend.ip()).unwrap_or(false));
+    let awaits_credentials = config.kubeconfig.as_ref().is_some_and(|path| !path.exists());
     if backends.is_empty() {
-        findings.add(CheckResult::Fail, "backends", "none is known: give --backend or --kubeconfig");
+        let cure = if config.kubeconfig.is_some() { "--backend" } else { "--backend or --kubeconfig" };
+        findings.add(CheckResult::Fail, "backends", format!("none is known: give {cure}"));
+    } else if working.is_empty() && own.is_some() && awaits_credentials {
+        let detail = "none is up, as before `kubeadm init`; run this again afterwards to check certificates and paths";
+        findings.add(CheckResult::Warn, "backends", detail);
+        return Backends::NotYetCreated;
     } else if working.is_empty() {
         findings.add(CheckResult::Fail, "backends", "none of them is ready");
     }
-    working
+    match installed.filter(|status| !status.endpoints.is_empty()) {
+        Some(status) => endpoints::check_agents(status, findings),
+        None => endpoints::check(config, credentials.as_deref(), client.as_ref(), &working, own, findings).await,
+    }
+    Backends::Checked(working)
 }
 
 struct BackendCheck {
@@ -134,7 +152,7 @@ async fn backend_check(
             let detail = format!("{health}, but {why}; it is used, and never sent our credentials");
             return BackendCheck { works: true, result: CheckResult::Warn, detail };
         }
-        let detail = format!("{health}; its certificate names each VIP");
+        let detail = if vips.is_empty() { health.into() } else { format!("{health}; its certificate names each VIP") };
         return BackendCheck { works: true, result: CheckResult::Ok, detail };
     }
     // Loopback comes as a pair, of which clients need one.
@@ -147,76 +165,4 @@ async fn backend_check(
     let list = unnamed.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
     let detail = format!("{health}, but its certificate does not name {list}: add that to apiServer.certSANs");
     BackendCheck { works: true, result, detail }
-}
-
-async fn may(client: &Client, verb: &str, resource: &str, namespace: &str, name: Option<&str>) -> Result<bool> {
-    let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
-    let text = |value: &str| Some(value.to_owned());
-    let attributes = ResourceAttributes {
-        verb: text(verb),
-        group: text(group),
-        resource: text(resource),
-        namespace: text(namespace),
-        name: name.and_then(text),
-        ..ResourceAttributes::default()
-    };
-    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
-    let review = SelfSubjectAccessReview { spec, ..Default::default() };
-    Ok(with_timeout(Api::all(client.clone()).create(&PostParams::default(), &review))
-        .await?
-        .status
-        .is_some_and(|s| s.allowed))
-}
-
-async fn api_checks(config: &Config, client: &Client, findings: &mut Findings) -> Result<()> {
-    if may(client, "watch", "endpointslices.discovery.k8s.io", "default", None).await? {
-        findings.add(CheckResult::Ok, "API rights", "may watch EndpointSlices");
-    } else if may(client, "watch", "endpoints", "default", Some("kubernetes")).await? {
-        findings.add(CheckResult::Ok, "API rights", "may watch Endpoints");
-    } else if may(client, "get", "endpoints", "default", Some("kubernetes")).await? {
-        findings.add(CheckResult::Ok, "API rights", "may get Endpoints, so changes are seen within 30 s");
-    } else {
-        findings.add(
-            CheckResult::Warn,
-            "API rights",
-            "no discovery: grant list and watch on EndpointSlices in the namespace default",
-        );
-    }
-    if config.floating_vip.is_some() {
-        let name = lease::NAME;
-        let (outcome, detail) =
-            match may(client, "update", "leases.coordination.k8s.io", lease::NAMESPACE, Some(name)).await? {
-                true => (CheckResult::Ok, format!("may keep the Lease {name}")),
-                false => (
-                    CheckResult::Warn,
-                    format!("MAC addresses break ties: grant get, create and update on the Lease {name}"),
-                ),
-            };
-        findings.add(outcome, "Lease", detail);
-    }
-    let calico = config_map::detect(client).await?;
-    let map = match config_map::read(client, calico).await {
-        Ok(map) => map.as_ref().map(config_map::contents),
-        Err(error) => {
-            findings.add(CheckResult::Skip, "Calico ConfigMap", explain(&error));
-            return Ok(());
-        }
-    };
-    let always = config.calico == CalicoMode::Always;
-    let policy = Policy { vips: config.vips(), always, create: false, respect_restore: true };
-    let writes = config.calico != CalicoMode::Never
-        && may(client, "update", "configmaps", calico.namespace(), Some(NAME)).await?;
-    let (outcome, detail) = match decision::decide(&policy, calico, map.as_ref()) {
-        Decision::Fine(detail) => (CheckResult::Ok, detail),
-        Decision::Report(detail) => (CheckResult::Warn, detail),
-        Decision::Write(_) if writes => {
-            (CheckResult::Warn, format!("{NAME} names no VIP yet; an agent with these credentials writes it"))
-        }
-        Decision::Write(_) => (
-            CheckResult::Fail,
-            format!("{NAME} names no VIP, and this agent will not write it: run `lbctl calico publish`"),
-        ),
-    };
-    findings.add(outcome, "Calico ConfigMap", detail);
-    Ok(())
 }

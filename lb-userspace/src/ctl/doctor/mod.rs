@@ -2,10 +2,12 @@
 //! from versions, and works before installation and with the API down.
 
 mod cluster;
+mod endpoints;
 mod floating;
 mod kernel;
 mod path;
 mod processes;
+mod rights;
 mod trial;
 
 use std::fmt;
@@ -13,8 +15,13 @@ use std::fmt;
 use anyhow::Result;
 use serde::Serialize;
 
+use self::cluster::Backends;
 use super::node;
-use crate::config::Config;
+use crate::{
+    config::{Config, values},
+    kube::credentials::CredentialSource,
+    preflight,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -64,14 +71,25 @@ impl fmt::Display for Findings {
 pub async fn run(mut config: Config) -> Result<Findings> {
     // What is installed speaks for whatever the flags leave open.
     let installed = node::status(&config.dirs).ok();
+    let mut findings = Findings::default();
+    if installed.is_none() {
+        for refusal in preflight::refusals(&config, CredentialSource::find(None).is_some()).await {
+            findings.add(CheckResult::Fail, "settings", refusal);
+        }
+    }
     if let Some(status) = &installed {
         if let Some(floating) = &status.floating {
             config.floating_vip.get_or_insert(floating.address);
             config.interface = config.interface.or(floating.interface.clone());
         }
-        if config.given_vips.is_empty() {
-            let vips = status.vips.iter().map(|vip| vip.address);
-            config.given_vips = vips.filter(|&vip| Some(vip) != config.floating_vip).collect();
+        let vips = status.vips.iter().map(|vip| vip.address);
+        let vips: Vec<_> = vips.filter(|&vip| Some(vip) != config.floating_vip).collect();
+        if config.given_vips.is_empty() && vips != config.local_vips() {
+            config.given_vips = vips;
+        }
+        if config.intercept.is_empty() {
+            config.intercept =
+                status.endpoints.iter().filter_map(|each| values::endpoint(&each.endpoint).ok()).collect();
         }
         if let Some(agent) = status.agent.clone() {
             config.kubeconfig = config.kubeconfig.or(agent.kubeconfig);
@@ -79,10 +97,11 @@ pub async fn run(mut config: Config) -> Result<Findings> {
             config.cgroup = config.cgroup.or(agent.cgroup.filter(|path| path.exists()));
         }
     }
-    let mut findings = Findings::default();
     kernel::check(&config, installed.as_ref(), &mut findings);
-    let plan = cluster::check(&config, installed.as_ref(), &mut findings).await;
-    path::check(&config, installed.as_ref(), &plan, &mut findings).await;
+    match cluster::check(&config, installed.as_ref(), &mut findings).await {
+        Backends::Checked(plan) => path::check(&config, installed.as_ref(), &plan, &mut findings).await,
+        Backends::NotYetCreated => path::check(&config, None, &[], &mut findings).await,
+    }
     floating::check(&config, installed.as_ref(), &mut findings).await;
     findings.ok = findings.checks.iter().all(|finding| finding.result != CheckResult::Fail);
     Ok(findings)

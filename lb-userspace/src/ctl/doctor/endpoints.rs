@@ -1,0 +1,95 @@
+//! Whether each endpoint is intercepted, or would be.
+
+use std::net::SocketAddr;
+
+use futures_util::future::join_all;
+use lb_core::{
+    intercept::{Action, Event, Lookup, Reason},
+    model::{EndpointState, PlanEntry, Time},
+};
+
+use super::{CheckResult, Findings};
+use crate::{
+    config::{Config, Endpoint, Seed},
+    control::schema::{self, Status},
+    host::resolver,
+    intercept,
+    kube::credentials::Credentials,
+};
+
+/// Whether the kubeconfig's server is one of the endpoints.
+pub fn includes(config: &Config, server: &Seed) -> bool {
+    config.intercept.iter().any(|endpoint| endpoint.given().is_none_or(|given| given == server))
+}
+
+fn name(endpoint: &schema::Endpoint) -> String {
+    match endpoint.address.filter(|address| address.to_string() != endpoint.endpoint) {
+        Some(address) => format!("endpoint {} at {address}", endpoint.endpoint),
+        None => format!("endpoint {}", endpoint.endpoint),
+    }
+}
+
+/// An endpoint that is left alone still serves the node, so none of this is a failure.
+fn add(endpoint: &schema::Endpoint, when_intercepted: &str, findings: &mut Findings) {
+    let (result, detail) = match (endpoint.state, &endpoint.reason) {
+        (_, Some(reason)) => {
+            let is_harmless = Reason::HARMLESS.iter().any(|harmless| harmless.to_string() == *reason);
+            (if is_harmless { CheckResult::Ok } else { CheckResult::Warn }, format!("it is left alone: {reason}"))
+        }
+        (EndpointState::Unattended, _) => (CheckResult::Warn, "start the agent, or nothing will fail over".into()),
+        (EndpointState::Intercepted, _) => match endpoint.older_connections {
+            Some(count @ 1..) => {
+                (CheckResult::Warn, format!("{when_intercepted}, but {count} older connections still use it"))
+            }
+            _ => (CheckResult::Ok, when_intercepted.into()),
+        },
+        _ => (CheckResult::Warn, "no connect has gone through the hook lately: run this again".into()),
+    };
+    findings.add(result, name(endpoint), detail);
+}
+
+/// A running agent has tested its hook within the last half minute.
+pub fn check_agents(status: &Status, findings: &mut Findings) {
+    status.endpoints.iter().for_each(|endpoint| add(endpoint, "it is intercepted", findings));
+}
+
+/// Makes the checks that an agent would make. Whether the hook can be had is checked with the kernel.
+pub async fn check(
+    config: &Config,
+    credentials: Option<&Credentials>,
+    client: Option<&kube::Client>,
+    plan: &[PlanEntry],
+    own_apiserver: Option<SocketAddr>,
+    findings: &mut Findings,
+) {
+    let mut interceptor = config.interceptor();
+    interceptor.set_plan(plan, own_apiserver);
+    for (endpoint, given) in config.intercept.iter().enumerate() {
+        let server = credentials.and_then(|credentials| credentials.server.clone());
+        let seed = match (given, server, client) {
+            (Endpoint::Given(seed), ..) => Ok(seed.clone()),
+            (Endpoint::Auto, Some(server), _) => Ok(server),
+            (Endpoint::Auto, None, Some(client)) => {
+                intercept::cluster_info(client).await.map_err(|error| error.to_string())
+            }
+            (Endpoint::Auto, None, None) => Err("which endpoint it is cannot be found out yet".into()),
+        };
+        let lookup = match seed {
+            Ok(seed) => intercept::lookup(&seed, resolver::resolve(&seed).await),
+            Err(why) => Lookup::Failed(why),
+        };
+        interceptor.handle_event(Event::LookedUp { endpoint, lookup }, Time::ZERO);
+    }
+    let handshake = async |action| {
+        let Action::Handshake { endpoint, host, server } = action else { return None };
+        let result = intercept::handshake(&host, server, credentials).await;
+        Some(Event::HandshakeEnded { endpoint, host, server, result })
+    };
+    for event in join_all(interceptor.poll(Time::ZERO).into_iter().map(handshake)).await.into_iter().flatten() {
+        interceptor.handle_event(event, Time::ZERO);
+    }
+    for status in &interceptor.status() {
+        let endpoint = schema::Endpoint { state: EndpointState::Intercepted, ..status.into() };
+        add(&endpoint, "the certificates allow it to be intercepted, wherever eBPF works", findings);
+    }
+}
