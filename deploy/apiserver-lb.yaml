@@ -16,6 +16,10 @@ rules:
     resources: [configmaps]
     resourceNames: [kubernetes-services-endpoint]
     verbs: [get, list, watch]
+  - apiGroups: [operator.tigera.io]
+    resources: [installations]
+    resourceNames: [default]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -138,7 +142,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
+              add: [BPF, NET_ADMIN, NET_BIND_SERVICE, NET_RAW, PERFMON]
             seLinuxOptions:
               type: spc_t
           livenessProbe:

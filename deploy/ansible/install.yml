@@ -13,6 +13,19 @@
         name: apiserver_lb
         tasks_from: prepare
 
+- name: Let the nodes watch the list of apiservers and keep the floating VIP's Lease
+  hosts: kube_control_plane[0]
+  become: true
+  gather_facts: false
+  max_fail_percentage: 0
+  vars:
+    apiserver_lb_rights: apply
+  tasks:
+    - name: Run the role
+      ansible.builtin.import_role:
+        name: apiserver_lb
+        tasks_from: rights
+
 - name: Switch one worker, and then the rest in batches
   hosts: kube_node:calico_rr:!kube_control_plane
   become: true

@@ -11,18 +11,23 @@
         name: apiserver_lb
         tasks_from: may_uninstall
 
-- name: Restore Calico's ConfigMap
+- name: Restore Calico's ConfigMap, and take back the nodes' rights
   hosts: kube_control_plane[0]
   become: true
   gather_facts: false
   max_fail_percentage: 0
   vars:
     apiserver_lb_calico: restore
+    apiserver_lb_rights: delete
   tasks:
     - name: Run the role
       ansible.builtin.import_role:
         name: apiserver_lb
         tasks_from: calico
+    - name: Run the role again
+      ansible.builtin.import_role:
+        name: apiserver_lb
+        tasks_from: rights
 
 - name: Switch one worker back, and then the rest in batches
   hosts: kube_node:calico_rr:!kube_control_plane

@@ -89,3 +89,15 @@ tests:
         exp_alerts:
           - exp_labels: {vip: "v", severity: critical}
             exp_annotations: {summary: "v has 0 holders."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_endpoint_state{instance="n",endpoint="e",address="a",state="intercepted"}', values: 1 0x30}
+      - {series: 'apiserver_lb_endpoint_state{instance="n",endpoint="f",address="b",state="intercepted"}', values: 0x31}
+      - {series: 'apiserver_lb_endpoint_state{instance="n",endpoint="f",address="c",state="intercepted"}', values: 1x31}
+    alert_rule_test:
+      - {alertname: ApiserverLbEndpointNotIntercepted, eval_time: 10m}
+      - alertname: ApiserverLbEndpointNotIntercepted
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: "n", endpoint: e, severity: warning}
+            exp_annotations: {summary: "n depends on e again. lbctl status says why."}

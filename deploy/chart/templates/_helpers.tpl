@@ -41,3 +41,12 @@ subjects:
 {{- $host := regexReplaceAll ":[0-9]+$" .Values.healthAddress "" | trimAll "[]" -}}
 {{- if not (has $host (list "0.0.0.0" "::")) }}host: {{ quote $host }}, {{ end }}port: {{ regexFind "[0-9]+$" .Values.healthAddress }}
 {{- end -}}
+
+{{/* The value of --intercept, or nothing. */}}
+{{- define "apiserver-lb.intercept" -}}
+{{- $intercept := .Values.intercept | default list | join "," | nospace | lower -}}
+{{- if and $intercept (eq .Values.dataplane "proxy") -}}
+  {{- fail "intercept needs eBPF: leave out either it or dataplane=proxy" -}}
+{{- end -}}
+{{- $intercept -}}
+{{- end -}}

@@ -48,6 +48,9 @@ spec:
           args:
             - run
             - {{ printf "--backend=%s" (include "apiserver-lb.backends" .) | quote }}
+            {{- with include "apiserver-lb.intercept" . }}
+            - {{ printf "--intercept=%s" . | quote }}
+            {{- end }}
             {{- with .Values.vips }}
             - {{ printf "--vip=%s" (join "," .) | quote }}
             {{- end }}
@@ -74,7 +77,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
+              add: [BPF, NET_ADMIN, NET_BIND_SERVICE, NET_RAW, PERFMON]
             seLinuxOptions:
               type: spc_t
           livenessProbe:

@@ -16,6 +16,22 @@ rules:
     verbs: [list, watch]
 ---
 {{ include "apiserver-lb.binding" (dict "kind" "Role" "name" $name "namespace" "default" "release" .Release) }}
+{{- if has "auto" (splitList "," (include "apiserver-lb.intercept" .)) }}
+{{- $name := printf "%s-cluster-info" .Release.Name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: kube-public
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-info]
+    verbs: [get]
+---
+{{ include "apiserver-lb.binding" (dict "kind" "Role" "name" $name "namespace" "kube-public" "release" .Release) }}
+{{- end }}
 {{- if ne (include "apiserver-lb.calicoMode" .) "never" }}
 {{- $name := printf "%s-calico" .Release.Name }}
 ---
@@ -29,6 +45,10 @@ rules:
     resources: [configmaps]
     resourceNames: [kubernetes-services-endpoint]
     verbs: [get, list, watch]
+  - apiGroups: [operator.tigera.io]
+    resources: [installations]
+    resourceNames: [default]
+    verbs: [get]
 ---
 {{ include "apiserver-lb.binding" (dict "kind" "ClusterRole" "name" $name "release" .Release) }}
 ---

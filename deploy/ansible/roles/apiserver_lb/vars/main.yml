@@ -40,7 +40,7 @@ apiserver_lb_masquerades: >-
 
 apiserver_lb_args: >-
   {{ ['--vip=' ~ apiserver_lb_vips, '--backend=' ~ apiserver_lb_seeds, '--calico-configmap=never',
-      '--kubeconfig=' ~ apiserver_lb_config ~ ('/admin.conf' if apiserver_lb_floating else '/kubelet.conf')]
+      '--kubeconfig=' ~ apiserver_lb_config ~ '/kubelet.conf']
      + (['--health-addr=127.0.0.1:' ~ loadbalancer_apiserver_healthcheck_port]
         if loadbalancer_apiserver_healthcheck_port is defined else [])
      + (['--floating-vip=' ~ (('[%s]' if ':' in apiserver_lb_floating else '%s') % apiserver_lb_floating) ~ ':'
