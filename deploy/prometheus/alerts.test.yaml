@@ -91,13 +91,11 @@ tests:
             exp_annotations: {summary: "v has 0 holders."}
   - interval: 1m
     input_series:
-      - {series: 'apiserver_lb_endpoint_state{instance="n",endpoint="e",address="a",state="intercepted"}', values: 1 0x30}
-      - {series: 'apiserver_lb_endpoint_state{instance="n",endpoint="f",address="b",state="intercepted"}', values: 0x31}
-      - {series: 'apiserver_lb_endpoint_state{instance="n",endpoint="f",address="c",state="intercepted"}', values: 1x31}
+      - {series: 'apiserver_lb_endpoint_state{instance="n",endpoint="e",state="untouched"}', values: 0 1x30}
     alert_rule_test:
       - {alertname: ApiserverLbEndpointNotIntercepted, eval_time: 10m}
       - alertname: ApiserverLbEndpointNotIntercepted
         eval_time: 20m
         exp_alerts:
           - exp_labels: {instance: "n", endpoint: e, severity: warning}
-            exp_annotations: {summary: "n depends on e again. lbctl status says why."}
+            exp_annotations: {summary: "n depends on e. lbctl status says why."}

@@ -283,6 +283,9 @@ impl Interceptor {
 
     fn status_of(&self, endpoint: String, address: SocketAddr) -> EndpointStatus {
         let (state, reason) = match (self.verdict(address), self.hooks.get(&address)) {
+            (Verdict::Leave(reason @ (Reason::Vip | Reason::OwnApiserver)), _) => {
+                (EndpointState::Yielded, Some(reason))
+            }
             (Verdict::Leave(reason), _) => (EndpointState::Untouched, Some(reason)),
             (_, Some(HookState::Unavailable(why))) => (EndpointState::Untouched, Some(Reason::NoHook(why.clone()))),
             (_, Some(HookState::Proven)) => (EndpointState::Intercepted, None),

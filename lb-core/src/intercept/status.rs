@@ -32,11 +32,6 @@ pub enum Reason {
     NoHook(String),
 }
 
-impl Reason {
-    /// For these reasons, its connections are as well off as if it were intercepted.
-    pub const HARMLESS: [Self; 2] = [Self::Vip, Self::OwnApiserver];
-}
-
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -32,6 +32,8 @@ pub enum EndpointState {
     Intercepted,
     /// It is being looked up, checked or tested.
     Unproven,
+    /// It is one of this node's VIPs, or its own apiserver, so there is nothing to gain.
+    Yielded,
     /// It serves its connections as it would without us.
     Untouched,
     /// No agent answers. The kernel intercepts it by the last plan.
@@ -40,7 +42,7 @@ pub enum EndpointState {
 
 impl EndpointState {
     /// The states that a running agent can report.
-    pub const OF_AN_AGENT: [Self; 3] = [Self::Intercepted, Self::Unproven, Self::Untouched];
+    pub const OF_AN_AGENT: [Self; 4] = [Self::Intercepted, Self::Unproven, Self::Yielded, Self::Untouched];
 }
 
 impl fmt::Display for EndpointState {

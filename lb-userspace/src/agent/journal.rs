@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use lb_core::{
-    intercept::{EndpointStatus, Reason},
+    intercept::EndpointStatus,
     model::{BackendState, EndpointState, PlanEntry, Time, VipState},
 };
 use tokio::sync::broadcast;
@@ -132,7 +132,7 @@ impl Journal {
             } else if last.is_none_or(|last| (last.state, &last.reason) != (status.state, &status.reason)) {
                 let EndpointStatus { endpoint, address, state, .. } = &*status;
                 let (shown, reason) = (address.map(display), status.reason.as_ref().map(ToString::to_string));
-                if status.reason.as_ref().is_some_and(|reason| !Reason::HARMLESS.contains(reason)) {
+                if *state == EndpointState::Untouched {
                     warn!(address = shown, reason, "endpoint {endpoint}: {state}");
                 } else {
                     info!(address = shown, reason, "endpoint {endpoint}: {state}");

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use futures_util::future::join_all;
 use lb_core::{
-    intercept::{Action, Event, Lookup, Reason},
+    intercept::{Action, Event, Lookup},
     model::{EndpointState, PlanEntry, Time},
 };
 
@@ -32,10 +32,8 @@ fn name(endpoint: &schema::Endpoint) -> String {
 /// An endpoint that is left alone still serves the node, so none of this is a failure.
 fn add(endpoint: &schema::Endpoint, when_intercepted: &str, findings: &mut Findings) {
     let (result, detail) = match (endpoint.state, &endpoint.reason) {
-        (_, Some(reason)) => {
-            let is_harmless = Reason::HARMLESS.iter().any(|harmless| harmless.to_string() == *reason);
-            (if is_harmless { CheckResult::Ok } else { CheckResult::Warn }, format!("it is left alone: {reason}"))
-        }
+        (EndpointState::Yielded, Some(reason)) => (CheckResult::Ok, reason.clone()),
+        (_, Some(reason)) => (CheckResult::Warn, format!("it is left alone: {reason}")),
         (EndpointState::Unattended, _) => (CheckResult::Warn, "start the agent, or nothing will fail over".into()),
         (EndpointState::Intercepted, _) => match endpoint.older_connections {
             Some(count @ 1..) => {
@@ -89,7 +87,8 @@ pub async fn check(
         interceptor.handle_event(event, Time::ZERO);
     }
     for status in &interceptor.status() {
-        let endpoint = schema::Endpoint { state: EndpointState::Intercepted, ..status.into() };
+        let state = if status.reason.is_none() { EndpointState::Intercepted } else { status.state };
+        let endpoint = schema::Endpoint { state, ..status.into() };
         add(&endpoint, "the certificates allow it to be intercepted, wherever eBPF works", findings);
     }
 }
