@@ -25,6 +25,21 @@ jobs:
       - run: rustup component add clippy rustfmt && git config --global --add safe.directory "$PWD"
       - run: .ci/run
 
+  # .ci/run has the third, adopt.
+  e2e:
+    strategy:
+      fail-fast: false
+      matrix:
+        name: [kubeadm, selinux]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged --init --cgroupns=host
+    steps:
+      - uses: actions/checkout@v4
+      - run: cargo xtask e2e --release ${{ matrix.name }}
+
   package:
     strategy:
       matrix:
@@ -36,6 +51,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal && rustup override set 1.95
       - run: cargo xtask image
+      - run: cargo install --locked cargo-cyclonedx --version 0.5.10 && cargo xtask sbom
       - run: docker build --tag from-dockerfile . && docker run --rm from-dockerfile --version
       - uses: actions/upload-artifact@v4
         with:
@@ -44,15 +60,22 @@ jobs:
 
   release:
     if: startsWith(github.ref, 'refs/tags/')
-    needs: [check, package]
+    needs: [check, e2e, package]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
+      packages: write
+    env:
+      GH_TOKEN: ${{ github.token }}
+      REGISTRY: ghcr.io
     steps:
+      - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
           merge-multiple: true
-      - run: sha256sum apiserver-lb-* > SHA256SUMS && gh release create "$GITHUB_REF_NAME" --generate-notes ./*
-        env:
-          GH_TOKEN: ${{ github.token }}
-          GH_REPO: ${{ github.repository }}
+          path: dist
+      - run: |
+          buildah login --username "$GITHUB_ACTOR" --password-stdin "$REGISTRY" <<< "$GH_TOKEN"
+          helm registry login --username "$GITHUB_ACTOR" --password-stdin "$REGISTRY" <<< "$GH_TOKEN"
+      - run: .ci/release dist "$REGISTRY/${GITHUB_REPOSITORY,,}" "${GITHUB_REF_NAME#v}"
+      - run: gh release create "$GITHUB_REF_NAME" --notes-file dist/NOTES.md --generate-notes dist/apiserver-lb-* dist/SHA256SUMS

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use lb_lab::{oci, output};
 
-use crate::shell::{Profile, command, root, run};
+use crate::shell::{Profile, cargo, command, root, run};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROGRAMS: [&str; 2] = ["apiserver-lb", "lbctl"];
@@ -44,6 +44,18 @@ pub fn dist(bin_dir: &Path) -> Result<()> {
         println!("{}: {:.1} MB", path.display(), fs::copy(built, &path)? as f64 / 1e6);
     }
     Ok(())
+}
+
+pub fn sbom() -> Result<()> {
+    const NAME: &str = "sbom";
+    run(cargo()
+        .args("cyclonedx --format json --spec-version 1.5 --no-build-deps --override-filename".split(' '))
+        .arg(NAME))?;
+    let (dir, file) = (root().join("target/dist"), format!("{NAME}.json"));
+    fs::create_dir_all(&dir)?;
+    fs::copy(root().join("lb-userspace").join(&file), dir.join(format!("apiserver-lb-{VERSION}-{ARCH}.cdx.json")))?;
+    // It writes one beside each of the workspace's crates.
+    run(command("find").args([".", "-maxdepth", "2", "-name", &file, "-delete"]))
 }
 
 /// Writes the plain manifest from the chart, or only checks that it is current.
