@@ -24,6 +24,7 @@ mod incumbent;
 mod lab;
 mod load;
 mod machine;
+pub mod manual;
 pub mod oci;
 pub mod packet;
 mod pki;
@@ -31,14 +32,16 @@ mod process;
 pub mod soak;
 mod stall;
 mod stand_in;
+mod whole;
 
 use std::{
+    fmt::Debug,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     time::{Duration, Instant},
 };
 
 pub use agent::{Agent, Dataplane, Restriction, built};
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 pub use client::{Connection, http_get};
 pub use client_go::{Informers, KubectlProxy};
 pub use cluster::{ApiServer, Cluster, SERVICE_IP, User};
@@ -53,6 +56,7 @@ pub use machine::Machine;
 pub use process::{DescriptorShortage, Process, Usage, output};
 pub use stall::LoadStall;
 pub use stand_in::{StandIn, fill};
+pub use whole::{Console, Guest, SecurityModule, SystemdMachine};
 
 pub const PORT: u16 = 6443;
 /// A small object that an apiserver cannot serve without etcd.
@@ -62,6 +66,9 @@ pub const LOOPBACK_VIP6: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(Ipv6A
 pub const PACKET_VIP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), PORT);
 pub const PACKET_VIP6: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0x100, 0, 0, 0, 0, 1)), PORT);
+
+/// The certificates that name the VIPs have this name too. Nothing resolves it.
+pub const ENDPOINT_NAME: &str = "api.lab.invalid";
 
 /// On the bridge's own subnets.
 pub const FLOATING_VIP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(192, 0, 2, 250)), PORT);
@@ -95,6 +102,18 @@ pub fn within<T>(deadline: Duration, what: &str, mut check: impl FnMut() -> Resu
             }
         }
     }
+}
+
+#[track_caller]
+pub fn same<T: PartialEq<U> + Debug, U: Debug>(got: T, expected: U) -> Result<()> {
+    ensure!(got == expected, "{}: got {got:?}, expected {expected:?}", std::panic::Location::caller());
+    Ok(())
+}
+
+#[track_caller]
+pub fn has(text: &str, part: &str) -> Result<()> {
+    ensure!(text.contains(part), "{}: no {part:?} in: {text}", std::panic::Location::caller());
+    Ok(())
 }
 
 /// Waits for a thread, and passes its panic on.

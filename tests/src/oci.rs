@@ -30,6 +30,12 @@ pub fn tar(files: &[File]) -> Result<Vec<u8>> {
 
 /// An OCI archive of one layer, which holds `programs` in `/bin` and runs the first of them.
 pub fn image(name: &str, programs: &[&Path], arguments: &[&str]) -> Result<Vec<u8>> {
+    let in_bin = |path: &&Path| file(&format!("bin/{}", path.file_name().unwrap_or_default().display()), 0o755, path);
+    let programs = programs.iter().map(in_bin).collect::<Result<Vec<_>>>()?;
+    image_of_layer(name, tar(&programs)?, &format!("/{}", programs[0].0), arguments)
+}
+
+pub fn image_of_layer(name: &str, layer: Vec<u8>, program: &str, arguments: &[&str]) -> Result<Vec<u8>> {
     let mut files = Vec::new();
     let mut blob = |kind: &str, bytes: Vec<u8>| {
         let hash = format!("{:x}", Sha256::digest(&bytes));
@@ -39,12 +45,10 @@ pub fn image(name: &str, programs: &[&Path], arguments: &[&str]) -> Result<Vec<u
         descriptor
     };
     let bytes = |value: Value| value.to_string().into_bytes();
-    let in_bin = |path: &&Path| file(&format!("bin/{}", path.file_name().unwrap_or_default().display()), 0o755, path);
-    let programs = programs.iter().map(in_bin).collect::<Result<Vec<_>>>()?;
-    let layer = blob("layer.v1.tar", tar(&programs)?);
+    let layer = blob("layer.v1.tar", layer);
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
     let config = json!({"architecture": architecture, "os": "linux",
-        "config": {"Env": ["PATH=/bin"], "Entrypoint": [format!("/{}", programs[0].0)], "Cmd": arguments},
+        "config": {"Env": ["PATH=/bin"], "Entrypoint": [program], "Cmd": arguments},
         "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}});
     let config = blob("config.v1+json", bytes(config));
     // For `docker load` before version 25.

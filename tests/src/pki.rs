@@ -73,7 +73,9 @@ impl Authority {
                 crate::FLOATING_VIP,
                 crate::FLOATING_VIP6,
             ];
-            hosts.extend(vips.iter().map(|vip| vip.ip().to_string()).chain(["localhost".into()]));
+            hosts.extend(
+                vips.iter().map(|vip| vip.ip().to_string()).chain(["localhost", crate::ENDPOINT_NAME].map(Into::into)),
+            );
         }
         self.issue(&format!("backend<{}>", host.number), "lab", &hosts, false)
     }

@@ -71,6 +71,12 @@ impl StandIn {
         Self::start_with(lab.authority.serving(host, false)?, host)
     }
 
+    /// A balancer that terminates TLS, with a certificate that names only its own address.
+    pub fn as_balancer(lab: &Lab, host: &Host) -> Result<Self> {
+        let names = [host.v4.to_string()];
+        Self::start_with(lab.authority.issue(&format!("backend<{}>", host.number), "balancer", &names, false)?, host)
+    }
+
     fn start_with(leaf: Leaf, host: &Host) -> Result<Self> {
         let key = PrivateKeyDer::Pkcs8(leaf.key.serialize_der().into());
         let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod e2e;
 mod ebpf;
 #[cfg(test)]
 mod imports;
@@ -52,6 +53,14 @@ enum Task {
         #[arg(long)]
         release: bool,
     },
+    /// Follow the manual on whole machines, under the real kubeadm, systemd and SELinux
+    E2e {
+        #[arg(required = true)]
+        names: Vec<e2e::Name>,
+        /// Test the programs exactly as they ship
+        #[arg(long)]
+        release: bool,
+    },
     /// Measure, and print the tables that the docs hold
     Bench {
         #[command(subcommand)]
@@ -64,6 +73,8 @@ enum Task {
     },
     /// Make the OCI image and the release tarball, in target/dist
     Image,
+    /// Add the list of the crates in the programs to target/dist. It needs cargo-cyclonedx
+    Sbom,
     /// Write deploy/apiserver-lb.yaml from the chart
     Manifest,
     /// Run the formatters and linters, with warnings denied
@@ -71,14 +82,14 @@ enum Task {
 }
 
 fn main() -> Result<()> {
+    let profile = |release| if release { Profile::Release } else { Profile::Quick };
     match Cli::parse().task {
         Task::Setup { needs } => setup::ensure(if needs.is_empty() { &Need::ALL } else { &needs }),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::build(),
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
-        Task::Test { filter, release } => {
-            test::run_all(filter, if release { Profile::Release } else { Profile::Quick })
-        }
+        Task::Test { filter, release } => test::run_all(filter, profile(release)),
+        Task::E2e { names, release } => e2e::run_all(&names, profile(release)),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
         Task::Vm { kernels } => {
             setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
@@ -86,6 +97,7 @@ fn main() -> Result<()> {
             kernels.iter().try_for_each(|kernel| vm::test(kernel, &bin_dir))
         }
         Task::Image => package::dist(&shell::build_product(Profile::Release)?),
+        Task::Sbom => package::sbom(),
         Task::Manifest => setup::ensure(&[Need::Lab]).and_then(|()| package::manifest(false)),
         Task::Lint => lint(),
     }
@@ -97,7 +109,7 @@ fn lint() -> Result<()> {
     run(cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]))?;
     run(ebpf::cargo(root(), "clippy")?.args(["--features=kernel", "--", "-Dwarnings"]))?;
     run(command("cargo-deny").args(["--locked", "--workspace", "check", "bans", "licenses", "sources"]))?;
-    run(command("shellcheck").arg(".ci/run"))?;
+    run(command("sh").args(["-c", "shellcheck .ci/* tests/machines/*.sh"]))?;
     run(command("ansible-lint").current_dir(root().join("deploy/ansible")).args(["--offline", "--strict", "-q"]))?;
     run(command("helm").args(["lint", "--quiet", "--strict", "deploy/chart", "--set", "backends={192.0.2.11}"]))?;
     run(&mut command("actionlint"))?;

@@ -4,20 +4,24 @@ use std::{
     fs,
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
+    thread,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use lb_lab::output;
+use lb_lab::{join, output};
 use sha2::{Digest, Sha256};
 
-use crate::shell::{cargo, command, has, run, sudo, tools};
+use crate::{
+    e2e::roots,
+    shell::{cargo, command, has, run, sudo, tools},
+};
 
 /// bpf-linker's LLVM must have the major version of rustc's.
 pub const LLVM: &str = "/usr/lib/llvm-22";
-const KUBERNETES: &str = "1.34.3";
-const KUBERNETES_PROGRAMS: [&str; 5] =
-    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl"];
+pub const KUBERNETES: &str = "1.34.3";
+const KUBERNETES_PROGRAMS: [&str; 7] =
+    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "kubelet", "kubeadm", "kubectl"];
 const HELM: &str = "3.19.0";
 const ACTIONLINT: &str = "1.7.7";
 const CARGO_DENY: &str = "0.19.0";
@@ -33,12 +37,14 @@ pub enum Need {
     Ebpf,
     /// An emulator for other kernels
     Vm,
+    /// A Debian root with systemd, for whole machines
+    Machines,
     /// Linters for the dependencies, and for what is not Rust
     Lint,
 }
 
 impl Need {
-    pub const ALL: [Self; 5] = [Self::Lab, Self::Scenarios, Self::Ebpf, Self::Vm, Self::Lint];
+    pub const ALL: [Self; 6] = [Self::Lab, Self::Scenarios, Self::Ebpf, Self::Vm, Self::Machines, Self::Lint];
 
     /// A program or a file, and the Debian package that has it.
     fn packages(self) -> &'static [(&'static str, &'static str)] {
@@ -65,6 +71,7 @@ impl Need {
                 ("systemd-analyze", "systemd"),
             ],
             Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86")],
+            Self::Machines => &[("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs"), ("systemctl", "systemd")],
             Self::Lint => &[("shellcheck", "shellcheck"), ("ansible-lint", "ansible-lint")],
             Self::Ebpf => &[
                 ("/usr/lib/llvm-22/include/llvm-c/Core.h", "llvm-22-dev"),
@@ -87,15 +94,24 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     if needs.contains(&Need::Lint) && !has("cargo-deny") {
         cargo_deny()?;
     }
-    if needs.contains(&Need::Ebpf) {
-        rust_source()?;
-        if !has("bpf-linker") {
-            println!("Building bpf-linker into {}", tools().display());
-            let flags = "install bpf-linker --version 0.13.0 --locked --no-default-features --features llvm-22 --root";
-            run(cargo().args(flags.split(' ')).arg(tools()))?;
+    // Making the root mostly waits for the network and the disk, and building the linker for the processor.
+    thread::scope(|scope| {
+        let machine = scope.spawn(|| if needs.contains(&Need::Machines) { roots::machine().map(drop) } else { Ok(()) });
+        if needs.contains(&Need::Ebpf) {
+            bpf_toolchain()?;
         }
+        join(machine)
+    })
+}
+
+fn bpf_toolchain() -> Result<()> {
+    rust_source()?;
+    if has("bpf-linker") {
+        return Ok(());
     }
-    Ok(())
+    println!("Building bpf-linker into {}", tools().display());
+    let flags = "install bpf-linker --version 0.13.0 --locked --no-default-features --features llvm-22 --root";
+    run(cargo().args(flags.split(' ')).arg(tools()))
 }
 
 fn apt(packages: &[&str]) -> Result<()> {

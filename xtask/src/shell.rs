@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::Lab;
+use lb_lab::{Lab, output};
 
 use crate::setup::{self, Need};
 
@@ -92,6 +92,16 @@ pub fn build_product(profile: Profile) -> Result<PathBuf> {
     command.args(["build", "--locked", "--package=lb-userspace", "--target-dir=target", "--profile", profile.name()]);
     command.arg("--target").arg(target()).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
     run(&mut command).map(|()| profile.bin_dir())
+}
+
+/// Builds one of the lab's test programs, and returns its path.
+pub fn test_program(name: &str) -> Result<PathBuf> {
+    let built =
+        output(cargo().args("test --locked --workspace --no-run --message-format=json --test".split(' ')).arg(name))?;
+    let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let mut ours = messages.filter(|message| message["target"]["name"] == name);
+    ours.find_map(|message| message["executable"].as_str().map(Into::into))
+        .with_context(|| format!("cargo built no {name}"))
 }
 
 /// Sets up and builds as this user, then runs this same task again as root, where `work` gets a lab.

@@ -6,14 +6,15 @@ use anyhow::{Result, ensure};
 use lb_lab::{join, output};
 
 use crate::{
-    next, package, previous,
+    e2e, next, package, previous,
     setup::{self, Need},
-    shell::{Profile, as_root, build_product, cargo, command, root, run},
+    shell::{Profile, as_root, build_product, cargo, command, root, run, test_program},
     vm,
 };
 
 /// The scenarios whose names start with one of these need something built beside the two programs.
-const NEED_PACKAGES: [&str; 2] = ["kubelet::", "kubespray::"];
+const NEED_PACKAGES: [&str; 3] = ["kubelet::", "kubespray::", NEEDS_MACHINES];
+const NEEDS_MACHINES: &str = "systemd::";
 const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
 const NEED_LAST_RELEASE: [&str; 1] = ["last_release::"];
 
@@ -25,13 +26,16 @@ pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
         run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
         run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
     }
-    let scenarios = vm::scenarios()?;
+    let scenarios = test_program("scenarios")?;
     let listed = output(command(&scenarios).arg("--list").args(&filter))?;
     let names: Vec<_> = listed.lines().filter_map(|line| line.strip_suffix(": test")).collect();
     ensure!(!names.is_empty(), "no scenario's name contains {:?}", filter.unwrap_or_default());
     build_for(&names, profile)?;
 
-    let (words, bin_dir) = (as_root(&profile.bin_dir()), profile.bin_dir());
+    let (mut words, bin_dir) = (as_root(&profile.bin_dir()), profile.bin_dir());
+    if names.iter().any(|name| name.starts_with(NEEDS_MACHINES)) {
+        words.push(e2e::machine_variable()?);
+    }
     // Scenarios mostly wait, so several more than there are cores can run at once.
     let threads = (thread::available_parallelism()?.get() + 4).min(12);
     let mut runner = command(&words[0]);

@@ -5,14 +5,13 @@
 use std::{
     fs,
     io::{BufRead, BufReader},
-    path::{Path, PathBuf},
+    path::Path,
     process::Stdio,
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::output;
 
-use crate::shell::{cargo, command, run, tools};
+use crate::shell::{command, run, test_program, tools};
 
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
@@ -64,14 +63,6 @@ poweroff -f
     )
 }
 
-pub fn scenarios() -> Result<PathBuf> {
-    let built =
-        output(cargo().args("test --locked --workspace --test scenarios --no-run --message-format=json".split(' ')))?;
-    let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let mut ours = messages.filter(|message| message["target"]["name"] == "scenarios");
-    ours.find_map(|message| message["executable"].as_str().map(Into::into)).context("cargo built no scenarios")
-}
-
 pub fn test(version: &str, bin_dir: &Path) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the virtual machine runs this machine's programs, which must be x86_64");
     let (kernel, dir) = (tools().join(format!("linux-{version}")), tempfile::tempdir()?);
@@ -81,7 +72,7 @@ pub fn test(version: &str, bin_dir: &Path) -> Result<()> {
     let root = dir.path().join("root");
     fs::create_dir(&root)?;
     fs::write(root.join("init"), init())?;
-    run(command("sh").args(["-ec", ASSEMBLE, "sh"]).args([&root, &kernel, bin_dir, &scenarios()?]))?;
+    run(command("sh").args(["-ec", ASSEMBLE, "sh"]).args([&root, &kernel, bin_dir, &test_program("scenarios")?]))?;
     let files = fs::read_dir(kernel.join("boot"))?.flatten().map(|file| file.path());
     let image = files.max().context("the package has no kernel")?;
 

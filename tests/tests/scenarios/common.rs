@@ -1,7 +1,6 @@
 //! Steps that many scenarios share.
 
 use std::{
-    fmt::Debug,
     fs,
     io::Read,
     net::{SocketAddr, TcpStream},
@@ -11,22 +10,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, StandIn, User, built, eventually, output};
+pub use lb_lab::{has, same};
 use serde_json::Value;
 
 pub const BY_HAND: &str = "--endpoint-reconciler-type=none";
 pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
-
-#[track_caller]
-pub fn same<T: PartialEq<U> + Debug, U: Debug>(got: T, expected: U) -> Result<()> {
-    ensure!(got == expected, "{}: got {got:?}, expected {expected:?}", std::panic::Location::caller());
-    Ok(())
-}
-
-#[track_caller]
-pub fn has(text: &str, part: &str) -> Result<()> {
-    ensure!(text.contains(part), "{}: no {part:?} in: {text}", std::panic::Location::caller());
-    Ok(())
-}
 
 pub fn error_of<T>(result: Result<T>) -> Result<String> {
     result.err().map(|error| format!("{error:#}")).context("it succeeded, and should have failed")

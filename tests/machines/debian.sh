@@ -1,0 +1,15 @@
+#!/bin/sh
+# Usage: debian.sh ROOT [PACKAGE...]
+# Installs Debian 12 in ROOT, with systemd and containerd, from this machine's own sources.
+set -eu
+root=$1
+shift
+packages="systemd systemd-sysv dbus containerd runc containernetworking-plugins iptables iproute2 ethtool procps kmod"
+packages="$packages bpftool busybox-static curl sudo $*"
+mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | head -n 1)
+
+# Its own mount namespace keeps what mmdebstrap mounts in the root from outliving a failure.
+unshare --mount mmdebstrap --quiet --mode=root --variant=apt --include="$packages" --dpkgopt=force-unsafe-io \
+    --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
+    --dpkgopt='path-exclude=/usr/share/locale/*' bookworm "$root" "$mirror"
+: > "$root/etc/resolv.conf"

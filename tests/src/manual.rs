@@ -1,0 +1,24 @@
+//! The manual's own code blocks, which the tests run so that the two cannot drift apart.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, anyhow};
+
+/// The blocks between a heading and the next. It is an error if there are not exactly `N`.
+pub fn blocks<const N: usize>(page: &str, heading: &str) -> Result<[String; N]> {
+    let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(page))?;
+    let mut lines = text.lines();
+    let is_heading = |line: &str| line.starts_with('#');
+    lines
+        .find(|line| is_heading(line) && line.trim_start_matches('#').trim() == heading)
+        .with_context(|| format!("{page} has no heading {heading:?}"))?;
+    let mut blocks = Vec::new();
+    while let Some(line) = lines.next().filter(|line| !is_heading(line)) {
+        if line.starts_with("```") {
+            let block: String =
+                lines.by_ref().take_while(|line| *line != "```").flat_map(|line| [line, "\n"]).collect();
+            blocks.push(block.replace("REPOSITORY", "localhost/apiserver-lb"));
+        }
+    }
+    blocks.try_into().map_err(|found: Vec<_>| anyhow!("{page} has {} blocks under {heading:?}, not {N}", found.len()))
+}

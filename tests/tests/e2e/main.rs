@@ -1,0 +1,32 @@
+//! The manual's recipes on whole machines. They take minutes each, and `cargo xtask e2e NAME` runs one.
+
+mod adopt;
+mod cluster;
+mod kubeadm;
+mod selinux;
+
+use std::{process::ExitCode, sync::LazyLock, time::Instant};
+
+use anyhow::Result;
+use lb_lab::Lab;
+use libtest_mimic::{Arguments, Trial};
+
+static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+fn say(step: &str) {
+    println!("[{:3} s] {step}", STARTED.elapsed().as_secs());
+}
+
+fn main() -> ExitCode {
+    let trial = |name: &str, run: fn(&Lab) -> Result<()>| {
+        let in_lab = move || {
+            let lab = Lab::new()?;
+            run(&lab).map_err(|error| format!("{error:#}\n{}", lab.logs()).into())
+        };
+        Trial::test(name, in_lab).with_ignored_flag(std::env::var_os("LB_MACHINE_DIR").is_none())
+    };
+    // A process holds one lab at a time.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let trials = vec![trial("adopt", adopt::run), trial("kubeadm", kubeadm::run), trial("selinux", selinux::run)];
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
