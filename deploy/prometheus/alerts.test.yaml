@@ -98,4 +98,4 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {instance: "n", endpoint: e, severity: warning}
-            exp_annotations: {summary: "n depends on e. lbctl status says why."}
+            exp_annotations: {summary: "n has no failover for e. lbctl status says why."}

@@ -31,11 +31,11 @@ groups:
         annotations:
           summary: "Another process on {{ $labels.instance }} gets the connections to {{ $labels.vip }}. lbctl doctor names it."
       - alert: ApiserverLbEndpointNotIntercepted
-        expr: sum by (instance, endpoint) (apiserver_lb_endpoint_state{state="untouched"}) > 0
+        expr: sum by (instance, endpoint) (apiserver_lb_endpoint_state{state=~"untouched|unattended"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} depends on {{ $labels.endpoint }}. lbctl status says why."
+          summary: "{{ $labels.instance }} has no failover for {{ $labels.endpoint }}. lbctl status says why."
       - alert: ApiserverLbFailingOver
         expr: sum by (instance) (increase(apiserver_lb_failovers_total{reason="dead"}[15m])) > 3
         for: 1m

@@ -12,18 +12,18 @@ use crate::{
 
 const GIVE_BACKENDS: &str = "give the apiservers' own addresses with --backend";
 
-/// Each refusal names its cure.
-pub async fn refusals(config: &Config, has_service_account: bool) -> Vec<String> {
+/// Each refusal names its cure. `has_other_means` is whether there is a way to the API that the settings do not show.
+pub async fn refusals(config: &Config, has_other_means: bool) -> Vec<String> {
     let mut refusals = Vec::new();
     let has_cache = cache::read(&config.dirs.state).is_ok_and(|cache| !cache.backends.is_empty());
     let discovers = config.discovery == Discovery::Auto;
-    if config.seeds.is_empty() && !(discovers && (has_cache || has_service_account)) {
+    if config.seeds.is_empty() && !(discovers && (has_cache || has_other_means)) {
         refusals.extend(why_no_backend_is_found(config).await.map(|why| format!("{why}: {GIVE_BACKENDS}")));
     }
     if !config.intercept.is_empty() && config.dataplane == DataplaneChoice::Proxy {
         refusals.push("--intercept needs eBPF: leave out either it or --dataplane proxy".into());
     }
-    if config.intercept.contains(&Endpoint::Auto) && config.kubeconfig.is_none() && !has_service_account {
+    if config.intercept.contains(&Endpoint::Auto) && config.kubeconfig.is_none() && !has_other_means {
         refusals.push(format!("--intercept {}", intercept::NO_CREDENTIALS));
     }
     refusals

@@ -83,7 +83,7 @@ macro_rules! require {
     };
 }
 
-/// Long enough for a loaded machine. No test passes or fails by how fast something was.
+/// This is long enough for a loaded machine, so that a wait never fails for being slow.
 pub const DEADLINE: Duration = Duration::from_secs(90);
 
 /// Polls until `check` succeeds, and otherwise fails with its last error.

@@ -4,11 +4,11 @@ use std::{
     env,
     ffi::OsStr,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Lab, output};
+use lb_lab::Lab;
 
 use crate::setup::{self, Need};
 
@@ -96,8 +96,10 @@ pub fn build_product(profile: Profile) -> Result<PathBuf> {
 
 /// Builds one of the lab's test programs, and returns its path.
 pub fn test_program(name: &str) -> Result<PathBuf> {
-    let built =
-        output(cargo().args("test --locked --workspace --no-run --message-format=json --test".split(' ')).arg(name))?;
+    let flags = "test --quiet --locked --workspace --no-run --message-format=json-render-diagnostics --test";
+    let built = cargo().args(flags.split(' ')).arg(name).stderr(Stdio::inherit()).output()?;
+    ensure!(built.status.success(), "cargo ended with {}", built.status);
+    let built = String::from_utf8_lossy(&built.stdout);
     let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let mut ours = messages.filter(|message| message["target"]["name"] == name);
     ours.find_map(|message| message["executable"].as_str().map(Into::into))

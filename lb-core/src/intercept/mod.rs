@@ -22,7 +22,7 @@ pub use self::{
     event::{Action, Certificate, Connection, Event, Handshake, Lookup, Progress},
     status::{EndpointStatus, Reason},
 };
-use crate::model::{Dataplane, EndpointState, HookState, Interception, PlanEntry, Time};
+use crate::model::{BackendReason, Dataplane, EndpointState, HookState, Interception, PlanEntry, Time};
 
 pub struct Interceptor {
     endpoints: Vec<Endpoint>,
@@ -30,8 +30,9 @@ pub struct Interceptor {
     vips: Vec<SocketAddr>,
     plan: Vec<PlanEntry>,
     own_apiserver: Option<SocketAddr>,
-    /// This is what the hook has been asked for, at first by an earlier agent.
     interceptions: Vec<Interception>,
+    /// This is the last decision for each address, at first an earlier agent's. It stands while the next is pending.
+    decided: Vec<Interception>,
     hooks: BTreeMap<SocketAddr, HookState>,
     moves: BTreeMap<SocketAddr, Moves>,
     actions: Vec<Action>,
@@ -66,6 +67,7 @@ impl Interceptor {
             plan: Vec::new(),
             own_apiserver: None,
             interceptions: Vec::new(),
+            decided: Vec::new(),
             hooks: BTreeMap::new(),
             moves: BTreeMap::new(),
             actions: Vec::new(),
@@ -76,8 +78,8 @@ impl Interceptor {
     /// What an earlier agent left in the hook stays there until this one knows better.
     pub fn inherit(&mut self, pinned: Vec<Interception>) {
         let moved = pinned.iter().filter(|interception| interception.has_moved);
-        self.moves.extend(moved.map(|interception| (interception.address, Moves::Done { left: 0 })));
-        self.interceptions = pinned;
+        self.moves.extend(moved.map(|interception| (interception.address, Moves::finished())));
+        self.decided = pinned;
     }
 
     pub fn set_plan(&mut self, plan: &[PlanEntry], own_apiserver: Option<SocketAddr>) {
@@ -138,9 +140,8 @@ impl Interceptor {
         self.endpoints.iter().filter(move |endpoint| endpoint.addresses().contains(&address))
     }
 
-    /// A backend that is only suspected still counts, or a lossy link would send connections back to the endpoint.
-    fn ready_backends(&self) -> impl Iterator<Item = SocketAddr> {
-        self.plan.iter().filter(|entry| entry.tier <= Tier::Suspect && entry.weight > 0).map(|entry| entry.address)
+    fn backends(&self, is_wanted: impl Fn(&PlanEntry) -> bool) -> Vec<SocketAddr> {
+        self.plan.iter().filter(|entry| entry.weight > 0 && is_wanted(entry)).map(|entry| entry.address).collect()
     }
 
     /// Each loopback VIP keeps a second place in the hook's plan for its self-test.
@@ -158,12 +159,14 @@ impl Interceptor {
         } else if self.own_apiserver == Some(address) {
             // An apiserver that binds only this address calls itself there, and that must never reach a peer.
             Some(Reason::OwnApiserver)
-        } else if !self.addresses().iter().take(self.capacity()).any(|&kept| kept == address) {
+        } else if self.addresses().iter().skip(self.capacity()).any(|&late| late == address) {
             Some(Reason::TooMany { limit: self.capacity() })
-        } else if self.ready_backends().next().is_none() {
-            Some(Reason::NoReadyBackend)
         } else {
-            let can_forward = self.ready_backends().any(|backend| Dataplane::Socket.can_forward(address, backend));
+            let candidates = self.backends(may_be_ready);
+            if candidates.is_empty() {
+                return Some(Reason::NoReadyBackend);
+            }
+            let can_forward = candidates.into_iter().any(|backend| Dataplane::Socket.can_forward(address, backend));
             (!can_forward).then_some(Reason::NoBackendOfFamily)
         }
     }
@@ -173,13 +176,14 @@ impl Interceptor {
         if let Some(reason) = self.obstacle(address) {
             return Verdict::Leave(reason);
         }
-        let usable = self.ready_backends().filter(|&backend| Dataplane::Socket.can_forward(address, backend));
-        let mut backends: Vec<_> = usable.collect();
+        let mut backends =
+            self.backends(|entry| is_ready(entry) && Dataplane::Socket.can_forward(address, entry.address));
         if self.having(address).next().is_none() {
             return Verdict::Pending;
         }
         for Endpoint { lookup, certificates, .. } in self.having(address) {
-            let are_all_checked = backends.iter().all(|&backend| certificates.is_checked(backend));
+            let awaited = self.backends(|entry| entry.works() || is_unprobed(entry));
+            let are_all_checked = awaited.into_iter().all(|backend| certificates.is_checked(backend));
             let has_read_any = backends.iter().any(|&backend| certificates.certificate(backend).is_some());
             backends.retain(|&backend| certificates.certificate(backend).is_some_and(|shown| shown.names_endpoint));
             let reason = match certificates.balancer(address) {
@@ -199,13 +203,13 @@ impl Interceptor {
         self.start_handshakes(now);
         self.update_interceptions();
         for Interception { address, has_moved, .. } in &mut self.interceptions {
-            let moves = self.moves.entry(*address).or_insert(Moves::Waiting);
+            let moves = self.moves.entry(*address).or_default();
             match self.hooks.get(address) {
                 Some(HookState::Proven) => self.actions.extend(moves.poll(*address, &mut self.rng, now)),
-                Some(HookState::Unavailable(_)) => *moves = Moves::Waiting,
-                Some(HookState::Unproven) | None => {}
+                Some(HookState::Unavailable(_)) => *moves = Moves::default(),
+                Some(HookState::Unproven | HookState::Unattended(_)) | None => {}
             }
-            *has_moved = matches!(moves, Moves::Done { .. });
+            *has_moved = moves.is_finished;
         }
         std::mem::take(&mut self.actions)
     }
@@ -216,7 +220,8 @@ impl Interceptor {
             let mut wanted = addresses.clone();
             wanted.retain(|&address| self.obstacle(address).is_none());
             if !wanted.is_empty() {
-                wanted.extend(self.ready_backends());
+                // The endpoint may lead to a backend that we spare, and its certificate must be known as a backend's.
+                wanted.extend(self.backends(PlanEntry::works));
             }
             let Endpoint { lookup, certificates, .. } = &mut self.endpoints[index];
             let Some(host) = host_of(lookup) else { continue };
@@ -229,21 +234,22 @@ impl Interceptor {
     }
 
     fn update_interceptions(&mut self) {
-        let mut addresses = self.addresses();
-        let is_looking_up = self.endpoints.iter().any(|endpoint| endpoint.lookup == Lookup::Pending);
-        let mut next = Vec::new();
-        if is_looking_up {
-            next.extend(self.interceptions.iter().filter(|old| !addresses.contains(&old.address)).cloned());
+        let (addresses, before) = (self.addresses(), std::mem::take(&mut self.decided));
+        for &address in &addresses {
+            let decision = match self.verdict(address) {
+                Verdict::Intercept(backends) => Some(Interception { address, backends, has_moved: false }),
+                Verdict::Pending => before.iter().find(|old| old.address == address).cloned(),
+                Verdict::Leave(_) => None,
+            };
+            self.decided.extend(decision);
         }
-        for address in addresses.drain(..) {
-            match self.verdict(address) {
-                Verdict::Intercept(backends) => next.push(Interception { address, backends, has_moved: false }),
-                Verdict::Pending => next.extend(self.interceptions.iter().find(|old| old.address == address).cloned()),
-                Verdict::Leave(_) => {}
-            }
+        // An endpoint that has not been found yet may be the one that an earlier agent intercepted.
+        if self.endpoints.iter().any(|endpoint| host_of(&endpoint.lookup).is_none()) {
+            self.decided.extend(before.into_iter().filter(|old| !addresses.contains(&old.address)));
         }
+        let (mut next, usable) = (self.decided.clone(), self.backends(may_be_ready));
         for interception in &mut next {
-            interception.backends.retain(|&backend| self.ready_backends().any(|ready| ready == backend));
+            interception.backends.retain(|backend| usable.contains(backend));
         }
         next.retain(|interception| !interception.backends.is_empty());
         next.truncate(self.capacity());
@@ -278,6 +284,10 @@ impl Interceptor {
                 older_connections: None,
             });
         }
+        let addresses = self.addresses();
+        let inherited =
+            self.interceptions.iter().map(|each| each.address).filter(|address| !addresses.contains(address));
+        rows.extend(inherited.map(|address| self.status_of(address.to_string(), address)));
         rows
     }
 
@@ -288,12 +298,26 @@ impl Interceptor {
             }
             (Verdict::Leave(reason), _) => (EndpointState::Untouched, Some(reason)),
             (_, Some(HookState::Unavailable(why))) => (EndpointState::Untouched, Some(Reason::NoHook(why.clone()))),
+            (_, Some(HookState::Unattended(why))) => (EndpointState::Unattended, Some(Reason::NoHook(why.clone()))),
             (_, Some(HookState::Proven)) => (EndpointState::Intercepted, None),
             (_, Some(HookState::Unproven) | None) => (EndpointState::Unproven, None),
         };
         let older_connections = self.moves.get(&address).and_then(Moves::remaining);
         EndpointStatus { endpoint, address: Some(address), state, reason, older_connections }
     }
+}
+
+/// A backend that is only suspected still counts, or a lossy link would send connections back to the endpoint.
+fn is_ready(entry: &PlanEntry) -> bool {
+    entry.tier <= Tier::Suspect || (entry.works() && entry.reason == Some(BackendReason::Inherited))
+}
+
+fn is_unprobed(entry: &PlanEntry) -> bool {
+    entry.tier == Tier::LastResort && !entry.state.is_down()
+}
+
+fn may_be_ready(entry: &PlanEntry) -> bool {
+    is_ready(entry) || is_unprobed(entry)
 }
 
 fn host_of(lookup: &Lookup) -> Option<&String> {

@@ -1,14 +1,17 @@
 //! Moving the connections that are older than the hook: once, one at a time, and each at a quiet moment.
 //!
-//! kubelet connects before any pod runs, and would otherwise stay on the endpoint for as long as that works.
+//! kubelet connects before any pod runs, and would otherwise stay on the endpoint for as long as that works. So would a
+//! client whose connect the hook let go, at a moment when it was passing over every backend.
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use super::event::{Action, Connection, Progress};
 use crate::model::Time;
 
-/// client-go lists everything again if a watch ends within a second, and a fleet's agents must not all move at once.
-const DELAY_MS: std::ops::Range<u64> = 3000..10_000;
+/// A fleet's agents must not all move at once.
+const DELAY_MS: std::ops::Range<u64> = 0..7000;
+/// client-go lists everything again if a watch ends within a second of its start.
+const MIN_AGE: Duration = Duration::from_secs(3);
 /// This is the time between two looks, and so between two moves.
 const PACE: Duration = Duration::from_millis(250);
 const QUIET: Duration = Duration::from_millis(500);
@@ -18,34 +21,36 @@ const LONGEST_REQUEST: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(60);
 /// The pace once nothing is expected to happen soon.
 const SLOW_PACE: Duration = Duration::from_secs(5);
+/// The pace while there is nothing to move.
+const IDLE_PACE: Duration = Duration::from_secs(30);
 const ATTEMPTS: u32 = 3;
 /// The kernel answers an unexpected segment at most twice a second.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Debug)]
-pub enum Moves {
+#[derive(Debug, Default)]
+pub struct Moves {
+    look: Look,
+    /// This is None until the first list.
+    older: Option<BTreeMap<u64, Older>>,
+    /// This agent or an earlier one has dealt with all that were there when the hook came.
+    pub is_finished: bool,
+}
+
+#[derive(Debug, Default)]
+enum Look {
     /// The hook has not yet been seen to work.
-    Waiting,
-    Running(Running),
-    /// This many did not take their RST.
-    Done {
-        left: usize,
-    },
+    #[default]
+    NotStarted,
+    Due(Time),
+    /// A list or a move is under way.
+    Busy,
 }
 
 #[derive(Debug)]
-pub struct Running {
-    since: Time,
-    /// This is None while an action is under way.
-    look_at: Option<Time>,
-    /// The first list decides which connections are moved.
-    older: Option<BTreeMap<u64, Attempts>>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Attempts {
-    count: u32,
-    next_at: Time,
+struct Older {
+    first_seen: Time,
+    attempts_left: u32,
+    next_attempt: Time,
 }
 
 fn is_quiet(connection: &Connection) -> bool {
@@ -54,68 +59,65 @@ fn is_quiet(connection: &Connection) -> bool {
 }
 
 impl Moves {
+    /// What an earlier agent has left on the endpoint is counted, but not moved.
+    pub fn finished() -> Self {
+        Self { is_finished: true, ..Self::default() }
+    }
+
     /// Call this while the hook is proven.
     pub fn poll(&mut self, address: SocketAddr, rng: &mut fastrand::Rng, now: Time) -> Option<Action> {
-        match self {
-            Self::Waiting => {
-                let since = now + Duration::from_millis(rng.u64(DELAY_MS));
-                *self = Self::Running(Running { since, look_at: Some(since), older: None });
-                None
-            }
-            Self::Running(running) => {
-                running.look_at.take_if(|at| *at <= now).map(|_| Action::ListConnections { address })
-            }
-            Self::Done { .. } => None,
+        if let Look::NotStarted = self.look {
+            self.look = Look::Due(now + Duration::from_millis(if self.is_finished { 0 } else { rng.u64(DELAY_MS) }));
         }
+        self.deadline().filter(|&at| at <= now)?;
+        self.look = Look::Busy;
+        Some(Action::ListConnections { address })
     }
 
     /// Returns the connection to move now. Unless `may_cut_working`, only one that is stuck is chosen.
     pub fn handle_list(&mut self, list: Option<&[Connection]>, may_cut_working: bool, now: Time) -> Option<Connection> {
-        let Self::Running(running) = self else { return None };
-        if running.look_at.is_some() {
-            return None;
-        }
-        let is_slow = now >= running.since + 2 * PATIENCE || list.is_none();
-        running.look_at = Some(now + if is_slow { SLOW_PACE } else { PACE });
+        let Look::Busy = self.look else { return None };
+        self.look = Look::Due(now + SLOW_PACE);
         let list = list?;
-        let older = running.older.get_or_insert_with(|| list.iter().map(|c| (c.id, Attempts::default())).collect());
-        older.retain(|id, _| list.iter().any(|connection| connection.id == *id));
-        if older.values().all(|attempts| attempts.count >= ATTEMPTS) {
-            *self = Self::Done { left: older.len() };
-            return None;
+        let attempts_left = if self.is_finished && self.older.is_none() { 0 } else { ATTEMPTS };
+        let mut before = self.older.take().unwrap_or_default();
+        let new = || Older { first_seen: now, attempts_left, next_attempt: now + MIN_AGE };
+        let older = self.older.insert(list.iter().map(|c| (c.id, before.remove(&c.id).unwrap_or_else(new))).collect());
+        match older.values().filter(|each| each.attempts_left > 0).map(|each| each.first_seen).max() {
+            None => (self.look, self.is_finished) = (Look::Due(now + IDLE_PACE), true),
+            Some(newest) if now < newest + 2 * PATIENCE => self.look = Look::Due(now + PACE),
+            Some(_) => {}
         }
-        let is_patient = now < running.since + PATIENCE;
-        let chosen = *list.iter().find(|connection| {
-            let is_due = older.get(&connection.id).is_some_and(|tried| tried.count < ATTEMPTS && tried.next_at <= now);
-            is_due
-                && match connection.progress {
-                    Progress::Stuck => true,
-                    Progress::Acknowledged => may_cut_working && (is_quiet(connection) || !is_patient),
-                    Progress::Connecting | Progress::Sending => false,
-                }
-        })?;
-        let attempts = older.get_mut(&chosen.id)?;
-        *attempts = Attempts { count: attempts.count + 1, next_at: now + RETRY_INTERVAL };
-        running.look_at = None;
+        let can_move = |connection: &&Connection| {
+            let Some(due) = older.get(&connection.id).filter(|it| it.attempts_left > 0 && it.next_attempt <= now)
+            else {
+                return false;
+            };
+            match connection.progress {
+                Progress::Stuck => true,
+                Progress::Acknowledged => may_cut_working && (is_quiet(connection) || now >= due.first_seen + PATIENCE),
+                Progress::Connecting | Progress::Sending => false,
+            }
+        };
+        let chosen = *list.iter().find(can_move)?;
+        let attempt = older.get_mut(&chosen.id)?;
+        (attempt.attempts_left, attempt.next_attempt) = (attempt.attempts_left - 1, now + RETRY_INTERVAL);
+        self.look = Look::Busy;
         Some(chosen)
     }
 
     pub fn handle_move_ended(&mut self, now: Time) {
-        if let Self::Running(running) = self {
-            running.look_at.get_or_insert(now + PACE);
+        if let Look::Busy = self.look {
+            self.look = Look::Due(now + PACE);
         }
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        if let Self::Running(running) = self { running.look_at } else { None }
+        if let Look::Due(at) = self.look { Some(at) } else { None }
     }
 
     /// How many connections are still on the endpoint, or None until they have been listed.
     pub fn remaining(&self) -> Option<usize> {
-        match self {
-            Self::Waiting => None,
-            Self::Running(running) => running.older.as_ref().map(BTreeMap::len),
-            Self::Done { left } => Some(*left),
-        }
+        self.older.as_ref().map(BTreeMap::len)
     }
 }

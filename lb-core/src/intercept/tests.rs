@@ -166,7 +166,6 @@ fn older_connections_are_moved_once_apart_from_each_other_and_when_quiet() {
         assert_eq!(node.run(ms(2900)).moved, []);
         assert!(matches!(node.run(ms(30_000)).moved[..], [(_, 1), (_, 2)]));
         assert_eq!(node.interceptor.status()[0].older_connections, Some(2));
-        node.connections.push(idle(5));
         assert!(matches!(node.run(ms(600_000)).moved[2..], [(_, 3), (_, 4)]));
         assert!(node.moved.windows(2).all(|pair| pair[1].0 >= pair[0].0 + ms(250)));
         assert!(node.interceptor.interceptions()[0].has_moved);
@@ -202,11 +201,35 @@ fn a_restart_keeps_the_hook_and_moves_only_what_the_earlier_agent_had_not() {
 }
 
 #[test]
-fn an_inherited_address_goes_once_no_endpoint_can_have_it() {
-    let pinned = vec![Interception { address: at(99), backends: vec![at(11)], has_moved: true }];
+fn a_connection_that_the_hook_let_go_is_found_and_moved() {
+    let mut node = Node::new(1);
+    assert!(node.run(ms(20_000)).interceptor.interceptions()[0].has_moved);
+    node.connections.push(idle(1));
+    assert!(matches!(node.run(ms(35_000)).moved[..], [(_, 1)]));
+}
+
+#[test]
+fn neither_slow_probes_nor_a_failed_lookup_takes_an_earlier_agents_hook_away() {
+    let pinned = [Interception { address: at(99), backends: vec![at(11)], has_moved: true }];
+    let unprobed = PlanEntry { state: BackendState::Suspect, tier: Tier::LastResort, ..PlanEntry::ready(at(11)) };
     let mut node = Node::before_lookup(1);
-    node.interceptor.inherit(pinned);
+    node.interceptor.inherit(pinned.to_vec());
+    node.interceptor.set_plan(&[unprobed], None);
     let lookup = Lookup::Failed("no such name".into());
     node.interceptor.handle_event(Event::LookedUp { endpoint: 0, lookup }, node.now);
-    assert_eq!((node.run(ms(1)).backends(), node.reason()), (vec![], Some(Reason::NotFound("no such name".into()))));
+    assert_eq!(node.run(ms(1)).interceptor.interceptions(), pinned);
+    let states: Vec<_> = node.interceptor.status().iter().map(|row| (row.address, row.state)).collect();
+    assert_eq!(states, [(None, EndpointState::Untouched), (Some(at(99)), EndpointState::Intercepted)]);
+    node.look_up(&[at(99)]);
+    assert_eq!(node.run(ms(1)).interceptor.interceptions(), pinned);
+    node.look_up(&[at(ENDPOINT)]);
+    assert_eq!(node.run(ms(1)).backends(), []);
+}
+
+#[test]
+fn an_endpoint_that_leads_to_a_drained_backend_is_not_taken_for_one_that_terminates_tls() {
+    let mut node = Node::new(1);
+    let drained = PlanEntry { state: BackendState::Draining, tier: Tier::Spared, ..PlanEntry::ready(at(11)) };
+    node.interceptor.set_plan(&[drained, PlanEntry::ready(at(12))], None);
+    assert_eq!(node.run(ms(1)).backends(), [at(12)]);
 }

@@ -22,6 +22,8 @@ pub enum HookState {
     Proven,
     /// The text says why it cannot be had.
     Unavailable(String),
+    /// An earlier agent's hook is in its place. The text says why that cannot be taken over.
+    Unattended(String),
 }
 
 /// The states in which status shows an endpoint. Their names are released.
@@ -36,13 +38,12 @@ pub enum EndpointState {
     Yielded,
     /// It serves its connections as it would without us.
     Untouched,
-    /// No agent answers. The kernel intercepts it by the last plan.
+    /// No agent has the hook in hand. The kernel intercepts it by the last plan.
     Unattended,
 }
 
 impl EndpointState {
-    /// The states that a running agent can report.
-    pub const OF_AN_AGENT: [Self; 4] = [Self::Intercepted, Self::Unproven, Self::Yielded, Self::Untouched];
+    pub const ALL: [Self; 5] = [Self::Intercepted, Self::Unproven, Self::Yielded, Self::Untouched, Self::Unattended];
 }
 
 impl fmt::Display for EndpointState {

@@ -8,6 +8,7 @@ use super::{
     layout::{Capture, LayoutEntry, Role},
     phase::{Cause, Context},
     self_test::{LastResult, SelfTestState},
+    status::VipReason,
 };
 use crate::model::{Dataplane, HookState, Interception, Time, back_off};
 
@@ -110,6 +111,9 @@ impl Hook {
     /// A failure stands until a later try has passed.
     pub fn state(&self, context: &Context) -> HookState {
         match self.blocker(context).or(self.failure.as_ref().map(|(cause, _)| cause.to_string())) {
+            Some(why) if context.dataplanes.socket.awaits_takeover() => {
+                HookState::Unattended(format!("{why}; {}", VipReason::EarlierProgramsRemain))
+            }
             Some(why) => HookState::Unavailable(why),
             None if self.test.is_passing() => HookState::Proven,
             None => HookState::Unproven,

@@ -103,6 +103,11 @@ impl Lifecycle {
         self.started
     }
 
+    /// Whether a dataplane has yet to answer a change.
+    pub fn is_busy(&self) -> bool {
+        DATAPLANES.into_iter().any(|dataplane| self.shared.dataplanes.get(dataplane).is_busy())
+    }
+
     pub fn set_plan(&mut self, plan: &[PlanEntry]) {
         if self.shared.plan != plan {
             self.shared.plan = plan.into();

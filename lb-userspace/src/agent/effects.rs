@@ -156,7 +156,9 @@ impl Agent {
     /// during `kubeadm init` none starts before kubelet does.
     fn update_unit(&mut self, vips: &[VipStatus]) {
         let has_started = self.unit_status.is_some();
-        if !has_started && !vips.iter().all(|vip| vip.installed || vip.state == VipState::Unserved) {
+        let is_settled =
+            |vip: &VipStatus| vip.installed || (vip.state == VipState::Unserved && !self.lifecycle.is_busy());
+        if !has_started && !vips.iter().all(is_settled) {
             return;
         }
         let states = vips.iter().map(|vip| format!("{} {} ({})", vip.address, vip.state, vip.dataplane));

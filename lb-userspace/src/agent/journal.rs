@@ -132,7 +132,7 @@ impl Journal {
             } else if last.is_none_or(|last| (last.state, &last.reason) != (status.state, &status.reason)) {
                 let EndpointStatus { endpoint, address, state, .. } = &*status;
                 let (shown, reason) = (address.map(display), status.reason.as_ref().map(ToString::to_string));
-                if *state == EndpointState::Untouched {
+                if matches!(state, EndpointState::Untouched | EndpointState::Unattended) {
                     warn!(address = shown, reason, "endpoint {endpoint}: {state}");
                 } else {
                     info!(address = shown, reason, "endpoint {endpoint}: {state}");

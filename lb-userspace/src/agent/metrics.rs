@@ -108,7 +108,7 @@ impl Metrics {
         let labels =
             |each: &Endpoint| vec![each.endpoint.clone(), each.address.map(|at| at.to_string()).unwrap_or_default()];
         let endpoints = status.endpoints.iter().flat_map(|each| {
-            EndpointState::OF_AN_AGENT
+            EndpointState::ALL
                 .map(|state| ([labels(each), vec![state.to_string()]].concat(), (state == each.state).into()))
         });
         gauge(

@@ -133,5 +133,9 @@ users: [{name: u, user: {client-certificate: /var/lib/kubelet/pki/current.pem, c
         std::fs::write(dir.path().join("pki/ca.crt"), "").unwrap();
         assert_eq!(seen("kubelet.conf"), ["/kubelet.conf", "/pki/ca.crt"]);
         assert_eq!(seen("another.conf"), [""]);
+        std::fs::write(dir.path().join("pki/ca.key"), "").unwrap();
+        let warns =
+            |name| static_pod::warning(&parsed(["run", "--kubeconfig", dir.path().join(name).to_str().unwrap()]));
+        assert_eq!(["kubelet.conf", "admin.conf"].map(|name| warns(name).is_some()), [false, true]);
     }
 }

@@ -1,6 +1,10 @@
 //! The static pod. It has every setting as a flag, so it needs no file beside it.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
 
 use kube::config::Kubeconfig;
 use serde_json::{Value, json};
@@ -31,8 +35,10 @@ impl Mount {
     }
 }
 
-fn is_kubelets(kubeconfig: &Path) -> bool {
-    kubeconfig.ends_with("kubelet.conf")
+/// Whether the pod can do with the file alone. For that we must be able to tell which other files it names.
+fn is_mounted_alone(kubeconfig: &Path) -> bool {
+    let is_denied = File::open(kubeconfig).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+    kubeconfig.ends_with("kubelet.conf") && !is_denied
 }
 
 /// kubelet's kubeconfig lies beside the CA's key, and exists before kubelet starts any pod, so it is mounted alone. Any
@@ -40,7 +46,7 @@ fn is_kubelets(kubeconfig: &Path) -> bool {
 fn credentials(kubeconfig: &Path) -> Vec<Mount> {
     let (dir, pki) = (parent(kubeconfig), Path::new(KUBELET_PKI));
     let mut mounts = vec![Mount::directory("pki", pki, pki, true)];
-    if !is_kubelets(kubeconfig) {
+    if !is_mounted_alone(kubeconfig) {
         mounts.insert(0, Mount::directory("kubeconfig", dir, dir, true));
         return mounts;
     }
@@ -55,12 +61,13 @@ fn credentials(kubeconfig: &Path) -> Vec<Mount> {
 }
 
 pub fn warning(config: &Config) -> Option<String> {
-    let kubeconfig = config.kubeconfig.as_deref().filter(|path| !is_kubelets(path))?;
+    let kubeconfig = config.kubeconfig.as_deref().filter(|path| !is_mounted_alone(path))?;
     let dir = parent(kubeconfig);
     (dir == Path::new("/etc/kubernetes") || ["pki", "ssl"].iter().any(|keys| dir.join(keys).join("ca.key").exists()))
         .then(|| {
             format!(
-                "the pod sees all of {}, which on a control-plane node holds the CA's key; kubelet.conf is enough",
+                "the pod sees all of {}, which on a control-plane node holds the CA's key: \
+             give kubelet.conf as the kubeconfig, and run this as root",
                 dir.display()
             )
         })

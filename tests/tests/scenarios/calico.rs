@@ -27,6 +27,7 @@ fn with_rights<'a>(cluster: Cluster<'a>) -> Result<Cluster<'a>> {
         ("configmaps", maps),
         ("events", &["create"]),
         ("daemonsets.apps", &["get"]),
+        ("installations.operator.tigera.io", &["get"]),
     ])?;
     Ok(cluster)
 }
@@ -157,8 +158,8 @@ fn each_mode_creates_and_replaces_only_what_it_may(lab: &Lab) -> Result<()> {
 
 fn under_the_operator_only_always_writes_and_never_loopback(lab: &Lab) -> Result<()> {
     let cluster = with_rights(Cluster::start(lab, 1, &[])?)?;
-    let version =
-        json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema});
     cluster.apply(&json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
         "metadata": {"name": "installations.operator.tigera.io"},
         "spec": {"group": "operator.tigera.io", "scope": "Cluster", "names": {"plural": "installations", "kind": "Installation"}, "versions": [version]}}))?;
@@ -175,7 +176,19 @@ fn under_the_operator_only_always_writes_and_never_loopback(lab: &Lab) -> Result
     says(&start("loopback", &[LOOPBACK_VIP], "always")?, "needs a --vip that is not loopback")?;
     same(writes(&cluster), 0)?;
     says(&start("always", &[LOOPBACK_VIP, PACKET_VIP], "always")?, "names 198.51.100.1")?;
-    same(map_in(&cluster, "tigera-operator")?, json!({HOST: "198.51.100.1", PORT: "6443"}))
+    same(map_in(&cluster, "tigera-operator")?, json!({HOST: "198.51.100.1", PORT: "6443"}))?;
+
+    cluster.apply(
+        &json!({"apiVersion": "operator.tigera.io/v1", "kind": "Installation", "metadata": {"name": "default"},
+        "spec": {"calicoNetwork": {"bpfNetworkBootstrap": "Enabled"}}}),
+    )?;
+    let bootstrapped = start("bootstrap", &[PACKET_VIP], "always")?;
+    says(&bootstrapped, "must not exist with bpfNetworkBootstrap")?;
+    cluster.kubectl(&format!("-n tigera-operator delete configmap {NAME}"))?;
+    says(&bootstrapped, "is not needed with bpfNetworkBootstrap")?;
+    cluster.grant(&[("configmaps", &["get", "list", "watch", "create", "update"])])?;
+    says(&start("unsure", &[PACKET_VIP], "always")?, "needs get on the Installation")?;
+    has(&error_of(map_in(&cluster, "tigera-operator"))?, "NotFound")
 }
 
 fn lbctl_publishes_for_an_agent_without_rights_and_restores(lab: &Lab) -> Result<()> {
@@ -199,7 +212,7 @@ fn lbctl_publishes_for_an_agent_without_rights_and_restores(lab: &Lab) -> Result
     cluster.servers[1].stop(nix::sys::signal::Signal::SIGKILL)?;
     agent.wait_state(cluster.address(1), "refusing")?;
 
-    says(&agent, "forbidden: needs")?;
+    says(&agent, "Calico is not installed")?;
     has(&calico("publish --dry-run")?, "would name 127.0.0.1")?;
     same(map(&cluster)?, before.clone())?;
     has(&calico("publish")?, "rollout restart")?;

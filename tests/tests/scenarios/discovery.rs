@@ -14,6 +14,7 @@ crate::scenarios![
     the_cache_starts_a_node_and_bad_lists_cost_only_a_warning,
     unreachable_addresses_and_another_clusters_get_no_traffic,
     credentials_are_picked_up_when_they_appear_and_rotate,
+    the_shipped_rights_let_kubelet_watch_one_slice_and_keep_one_lease,
     a_backend_that_has_left_the_pool_is_watched_while_it_has_connections,
 ];
 
@@ -124,6 +125,24 @@ fn credentials_are_picked_up_when_they_appear_and_rotate(lab: &Lab) -> Result<()
     fs::rename(lab.kubeconfig(User::Kubelet, agent.vip())?.with_extension("pem"), expired.with_extension("pem"))?;
     eventually("the new certificate to be used", || method(&agent, "poll-endpoints"))?;
     require!(agent.metric("sync_age_seconds")? < 60.0, "the list is stale")
+}
+
+fn the_shipped_rights_let_kubelet_watch_one_slice_and_keep_one_lease(lab: &Lab) -> Result<()> {
+    let cluster = Cluster::start(lab, 1, &["--enable-admission-plugins=NodeRestriction"])?;
+    cluster.kubectl(&format!("apply -f {}", source("deploy/node-rights.yaml").display()))?;
+    let agent = lab.agent(&cluster.servers[0].host, &[], &cluster.addresses())?.user(User::Kubelet)?;
+    let agent = agent.flag(&format!("--floating-vip={}", lb_lab::FLOATING_VIP)).started()?;
+    eventually("a watch", || method(&agent, "watch-endpointslices"))?;
+    eventually("the Lease", || has(&cluster.kubectl("-n kube-system get lease apiserver-lb-floating-vip")?, "_02:"))?;
+    crate::doctor::finds(&agent, 0, &[("API rights", "ok", "may watch EndpointSlices"), ("Lease", "ok", "may keep")])?;
+    for (user, action) in [
+        ("system:node:node --as-group=system:nodes", "list endpointslices"),
+        ("apiserver-lb:floating-vip", "update leases/kube-scheduler -n kube-system"),
+        ("apiserver-lb:floating-vip", "create leases -n kube-system"),
+    ] {
+        has(&error_of(cluster.kubectl(&format!("auth can-i {action} --as={user}")))?, "status: 1: no")?;
+    }
+    Ok(())
 }
 
 fn a_backend_that_has_left_the_pool_is_watched_while_it_has_connections(lab: &Lab) -> Result<()> {

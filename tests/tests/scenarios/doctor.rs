@@ -3,7 +3,9 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use lb_lab::{Agent, Cluster, Incumbent, LOOPBACK_VIP, Lab, LoadStall, PACKET_VIP, Restriction, User};
+use lb_lab::{
+    Agent, Cluster, FLOATING_VIP, Incumbent, LOOPBACK_VIP, Lab, LoadStall, PACKET_VIP, Restriction, User, built,
+};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -12,12 +14,13 @@ use crate::{calico::set_map, common::*};
 crate::scenarios![
     it_tries_everything_and_leaves_no_trace,
     it_names_each_problem_and_its_remedy,
+    before_kubeadm_init_it_passes_the_right_settings_and_refuses_the_wrong_as_manifest_does,
     it_warns_when_kubelet_is_outside_the_covered_cgroup,
     an_agent_that_starts_during_its_trial_waits_and_loses_nothing,
 ];
 
 /// Checks the exit code, and that each expected check has that result and says that.
-fn finds(agent: &Agent, code: i32, expected: &[(&str, &str, &str)]) -> Result<()> {
+pub fn finds(agent: &Agent, code: i32, expected: &[(&str, &str, &str)]) -> Result<()> {
     let output = agent.doctor("json")?;
     let report: Value = serde_json::from_slice(&output.stdout)?;
     ensure!(output.status.code() == Some(code) && report["ok"] == (code == 0), "{}: {report:#}", output.status);
@@ -112,6 +115,39 @@ fn it_names_each_problem_and_its_remedy(lab: &Lab) -> Result<()> {
         0,
         &[("port of 127.0.0.1:6443", "warn", "held by nginx"), ("cgroup hooks", "ok", "shared with cilconnect4")],
     )
+}
+
+fn before_kubeadm_init_it_passes_the_right_settings_and_refuses_the_wrong_as_manifest_does(lab: &Lab) -> Result<()> {
+    let (first, floating) = (lab.host("cp1", 11)?, format!("--floating-vip={FLOATING_VIP}"));
+    let kubeconfig = |path: std::path::PathBuf| format!("--kubeconfig={}", path.display());
+    let (missing, on_vip) =
+        (kubeconfig(lab.dir.join("kubelet.conf")), kubeconfig(lab.kubeconfig(User::Kubelet, LOOPBACK_VIP)?));
+    let with = |flags: &[&str]| {
+        Ok::<_, anyhow::Error>(flags.iter().fold(lab.agent(&first, &[], &[])?, |agent, flag| agent.flag(flag)))
+    };
+    let seeds = "--backend=192.0.2.11,192.0.2.12";
+    finds(&with(&[seeds, &floating, &missing])?, 0, &[("backends", "warn", "as before `kubeadm init`")])?;
+    // A node that is no backend needs one that works.
+    finds(&with(&["--backend=192.0.2.12", &missing])?, 1, &[("backends", "fail", "none of them is ready")])?;
+    finds(&with(&[&missing])?, 1, &[("backends", "fail", "none is known: give --backend\"")])?;
+    for (flags, cure) in [
+        (&[floating.as_str(), &missing][..], "give the apiservers' own addresses with --backend"),
+        (&[on_vip.as_str()], "is a VIP, which needs a backend to lead to"),
+        (&["--intercept=auto", "--discovery=off", &on_vip], "nothing says which apiservers are behind the endpoint"),
+        (&[seeds, "--intercept=auto"], "`auto` needs credentials"),
+        (&[seeds, "--intercept=api", "--dataplane=proxy"], "leave out either it or --dataplane proxy"),
+    ] {
+        let agent = with(flags)?;
+        finds(&agent, 1, &[("settings", "fail", cure)])?;
+        for form in ["static-pod", "systemd"] {
+            let mut manifest = first.command(built("apiserver-lb")?);
+            let refused =
+                manifest.args(["manifest", form, "--state-dir"]).arg(&agent.state_dir).args(flags).output()?;
+            same((refused.status.code(), refused.stdout.len()), (Some(2), 0))?;
+            has(&String::from_utf8(refused.stderr)?, cure)?;
+        }
+    }
+    Ok(())
 }
 
 fn it_warns_when_kubelet_is_outside_the_covered_cgroup(lab: &Lab) -> Result<()> {

@@ -105,10 +105,15 @@ fn a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone(lab: &
     same(machines[0].sh("ls /etc/kubernetes/manifests")?, "apiserver-lb.yml\n")?;
     has(&machines[0].sh("/usr/local/bin/lbctl status")?, "192.0.2.250:6443  packet")?;
     kubectl_works(lab, &worker.host, FLOATING_VIP)?;
+    same(machines[0].sh("grep -c admin.conf /etc/kubernetes/manifests/apiserver-lb.yml || true")?, "0\n")?;
+    eventually("the Lease", || {
+        has(&cluster.kubectl("-n kube-system get lease apiserver-lb-floating-vip")?, "cp1_02:")
+    })?;
 
     play(lab, "uninstall.yml", &machines, 1, &variables)?;
     is_on_nginx_alone(worker)?;
     same(machines[0].sh("ls /etc/kubernetes/manifests")?, "kube-vip.yml\n")?;
+    same(cluster.kubectl("get roles,clusterroles --all-namespaces")?.contains("apiserver-lb"), false)?;
     for machine in &machines {
         same(machine.sh("ls /usr/local/bin /etc/kubernetes /var/lib | grep -e lbctl -e apiserver-lb || true")?, "")?;
     }

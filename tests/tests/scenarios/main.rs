@@ -15,7 +15,9 @@ mod flow_tables;
 mod forwarding;
 mod harmless;
 mod health;
+mod intercept;
 mod kubelet;
+
 mod kubespray;
 mod last_release;
 mod neighbours;
@@ -26,6 +28,7 @@ mod proxy;
 mod resets;
 mod restarts;
 mod slowness;
+mod systemd;
 mod takeover;
 mod translation;
 mod usage;
@@ -58,6 +61,8 @@ fn main() -> ExitCode {
         translation::ALL,
         health::ALL,
         slowness::ALL,
+        systemd::ALL,
+        intercept::ALL,
         operating::ALL,
         harmless::ALL,
         floating::ALL,

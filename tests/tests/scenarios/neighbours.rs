@@ -9,6 +9,7 @@ use crate::common::*;
 
 crate::scenarios![
     cilium_without_its_socket_balancer_gets_the_hooks_to_itself,
+    cilium_without_ipv6_finds_the_hooks_that_it_does_not_use_empty,
     an_exclusive_neighbour_sends_us_to_the_proxy,
     what_is_deleted_under_us_is_repaired,
     nginx_hands_over_and_takes_back_without_a_failed_connect,
@@ -62,6 +63,29 @@ fn cilium_without_its_socket_balancer_gets_the_hooks_to_itself(lab: &Lab) -> Res
     agent.stop(Signal::SIGTERM)?;
     agent.lbctl("cleanup")?;
     same(cgroup_programs(lab)?, ["cilconnect4"])
+}
+
+fn cilium_without_ipv6_finds_the_hooks_that_it_does_not_use_empty(lab: &Lab) -> Result<()> {
+    let (server, node) = stand_in(lab)?;
+    let agent = lab.agent(&node, &[], &[server.host.address()])?.started()?;
+    let mut held = agent.connect()?;
+    connect_hook(lab, false)?;
+    node.sh("ip link add cilium_host type veth peer name cilium_net")?;
+    eventually("the other hooks to be empty", || {
+        same(cgroup_programs(lab)?, ["cilconnect4", "lb_connect4", "lb_sockops"])
+    })?;
+    eventually("the IPv6 VIP to move", || {
+        let vips = agent.json("status")?["vips"].take();
+        same(
+            [0, 1].map(|index| format!("{} {}", vips[index]["dataplane"], vips[index]["state"]).replace('"', "")),
+            ["socket serving", "proxy serving"],
+        )
+    })?;
+    held.check()?;
+    lab.connect(&node, lb_lab::LOOPBACK_VIP6)?.check()?;
+
+    node.sh("ip link del cilium_host")?;
+    eventually("every hook to be ours again", || same(cgroup_programs(lab)?.len(), 6))
 }
 
 fn an_exclusive_neighbour_sends_us_to_the_proxy(lab: &Lab) -> Result<()> {

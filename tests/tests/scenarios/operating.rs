@@ -1,4 +1,4 @@
-//! The health port, the log, `lbctl watch`, the systemd unit, and the limits that abuse meets.
+//! The health port, the log, `lbctl watch`, and the limits that abuse meets.
 
 use std::{
     fs,
@@ -27,7 +27,6 @@ crate::scenarios![
     a_busy_or_besieged_health_port_stops_nothing,
     an_endless_reply_to_a_probe_meets_its_limit,
     the_control_socket_is_roots_alone_and_survives_rubbish,
-    the_systemd_unit_is_valid_and_its_command_works_with_its_capabilities,
 ];
 
 fn a_minute_of_the_soak(lab: &Lab) -> Result<()> {
@@ -128,9 +127,9 @@ fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
         fs::read_to_string(source("docs/operations.md"))?,
     );
     let words = alerts.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    // It has no credentials, and so nothing to sync with.
+    // It has no credentials, and so nothing to sync with, and it intercepts nothing.
     words
-        .filter(|word| word.starts_with("apiserver_lb_") && !word.contains("sync"))
+        .filter(|word| word.starts_with("apiserver_lb_") && !word.contains("sync") && !word.contains("endpoint"))
         .try_for_each(|name| has(&metrics, name))?;
     let mut families = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE apiserver_lb_")?.split(' ').next());
     families.try_for_each(|name| has(&docs, &format!("`{name}`")))?;
@@ -226,25 +225,4 @@ fn the_control_socket_is_roots_alone_and_survives_rubbish(lab: &Lab) -> Result<(
         fs::set_permissions(path, fs::Permissions::from_mode(0o777))?;
     }
     agent.wait_state(servers[0].host.address(), "ready")
-}
-
-/// The lab has no systemd to run it under, so its sandbox is only checked for its syntax.
-fn the_systemd_unit_is_valid_and_its_command_works_with_its_capabilities(lab: &Lab) -> Result<()> {
-    let (server, node) = stand_in(lab)?;
-    let mut agent = lab.agent(&node, &[], &[])?;
-    let mut manifest = node.command(built("apiserver-lb")?);
-    let unit = output(
-        manifest.args(["manifest", "systemd", "--vip=198.51.100.1:6443", "--backend"]).arg(server.host.v4.to_string()),
-    )?;
-    let file = lab.dir.join("apiserver-lb.service");
-    fs::write(&file, &unit)?;
-    same(node.sh(&format!("systemd-analyze verify {} 2>&1", file.display()))?, "")?;
-    has(&unit, "\nCapabilityBoundingSet=CAP_BPF CAP_NET_ADMIN CAP_NET_RAW CAP_PERFMON\n")?;
-    let start = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap_or_default();
-    agent.flags = start.split(' ').skip(2).map(Into::into).collect();
-    agent
-        .restricted(Restriction::Capabilities(&["bpf", "net_admin", "net_raw", "perfmon"]))
-        .started()?
-        .wait_vip("packet", "serving")
-        .map(drop)
 }

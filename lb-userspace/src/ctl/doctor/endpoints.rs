@@ -33,6 +33,7 @@ fn name(endpoint: &schema::Endpoint) -> String {
 fn add(endpoint: &schema::Endpoint, when_intercepted: &str, findings: &mut Findings) {
     let (result, detail) = match (endpoint.state, &endpoint.reason) {
         (EndpointState::Yielded, Some(reason)) => (CheckResult::Ok, reason.clone()),
+        (EndpointState::Unattended, Some(reason)) => (CheckResult::Warn, reason.clone()),
         (_, Some(reason)) => (CheckResult::Warn, format!("it is left alone: {reason}")),
         (EndpointState::Unattended, _) => (CheckResult::Warn, "start the agent, or nothing will fail over".into()),
         (EndpointState::Intercepted, _) => match endpoint.older_connections {

@@ -72,10 +72,10 @@ pub async fn run(mut config: Config) -> Result<Findings> {
     // What is installed speaks for whatever the flags leave open.
     let installed = node::status(&config.dirs).ok();
     let mut findings = Findings::default();
-    if installed.is_none() {
-        for refusal in preflight::refusals(&config, CredentialSource::find(None).is_some()).await {
-            findings.add(CheckResult::Fail, "settings", refusal);
-        }
+    // An agent that is installed has the seeds and the credentials that these flags may leave out.
+    let can_discover = installed.is_some() || CredentialSource::find(None).is_some();
+    for refusal in preflight::refusals(&config, can_discover).await {
+        findings.add(CheckResult::Fail, "settings", refusal);
     }
     if let Some(status) = &installed {
         if let Some(floating) = &status.floating {
