@@ -84,6 +84,8 @@ impl Journal {
             (logged.state, logged.has_worked_since_failing) = (state, has_worked && !state.is_down());
             self.backends.insert(address, logged);
         }
+        // The kubeconfig's server is a backend for a moment, until it is found to be an intercepted endpoint.
+        before.retain(|_, logged| logged.state != BackendState::Suspect || logged.has_worked_since_failing);
         for address in before.into_keys() {
             self.record(false, Change::now("backend", address, &"removed", None));
         }

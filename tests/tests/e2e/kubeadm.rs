@@ -81,6 +81,9 @@ pub fn run(lab: &Lab) -> Result<()> {
     say("checking what the agents may see and do");
     has_least_privilege(&cluster)?;
 
+    // The lab has no CoreDNS.
+    let upgrade_first =
+        format!("{} --ignore-preflight-errors=CoreDNSUnsupportedPlugins,CoreDNSMigration", upgrade_first.trim_end());
     for index in ALL {
         say(&format!("kubeadm upgrade on {}", cluster.machines[index].name));
         let script = if index == 0 { &upgrade_first } else { &upgrade_others };
