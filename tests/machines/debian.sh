@@ -6,7 +6,8 @@ root=$1
 shift
 packages="systemd systemd-sysv dbus containerd runc containernetworking-plugins iptables iproute2 ethtool procps kmod"
 packages="$packages bpftool busybox-static curl sudo $*"
-mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | head -n 1)
+mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Codename: bookworm' | head -n 1)
+: "${mirror:?apt knows no source of Debian 12; run apt-get update}"
 
 # Its own mount namespace keeps what mmdebstrap mounts in the root from outliving a failure.
 unshare --mount mmdebstrap --quiet --mode=root --variant=apt --include="$packages" --dpkgopt=force-unsafe-io \

@@ -23,7 +23,7 @@ systemctl --quiet --root "$root" mask systemd-sysctl systemd-modules-load system
 
 # kubeadm probes paths that etcd has only from 3.5, which is Debian 13's.
 mkdir -p apt/lists/partial
-mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | head -n 1)
+mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Codename: bookworm' | head -n 1)
 echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" > apt/sources.list
 trixie() {
     apt-get -qq -o "Dir::Etc::SourceList=$PWD/apt/sources.list" -o Dir::Etc::SourceParts=- -o Acquire::Languages=none \
