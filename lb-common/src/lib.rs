@@ -18,8 +18,8 @@ pub use flow::{
     Exchange, FlowKind, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow, SocketStage, TLS_ALERT,
 };
 pub use plan::{
-    BACKEND_SLOTS, BackendInfo, Control, DIRECT_PRIORITY, Home, MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS, PLAN_SLOTS,
-    Plan, PlannedBackend, PlannedVip,
+    BACKEND_SLOTS, BackendInfo, Control, DIRECT_PRIORITY, Home, KNOCK, MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS,
+    PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
 };
 pub use report::{Counter, CounterKind, Event, Stats, TroubleKind};
 

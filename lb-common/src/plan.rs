@@ -9,6 +9,8 @@ pub const MAX_VIPS: usize = 16;
 pub const MAX_ENDPOINTS: usize = 8;
 /// A socket with this `SO_PRIORITY` is never intercepted. Queueing disciplines treat it as they treat zero.
 pub const DIRECT_PRIORITY: u32 = 0x6440;
+/// The sequence and acknowledgement numbers of the stray segment by which a standby asks whether the holder is alive.
+pub const KNOCK: u32 = u32::from_be_bytes(*b"lbkn");
 /// Plans are written round a ring and then selected in [`Control`], so no connect sees half of one.
 pub const PLAN_SLOTS: u32 = 8;
 /// Entries in the per-backend maps. A backend that left the plan keeps its entry while it has connections.

@@ -1,17 +1,29 @@
 //! Decides which node holds the floating VIP.
 //!
-//! The LAN decides. Whoever finds that nobody answers for the address claims it, which needs no API. Two holders find
-//! each other by the same probes, and then the Lease says which stays; if it cannot be read, the lower MAC address
-//! does.
+//! The LAN decides, which needs no API. A node claims the address when the holder has gone silent while some other
+//! machine went on answering, since without that the silence may be the node's own. Two holders find each other by the
+//! same questions, and then the Lease says which stays; if it cannot be read, the lower MAC address does.
 
+mod eligibility;
+mod event;
+mod holder;
 #[cfg(test)]
-mod tests;
+mod simulation;
+mod standby;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::VecDeque, time::Duration};
 
 use tracing::debug;
 
-use crate::model::{BackendState, Dataplane, PlanEntry, Time, VipState};
+pub use self::{
+    eligibility::Eligibility,
+    event::{Action, Event},
+};
+use self::{
+    holder::Holder,
+    standby::{Round, Standby},
+};
+use crate::model::Time;
 
 pub type Mac = [u8; 6];
 
@@ -23,245 +35,279 @@ const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// The time between probes while all is well, after one went unanswered, and after the holder resigned.
+/// The time between rounds while all is well, and after one went unanswered.
 const PROBE_INTERVAL: Duration = ms(500);
 const RETRY_INTERVAL: Duration = ms(100);
-const TAKEOVER_INTERVAL: Duration = ms(25);
-/// At least this many probes go unanswered before a claim. With a tenth of round trips lost, all fail once in 10^10
-/// tries.
-const MISSES: u32 = 10;
-const MISSES_AFTER_RESIGNATION: u32 = 3;
-/// When announcements follow a claim. The last gap repeats.
-const ANNOUNCEMENT_GAPS: [Duration; 4] = [ms(200), ms(800), ms(2000), ms(10_000)];
-/// How long the higher of two MAC addresses waits to learn whom the Lease names.
-const LEASE_WAIT: Duration = ms(1000);
-/// After this even the lower one gives way: its rival is not one of us, or knows that the Lease names it.
-const LOWER_MAC_WAIT: Duration = ms(5000);
-/// The one that the Lease names outlasts a rival that cannot read it.
-const LEASE_HOLDER_WAIT: Duration = ms(7000);
+/// A holder that is this late for its round may have been replaced.
+const STALL: Duration = ms(400);
 /// A holder that has been without a link for this long has been replaced.
 const LINK_DOWN_LIMIT: Duration = ms(1500);
-/// A rival that has not answered for this long has given the address up.
-const RIVAL_GONE: Duration = ms(1000);
-/// This is longer than the other apiservers can take to be found unready as well, when etcd is the cause.
-const KEEP_ONLY_LIMIT: Duration = ms(8000);
-
-/// Whether this node may hold the address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Eligibility {
-    Eligible,
-    /// It does not claim the address, but keeps it for a while.
-    KeepOnly,
-    #[default]
-    Ineligible,
-}
-
-impl Eligibility {
-    /// `dataplane` and `state` are the floating VIP's, and `own` is this node's own apiserver.
-    pub fn of(dataplane: Dataplane, state: VipState, plan: &[PlanEntry], own: Option<SocketAddr>) -> Self {
-        let is_served = !matches!(state, VipState::Unserved | VipState::Shadowed);
-        if dataplane != Dataplane::Local {
-            return if is_served { Self::Eligible } else { Self::Ineligible };
-        }
-        let another_is_ready =
-            plan.iter().any(|entry| Some(entry.address) != own && entry.state == BackendState::Ready);
-        match plan.iter().find(|entry| Some(entry.address) == own) {
-            // No other node would do better, as during `kubeadm init` or an outage of etcd.
-            _ if !another_is_ready => Self::Eligible,
-            Some(own) if is_served && own.works() && own.state != BackendState::Draining => Self::Eligible,
-            Some(own) if is_served && matches!(own.state, BackendState::Unready | BackendState::Suspect) => {
-                Self::KeepOnly
-            }
-            _ => Self::Ineligible,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// Another machine answers for the address, or announces it.
-    Held(Mac),
-    /// The holder has given the address up.
-    Resigned,
-    /// The Lease names this machine.
-    Lease(Mac),
-    Eligibility(Eligibility),
-    /// A probe could not be sent, so the silence means nothing.
-    ProbeNotSent,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    Probe,
-    Announce,
-    /// Tell the others that this node has given the address up.
-    Resign,
-    ReadLease,
-    /// The holder has stopped answering, and its apiserver has probably gone with it.
-    SuspectBackends,
-}
-
-struct Conflict {
-    since: Time,
-    heard_at: Time,
-    lease_holder: Option<Mac>,
-}
+/// This is longer than the other nodes can take to find their apiservers unready, or ready again, when etcd is the cause.
+const KEEP_LIMIT: Duration = ms(8000);
+/// An eligible standby is heard from more often than this.
+const ELIGIBLE_PEER_LIFE: Duration = ms(1200);
+/// After a handover, a node leaves the address to the others for this long before it takes it back.
+const HANDOVER_WAIT: Duration = ms(2500);
+const REMEMBERED_MACHINES: usize = 16;
 
 enum Role {
-    Standby { holder: Option<Mac>, misses: u32, needed: u32, gap: Duration },
-    Holder { announced: usize, announce_at: Time, conflict: Option<Conflict> },
+    Standby(Standby),
+    Holder(Holder),
 }
 
 pub struct Election {
-    own_mac: Mac,
     role: Role,
-    probe_at: Time,
-    eligibility: Eligibility,
+    round_at: Time,
+    context: Context,
     eligibility_since: Time,
-    /// The first and the last of a run of probes that could not be sent.
+    /// The first and the last of a run of questions from eligible nodes.
+    eligible_peer: Option<(Time, Time)>,
+    abstains_until: Time,
+    /// The first and the last of a run of questions that could not be sent.
     unsent_probes: Option<(Time, Time)>,
+}
+
+/// What both roles share.
+struct Context {
+    own_mac: Mac,
+    eligibility: Eligibility,
+    has_known_a_holder: bool,
+    /// These machines have answered a knock, so an answer in their name counts only while they still do.
+    knockable: VecDeque<Mac>,
     rng: fastrand::Rng,
     actions: Vec<Action>,
 }
 
-impl Election {
-    pub fn new(own_mac: Mac, now: Time, seed: u64) -> Self {
-        let (role, rng) =
-            (Role::Standby { holder: None, misses: 0, needed: 0, gap: PROBE_INTERVAL }, fastrand::Rng::with_seed(seed));
-        let mut election = Self {
-            own_mac,
-            role,
-            probe_at: now,
-            eligibility: Eligibility::Ineligible,
-            eligibility_since: now,
-            unsent_probes: None,
-            rng,
-            actions: vec![],
-        };
-        election.stand_by(None, now, MISSES, RETRY_INTERVAL);
-        election
+impl Context {
+    fn answers_knocks(&self, mac: Mac) -> bool {
+        self.knockable.contains(&mac)
     }
 
+    fn probe(&mut self) {
+        self.actions.push(Action::Probe { as_eligible: self.eligibility == Eligibility::Eligible });
+    }
+}
+
+impl Election {
+    pub fn new(own_mac: Mac, now: Time, seed: u64) -> Self {
+        let mut context = Context {
+            own_mac,
+            eligibility: Eligibility::Ineligible,
+            has_known_a_holder: false,
+            knockable: VecDeque::new(),
+            rng: fastrand::Rng::with_seed(seed),
+            actions: Vec::new(),
+        };
+        Self {
+            role: Role::Standby(Standby::new(None, &mut context)),
+            round_at: now + RETRY_INTERVAL.mul_f64(context.rng.f64()),
+            context,
+            eligibility_since: now,
+            eligible_peer: None,
+            abstains_until: now,
+            unsent_probes: None,
+        }
+    }
+
+    /// Whether this node serves the address, if only to itself.
     pub fn holds(&self) -> bool {
-        matches!(self.role, Role::Holder { .. })
+        matches!(self.role, Role::Holder(_)) || self.is_alone()
+    }
+
+    pub fn is_alone(&self) -> bool {
+        matches!(&self.role, Role::Standby(standby) if standby.is_alone)
+    }
+
+    /// Whether it tells the LAN so when it is asked.
+    pub fn answers(&self) -> bool {
+        matches!(&self.role, Role::Holder(holder) if holder.is_sure())
+    }
+
+    /// Whether it is finding out if it has been replaced. That takes a tenth of a second.
+    pub fn is_checking(&self) -> bool {
+        matches!(&self.role, Role::Holder(holder) if holder.is_checking())
     }
 
     pub fn holder(&self) -> Option<Mac> {
-        if let Role::Standby { holder, .. } = self.role { holder } else { Some(self.own_mac) }
-    }
-
-    /// Probes are counted rather than timed, so that a stall of our own is never taken for silence. The number varies,
-    /// so that standbys seldom claim together.
-    fn stand_by(&mut self, holder: Option<Mac>, first_probe: Time, misses: u32, gap: Duration) {
-        if self.holds() {
-            self.actions.push(Action::Resign);
+        match &self.role {
+            Role::Standby(standby) if !standby.is_alone => standby.holder.filter(|_| !standby.has_lost_holder()),
+            _ => Some(self.context.own_mac),
         }
-        self.role = Role::Standby { holder, misses: 0, needed: misses + self.rng.u32(..4), gap };
-        self.probe_at = first_probe + gap.mul_f64(self.rng.f64());
     }
 
-    fn hold(&mut self, now: Time) {
-        self.role = Role::Holder { announced: 0, announce_at: now, conflict: None };
+    /// Whether another node has lately said that it could serve the address.
+    fn has_eligible_peer(&self, now: Time) -> bool {
+        self.eligible_peer.is_some_and(|(_, last)| now < last + ELIGIBLE_PEER_LIFE)
+    }
+
+    fn stand_by(&mut self, holder: Option<Mac>, now: Time) {
+        if let Role::Holder(_) = self.role {
+            self.context.actions.push(Action::Resign);
+        }
+        self.role = Role::Standby(Standby::new(holder, &mut self.context));
+        self.round_at = now + RETRY_INTERVAL.mul_f64(self.context.rng.f64());
+    }
+
+    /// What arrives after a stall is old, and the questions that it answers are too.
+    fn check_for_stall(&mut self, now: Time) {
+        if let Role::Holder(holder) = &mut self.role
+            && now >= self.round_at + STALL
+        {
+            debug!(late = ?now - self.round_at, "the holder has been stalled, and asks before it goes on");
+            holder.start_checking();
+            self.round_at = now;
+        }
     }
 
     pub fn handle_event(&mut self, event: Event, now: Time) {
-        match (event, &mut self.role) {
-            (Event::Held(rival), Role::Holder { conflict, .. }) => {
-                let conflict = conflict.get_or_insert_with(|| {
-                    self.actions.push(Action::ReadLease);
-                    Conflict { since: now, heard_at: now, lease_holder: None }
-                });
-                conflict.heard_at = now;
-                self.probe_at = self.probe_at.min(now + RETRY_INTERVAL);
-                let wait = match conflict.lease_holder {
-                    Some(named) if named == rival => Duration::ZERO,
-                    Some(named) if named == self.own_mac => LEASE_HOLDER_WAIT,
-                    _ if self.own_mac < rival => LOWER_MAC_WAIT,
-                    _ => LEASE_WAIT,
-                };
-                if now >= conflict.since + wait {
-                    debug!(?rival, lease_holder = ?conflict.lease_holder, ?wait, "giving way to another holder");
-                    self.stand_by(Some(rival), now, MISSES, RETRY_INTERVAL);
+        self.check_for_stall(now);
+        match event {
+            Event::Lease(named) => {
+                if let Role::Holder(holder) = &mut self.role {
+                    holder.handle_lease(named);
                 }
             }
-            (Event::Held(holder), Role::Standby { .. }) => {
-                self.stand_by(Some(holder), now + PROBE_INTERVAL - RETRY_INTERVAL, MISSES, RETRY_INTERVAL)
-            }
-            // Clients may have learnt the rival's address.
-            (Event::Resigned, Role::Holder { conflict: Some(_), .. }) => self.hold(now),
-            (Event::Resigned, Role::Standby { .. }) => {
-                self.stand_by(None, now, MISSES_AFTER_RESIGNATION, TAKEOVER_INTERVAL)
-            }
-            (Event::Lease(named), Role::Holder { conflict: Some(conflict), .. }) => conflict.lease_holder = Some(named),
-            (Event::Eligibility(eligibility), _) if eligibility != self.eligibility => {
+            Event::Eligibility(eligibility) if eligibility != self.context.eligibility => {
                 debug!(?eligibility, "eligibility for the floating VIP changed");
-                (self.eligibility, self.eligibility_since) = (eligibility, now);
+                (self.context.eligibility, self.eligibility_since) = (eligibility, now);
             }
-            (Event::ProbeNotSent, _) => {
-                let since = self
-                    .unsent_probes
-                    .filter(|&(_, last)| now < last + PROBE_INTERVAL * 2)
-                    .map_or(now, |(first, _)| first);
+            Event::Eligibility(_) => {}
+            Event::ProbeNotSent => {
+                let run = self.unsent_probes.filter(|&(_, last)| now < last + PROBE_INTERVAL * 2);
+                let since = run.map_or(now, |(first, _)| first);
                 self.unsent_probes = Some((since, now));
                 if !self.holds() || now >= since + LINK_DOWN_LIMIT {
-                    self.stand_by(None, now + PROBE_INTERVAL, MISSES, RETRY_INTERVAL);
+                    self.stand_by(None, now + PROBE_INTERVAL);
                 }
             }
-            _ => {}
+            Event::HandOver => {
+                self.abstains_until = now + HANDOVER_WAIT;
+                self.stand_by(None, now);
+            }
+            frame => self.handle_frame(frame, now),
         }
     }
 
-    fn resigns_at(&self) -> Option<Time> {
-        match self.eligibility {
-            Eligibility::KeepOnly if self.holds() => Some(self.eligibility_since + KEEP_ONLY_LIMIT),
-            Eligibility::Ineligible if self.holds() => Some(self.eligibility_since),
-            _ => None,
+    fn handle_frame(&mut self, frame: Event, now: Time) {
+        let Context { knockable, has_known_a_holder, .. } = &mut self.context;
+        *has_known_a_holder |= matches!(frame, Event::Answered(_) | Event::Announced(_));
+        match frame {
+            Event::Asked { by_eligible: true } => {
+                let run = self.eligible_peer.filter(|&(_, last)| now < last + ELIGIBLE_PEER_LIFE);
+                self.eligible_peer = Some((run.map_or(now, |(first, _)| first), now));
+            }
+            Event::Alive(mac) if !knockable.contains(&mac) => {
+                knockable.push_front(mac);
+                knockable.truncate(REMEMBERED_MACHINES);
+            }
+            _ => {}
+        }
+        match &mut self.role {
+            Role::Standby(_) => self.handle_frame_as_standby(frame, now),
+            Role::Holder(_) => self.handle_frame_as_holder(frame, now),
+        }
+    }
+
+    fn handle_frame_as_standby(&mut self, frame: Event, now: Time) {
+        let Self { role: Role::Standby(standby), context, .. } = self else { return };
+        standby.handle_any_frame();
+        let is_there = match frame {
+            Event::Answered(mac) => standby.handle_answer(mac, context),
+            Event::Alive(mac) => standby.handle_alive(mac, context),
+            Event::Announced(mac) => {
+                *standby = Standby::new(Some(mac), context);
+                true
+            }
+            Event::Resigned(mac) => {
+                self.round_at = standby.handle_resignation(mac, context).map_or(self.round_at, |pause| now + pause);
+                false
+            }
+            Event::Witness(mac) => {
+                standby.handle_witness(mac);
+                false
+            }
+            _ => false,
+        };
+        if is_there {
+            self.round_at = now + PROBE_INTERVAL - RETRY_INTERVAL.mul_f64(context.rng.f64());
+        }
+    }
+
+    fn handle_frame_as_holder(&mut self, frame: Event, now: Time) {
+        let Self { role: Role::Holder(holder), context, .. } = self else { return };
+        if holder.handle_any_frame(now) {
+            self.round_at = now;
+        }
+        let (rival, has_announced) = match frame {
+            Event::Answered(mac) if context.answers_knocks(mac) => return context.actions.push(Action::Knock(mac)),
+            Event::Answered(mac) | Event::Alive(mac) => (mac, false),
+            Event::Announced(mac) => (mac, true),
+            Event::Resigned(mac) => return holder.handle_resignation(mac, now),
+            _ => return,
+        };
+        self.round_at = self.round_at.min(now + RETRY_INTERVAL);
+        if holder.handle_rival(rival, has_announced, context, now) {
+            debug!(rival = format_mac(rival), "giving way to another holder");
+            self.stand_by(Some(rival), now);
+        }
+    }
+
+    fn may_claim(&self, now: Time) -> bool {
+        now >= self.abstains_until
+            && match self.context.eligibility {
+                Eligibility::Eligible => true,
+                Eligibility::LastResort => !self.has_eligible_peer(now),
+                Eligibility::KeepOnly | Eligibility::Ineligible => false,
+            }
+    }
+
+    fn must_resign(&self, now: Time) -> bool {
+        let has_waited = now >= self.eligibility_since + KEEP_LIMIT;
+        match self.context.eligibility {
+            Eligibility::Eligible => false,
+            Eligibility::LastResort => {
+                has_waited
+                    && self.has_eligible_peer(now)
+                    && self.eligible_peer.is_some_and(|(first, _)| now >= first + KEEP_LIMIT)
+            }
+            Eligibility::KeepOnly => has_waited,
+            Eligibility::Ineligible => true,
         }
     }
 
     /// Returns everything that is due. Call it after each event, and at [`Election::deadline`].
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
-        if self.resigns_at().is_some_and(|at| at <= now) {
-            self.stand_by(None, now, MISSES, RETRY_INTERVAL);
+        self.check_for_stall(now);
+        if self.holds() && self.must_resign(now) {
+            self.stand_by(None, now);
         }
-        if self.probe_at <= now {
-            self.probe(now);
+        if self.round_at <= now {
+            self.round_at = now + self.next_round(now);
         }
-        // During a conflict, an announcement would only draw clients from a rival that may be the one to stay.
-        if let Role::Holder { announced, announce_at, conflict: None } = &mut self.role
-            && *announce_at <= now
-        {
-            *announce_at = now + ANNOUNCEMENT_GAPS[*announced];
-            *announced = (*announced + 1).min(ANNOUNCEMENT_GAPS.len() - 1);
-            self.actions.push(Action::Announce);
+        if let Role::Holder(holder) = &mut self.role {
+            holder.announce_if_due(&mut self.context, now);
         }
-        std::mem::take(&mut self.actions)
+        std::mem::take(&mut self.context.actions)
     }
 
-    fn probe(&mut self, now: Time) {
-        self.probe_at = now + PROBE_INTERVAL;
+    /// Returns the time until the one after it.
+    fn next_round(&mut self, now: Time) -> Duration {
+        let may_claim = self.may_claim(now);
         match &mut self.role {
-            Role::Holder { conflict: Some(conflict), .. } if now >= conflict.heard_at + RIVAL_GONE => self.hold(now),
-            Role::Holder { .. } => {}
-            Role::Standby { misses, needed, .. } if *misses >= *needed && self.eligibility == Eligibility::Eligible => {
-                debug!(unanswered_probes = *misses, "claiming the floating VIP");
-                return self.hold(now);
-            }
-            Role::Standby { misses, needed, holder, .. } if *misses >= *needed => *holder = None,
-            Role::Standby { misses, gap, holder, .. } => {
-                *misses += 1;
-                self.probe_at = now + *gap;
-                if *misses == 3 && holder.is_some() {
-                    self.actions.push(Action::SuspectBackends);
+            Role::Holder(holder) => holder.next_round(&mut self.context, now),
+            Role::Standby(standby) => match standby.next_round(may_claim, &mut self.context) {
+                Round::Next(pause) => pause,
+                Round::Claim => {
+                    debug!("claiming the floating VIP");
+                    self.role = Role::Holder(Holder::new(now));
+                    PROBE_INTERVAL
                 }
-            }
+            },
         }
-        self.actions.push(Action::Probe);
     }
 
     pub fn deadline(&self) -> Time {
-        let announcement =
-            if let Role::Holder { announce_at, conflict: None, .. } = self.role { Some(announce_at) } else { None };
-        announcement.into_iter().chain(self.resigns_at()).fold(self.probe_at, Time::min)
+        let announcement = if let Role::Holder(holder) = &self.role { holder.next_announcement() } else { None };
+        announcement.map_or(self.round_at, |at| at.min(self.round_at))
     }
 }

@@ -81,6 +81,7 @@ async fn answer(stream: &mut UnixStream, queries: &Queries, changes: &broadcast:
             queries.drain(backend, drain).await?;
             send(stream, Ok(())).await
         }
+        Request::Handover => send(stream, Ok(queries.hand_over().await?)).await,
         Request::Watch => {
             let mut changes = changes.subscribe();
             send(stream, Ok(queries.status().await?)).await?;

@@ -147,7 +147,8 @@ impl Agent {
             let own = self.members.iter().find(|member| member.own && member.status != MemberStatus::Removed);
             let eligibility =
                 Eligibility::of(vip.dataplane, vip.state, &self.plan.borrow(), own.map(|member| member.address));
-            let candidacy = Candidacy { eligibility, needs_address: vip.dataplane != Dataplane::Packet };
+            let needs_address = vip.dataplane != Dataplane::Packet;
+            let candidacy = Candidacy { eligibility, needs_address, ..*self.candidacy.borrow() };
             self.candidacy.send_if_modified(|current| std::mem::replace(current, candidacy) != candidacy);
         }
     }

@@ -34,6 +34,7 @@ pub enum Query {
     /// An answer shows that the loop runs.
     Ping(oneshot::Sender<()>),
     Status(oneshot::Sender<StatusDraft>),
+    HandOver(oneshot::Sender<()>),
     Drain {
         backend: SocketAddr,
         drain: bool,

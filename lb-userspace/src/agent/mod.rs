@@ -273,6 +273,12 @@ impl Agent {
                 self.advance(now);
                 drop(reply.send(self.status_draft()));
             }
+            Query::HandOver(reply) => {
+                if self.floating.as_ref().is_some_and(|floating| floating.held) {
+                    self.candidacy.send_modify(|candidacy| candidacy.handovers = candidacy.handovers.wrapping_add(1));
+                }
+                let _ = reply.send(());
+            }
             Query::Drain { backend, drain, reply } => match self.membership.set_drained(backend, drain, now) {
                 Ok(()) => self.drain_replies.push(reply),
                 Err(NotABackend) => {

@@ -61,6 +61,10 @@ impl Queries {
         self.ask(|reply| Query::Drain { backend, drain, reply }).await?
     }
 
+    pub async fn hand_over(&self) -> Result<()> {
+        self.ask(Query::HandOver).await
+    }
+
     pub async fn flows(&self) -> Result<Vec<Flow>> {
         let inspector = self.inspector.clone();
         blocking(move || inspector.flows()).await

@@ -1,6 +1,11 @@
 //! What the agent tells `lbctl`, and `lbctl` prints as JSON. Fields may be added, but never renamed or removed.
 
-use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
 
 use lb_core::{
     intercept::EndpointStatus,
@@ -47,6 +52,12 @@ pub struct Floating {
     pub held: bool,
     /// The MAC address that answers for it.
     pub holder: Option<String>,
+    /// That machine's own address on the LAN, if it has been heard to use one.
+    #[serde(default)]
+    pub holder_address: Option<IpAddr>,
+    /// This node hears no other machine, so it has the address only for itself.
+    #[serde(default)]
+    pub is_alone: bool,
     pub interface: Option<String>,
     /// Why this node cannot take part.
     pub problem: Option<String>,
@@ -60,8 +71,14 @@ impl Floating {
     pub fn detail(&self) -> String {
         match (&self.problem, &self.interface, &self.holder) {
             (Some(problem), ..) => problem.clone(),
+            (_, Some(interface), _) if self.is_alone => {
+                format!("on {interface}, unannounced until another machine is heard")
+            }
             (_, Some(interface), _) if self.held => format!("on {interface}"),
-            (_, _, Some(holder)) => format!("{holder} has it"),
+            (_, _, Some(mac)) => match self.holder_address {
+                Some(address) => format!("{address} ({mac}) has it"),
+                None => format!("{mac} has it"),
+            },
             _ => "nobody answers for it".into(),
         }
     }
@@ -267,5 +284,6 @@ pub enum Request {
     Flows,
     Maps,
     Watch,
+    Handover,
     Drain { backend: SocketAddr, drain: bool },
 }

@@ -4,6 +4,7 @@ mod api;
 mod calico;
 mod cleanup;
 mod doctor;
+mod handover;
 mod node;
 mod show;
 
@@ -78,6 +79,8 @@ enum Command {
         #[arg(value_name = "HOST[:PORT]", value_parser = values::seed)]
         backend: Seed,
     },
+    /// Give the floating VIP to another node, as before a reboot, and say to which
+    Handover,
     /// Say whether this node will work, and what to do if not. Takes the agent's flags
     Doctor(Box<Flags>),
     /// Write Calico's kubernetes-services-endpoint ConfigMap once, or undo that
@@ -143,6 +146,11 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
         Command::Watch => watch(dirs, output),
         Command::Drain { backend } => drain(dirs, &backend, true, output),
         Command::Undrain { backend } => drain(dirs, &backend, false, output),
+        Command::Handover => {
+            let outcome = handover::run(dirs)?;
+            let what = if outcome.moved { "is handed over" } else { "was not here" };
+            output.print(&outcome, &format!("{} {what}: {}\n", outcome.floating.address, outcome.floating.detail()))
+        }
         Command::Calico(command) => {
             let outcome = block_on(calico::run(command, dirs))?;
             output.print(&outcome, &format!("{}\n", outcome.message))

@@ -39,6 +39,8 @@ pub struct Candidacy {
     pub eligibility: Eligibility,
     /// A process takes the connections, so the holder needs the address on the node. eBPF needs it not to be there.
     pub needs_address: bool,
+    /// How often an operator has asked for a handover.
+    pub handovers: u32,
 }
 
 pub enum ElectionReport {
@@ -59,7 +61,8 @@ pub fn start(
     if let Some(access) = api {
         tokio::task::spawn_local(lease::keep(access, holding.subscribe(), sender));
     }
-    let candidate = Candidate { vip, interface, candidacy, holding, lease_holders, reported: None, report };
+    let candidate =
+        Candidate { vip, interface, candidacy, holding, lease_holders, handovers: 0, reported: None, report };
     let thread = RuntimeThread::start("election")?;
     thread.handle.spawn(candidate.run());
     Ok(thread)
@@ -72,6 +75,8 @@ struct Candidate<F> {
     /// This has the node's MAC address while it is the holder.
     holding: watch::Sender<Option<Mac>>,
     lease_holders: mpsc::UnboundedReceiver<Mac>,
+    /// These have been carried out.
+    handovers: u32,
     reported: Option<Floating>,
     report: F,
 }
@@ -95,6 +100,11 @@ impl<F: Fn(ElectionReport)> Candidate<F> {
             address: self.vip,
             held: session.is_some_and(|session| session.election.holds()),
             holder: session.and_then(|session| session.election.holder()).map(format_mac),
+            holder_address: session.and_then(|session| match session.election.holder()? {
+                _ if session.election.holds() => Some(session.socket.lan.source).filter(|ip| !ip.is_unspecified()),
+                mac => session.peers.address_of(mac),
+            }),
+            is_alone: session.is_some_and(|session| session.election.is_alone()),
             interface: session.map(|session| session.socket.lan.name.clone()),
             problem,
         };
@@ -107,7 +117,7 @@ impl<F: Fn(ElectionReport)> Candidate<F> {
     /// Runs for as long as the interface stays as it is.
     async fn run_election(&mut self) -> Result<(), String> {
         let ip = self.vip.ip();
-        let mut session = ElectionSession::open(ip, address::lan(ip, self.interface.as_deref())?)?;
+        let mut session = ElectionSession::open(self.vip, address::lan(ip, self.interface.as_deref())?)?;
         let mut check_at = Instant::now() + INTERFACE_CHECK_INTERVAL;
         loop {
             self.perform_due_actions(&mut session)?;
@@ -132,21 +142,30 @@ impl<F: Fn(ElectionReport)> Candidate<F> {
     fn perform_due_actions(&mut self, session: &mut ElectionSession) -> Result<(), String> {
         let candidacy = *self.candidacy.borrow_and_update();
         session.handle_event(Event::Eligibility(candidacy.eligibility));
+        if std::mem::replace(&mut self.handovers, candidacy.handovers) != candidacy.handovers {
+            session.handle_event(Event::HandOver);
+        }
         session.check_address_is_free()?;
         let actions = session.election.poll(session.started.elapsed());
         let holds = session.election.holds();
-        session.set_address_on_node(holds && candidacy.needs_address)?;
-        let own_mac = holds.then_some(session.socket.lan.mac);
+        // An address that expired during a stall must not come back before the node knows that it has no successor.
+        if !session.election.is_checking() {
+            session.set_address_on_node(holds && candidacy.needs_address)?;
+        }
+        let own_mac = (holds && !session.election.is_alone()).then_some(session.socket.lan.mac);
         self.holding.send_if_modified(|holding| std::mem::replace(holding, own_mac) != own_mac);
         for action in actions {
             match action {
-                Action::Probe => session.send(Outgoing::Probe),
+                Action::Probe { as_eligible } => session.send(Outgoing::Probe { as_eligible }),
+                Action::Knock(mac) => session.knock(mac),
+                Action::AskWitnesses => session.ask_witnesses(),
                 Action::Announce => session.send(Outgoing::Announce),
                 Action::Resign => session.send(Outgoing::Resign),
                 Action::ReadLease => self.holding.send_modify(|_| {}),
                 Action::SuspectBackends => (self.report)(ElectionReport::HolderSilent),
             }
         }
+        session.answer_askers();
         self.report_status(Some(session), None);
         Ok(())
     }

@@ -82,7 +82,7 @@ pub struct Lan {
     pub ifindex: u32,
     pub name: String,
     pub mac: [u8; 6],
-    /// The node's own address there.
+    /// The node's own address there, which is unspecified if it has none.
     pub source: IpAddr,
 }
 
@@ -108,14 +108,18 @@ pub fn find_lan(vip: IpAddr, name: Option<&str>) -> io::Result<Option<Lan>> {
             return Ok(Some(Lan { ifindex: interface.index, mac, name: interface.name, source: *source }));
         }
     }
-    Ok(None)
+    // ARP needs no address of one's own. Neighbour discovery does, but an interface with IPv6 always has one.
+    let Some(interface) = named.filter(|_| vip.is_ipv4()).map(network::interface).transpose()? else { return Ok(None) };
+    let source = std::net::Ipv4Addr::UNSPECIFIED.into();
+    Ok(interface.mac.map(|mac| Lan { ifindex: interface.index, mac, name: interface.name, source }))
 }
 
 /// As [`find_lan`], but with a message for the operator if there is none.
 pub fn lan(vip: IpAddr, name: Option<&str>) -> Result<Lan, String> {
     let found = find_lan(vip, name).map_err(|error| format!("cannot list the node's addresses: {error}"))?;
     found.ok_or_else(|| match name {
-        Some(name) => format!("{name} is not an Ethernet interface with an address of the family of {vip}"),
+        Some(name) if vip.is_ipv4() => format!("{name} is not an Ethernet interface"),
+        Some(name) => format!("{name} is not an Ethernet interface with IPv6"),
         None => format!("{vip} is in the subnet of no Ethernet interface: name one with --interface"),
     })
 }

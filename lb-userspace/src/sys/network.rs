@@ -269,10 +269,7 @@ impl VipNeighbour {
 
     fn parse(reply: Message) -> Option<Self> {
         let Message::NewNeighbour(entry) = reply else { return None };
-        let mac = entry.attributes.iter().find_map(|attribute| match attribute {
-            NeighbourAttribute::LinkLayerAddress(bytes) => bytes.as_slice().try_into().ok(),
-            _ => None,
-        })?;
+        let mac = mac_of(&entry)?;
         Self::is_ours(&entry).then_some(Self { vip: Self::address_of(&entry)?, ifindex: entry.header.ifindex, mac })
     }
 
@@ -285,4 +282,23 @@ impl VipNeighbour {
         let replies = query(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
         Ok(replies.into_iter().filter_map(Self::parse).collect())
     }
+}
+
+fn mac_of(entry: &NeighbourMessage) -> Option<[u8; 6]> {
+    entry.attributes.iter().find_map(|attribute| match attribute {
+        NeighbourAttribute::LinkLayerAddress(bytes) => bytes.as_slice().try_into().ok(),
+        _ => None,
+    })
+}
+
+/// The machines that the kernel has learnt of on an interface. Those that it has lately heard from come first.
+pub fn neighbours(ifindex: u32) -> io::Result<Vec<(IpAddr, [u8; 6])>> {
+    let replies = query(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
+    let entry = |reply| if let Message::NewNeighbour(entry) = reply { Some(entry) } else { None };
+    let mut entries: Vec<_> = replies.into_iter().filter_map(entry).collect();
+    entries.retain(|entry| {
+        entry.header.ifindex == ifindex && entry.header.state != NeighbourState::Noarp && !VipNeighbour::is_ours(entry)
+    });
+    entries.sort_by_key(|entry| entry.header.state != NeighbourState::Reachable);
+    Ok(entries.iter().filter_map(|entry| Some((VipNeighbour::address_of(entry)?, mac_of(entry)?))).collect())
 }

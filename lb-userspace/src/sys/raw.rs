@@ -81,6 +81,23 @@ pub fn bind_to_link(socket: &socket2::Socket, ifindex: u32, ethertype: u16) -> i
     Ok(nix::errno::Errno::result(result).map(drop)?)
 }
 
+/// Has a packet socket's frames go straight to the driver, past tc.
+pub fn bypass_qdisc(socket: &socket2::Socket) -> io::Result<()> {
+    const PACKET_QDISC_BYPASS: libc::c_int = 20;
+    let on: libc::c_int = 1;
+    // SAFETY: the kernel reads exactly the bytes of `on`.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_PACKET,
+            PACKET_QDISC_BYPASS,
+            (&raw const on).cast(),
+            size_of_val(&on) as u32,
+        )
+    };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}
+
 /// A type that keeps one descriptor open for as long as it lives.
 pub trait OwnsDescriptor: AsRawFd {}
 impl OwnsDescriptor for socket2::Socket {}

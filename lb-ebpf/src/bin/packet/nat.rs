@@ -1,7 +1,7 @@
 //! Decides what happens to each packet.
 
 use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
-use lb_common::{Control, CounterKind, FlowKind, Ip, PacketFlow, TroubleKind};
+use lb_common::{Control, CounterKind, FlowKind, Ip, KNOCK, PacketFlow, TroubleKind};
 use lb_ebpf::{Families, MILLISECOND, backend_info, choose, control, count, is_vip, now, report};
 
 use crate::{
@@ -149,7 +149,9 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
         return Verdict::PASS;
     }
     if !header.opens() {
-        count(CounterKind::UnknownFlow);
+        if header.seq != KNOCK {
+            count(CounterKind::UnknownFlow);
+        }
     } else if let Some(backend) = choose(control, if header.v4 { Families::V4 } else { Families::V6 }, header.from_lan)
         && let Some(info) = backend_info(backend)
     {

@@ -9,7 +9,7 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
     let Some(vip) = config.floating_vip else { return };
     let ask = async {
         let lan = address::lan(vip.ip(), config.interface.as_deref())?;
-        Ok::<_, String>((lan.name.clone(), l2::who_has(vip.ip(), lan).await?.map(format_mac)))
+        Ok::<_, String>((lan.name.clone(), l2::who_has(vip, lan).await?.map(format_mac)))
     };
     let agent_view = installed.and_then(|status| status.floating.as_ref());
     let (outcome, detail) = match (ask.await, agent_view) {

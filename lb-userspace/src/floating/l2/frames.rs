@@ -1,17 +1,22 @@
-//! The election's messages in ARP and in IPv6 neighbour discovery. They are the ordinary ones, so any machine that has the
-//! address answers a probe, and any client understands an announcement.
+//! The election's messages in ARP, in IPv6 neighbour discovery and in TCP. They are the ordinary ones, so any machine that
+//! has the address answers a probe and a knock, and any client understands an announcement.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use etherparse::{
     ArpHardwareId, ArpOperation, ArpPacket, EtherType, LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice,
 };
+use lb_common::KNOCK;
 use lb_core::election::Mac;
 
 const BROADCAST: Mac = [0xff; 6];
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 /// This turns a probe into a resignation. It travels where others ignore it: in ARP's target MAC, or as NDP's nonce.
 const RESIGNATION: [u8; 6] = *b"lbfree";
+/// In the same place, this says that the agent which asks could serve the address.
+const ELIGIBLE: [u8; 6] = *b"lbable";
+/// This is above the range from which the kernel gives out source ports by default.
+const KNOCK_PORT: u16 = 65_443;
 
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
@@ -23,21 +28,49 @@ const OVERRIDE: u8 = 0x20;
 /// This proves that no router has forwarded the packet.
 const HOP_LIMIT: u8 = 255;
 
+/// A machine on the LAN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub mac: Mac,
+    /// This is unspecified if it has no address there, or does not say.
+    pub ip: IpAddr,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Incoming {
-    /// This machine answers for the address, or announces it.
-    Held(Mac),
-    Resigned,
-    /// This machine asks who has the address.
-    Asked(Mac, IpAddr),
+    Answered(Mac),
+    Announced(Mac),
+    Resigned(Mac),
+    Asked {
+        by: Peer,
+        is_eligible: bool,
+    },
+    /// This machine has answered a knock.
+    Alive(Mac),
+    /// This machine has answered for an address of its own.
+    Witness(Mac),
+}
+
+impl Incoming {
+    pub fn sender(self) -> Mac {
+        match self {
+            Self::Answered(mac)
+            | Self::Announced(mac)
+            | Self::Resigned(mac)
+            | Self::Alive(mac)
+            | Self::Witness(mac) => mac,
+            Self::Asked { by, .. } => by.mac,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Outgoing {
-    Probe,
+    Probe { as_eligible: bool },
     Announce,
     Resign,
-    Answer(Mac, IpAddr),
+    Answer(Peer),
+    AskWitness(Peer),
 }
 
 /// The multicast group in which clients ask for an address.
@@ -49,91 +82,143 @@ fn v6(ip: IpAddr) -> Ipv6Addr {
     if let IpAddr::V6(ip) = ip { ip } else { Ipv6Addr::UNSPECIFIED }
 }
 
-/// `source` is the node's own address.
-pub fn build(message: Outgoing, vip: IpAddr, own_mac: Mac, source: IpAddr) -> Option<Vec<u8>> {
-    let mut frame = Vec::new();
-    if let IpAddr::V4(vip) = vip {
-        let nobody = Ipv4Addr::UNSPECIFIED;
-        let (to, operation, sender, target_mac, target) = match message {
-            Outgoing::Probe => (BROADCAST, ArpOperation::REQUEST, nobody, [0; 6], vip),
-            Outgoing::Resign => (BROADCAST, ArpOperation::REQUEST, nobody, RESIGNATION, vip),
-            Outgoing::Announce => (BROADCAST, ArpOperation::REQUEST, vip, [0; 6], vip),
-            Outgoing::Answer(mac, IpAddr::V4(asker)) => (mac, ArpOperation::REPLY, vip, mac, asker),
-            Outgoing::Answer(..) => return None,
-        };
-        let (sender, target) = (sender.octets(), target.octets());
-        let arp = ArpPacket::new(
-            ArpHardwareId::ETHERNET,
-            EtherType::IPV4,
-            operation,
-            &own_mac,
-            &sender,
-            &target_mac,
-            &target,
-        );
-        return PacketBuilder::ethernet2(own_mac, to).arp(arp.ok()?).write(&mut frame).ok().map(|()| frame);
-    }
-    let (vip, source) = (v6(vip), v6(source));
-    let (from, to, kind, flags, option) = match message {
-        Outgoing::Probe => (source, solicited_node(vip), SOLICITATION, 0, (SOURCE_MAC, own_mac)),
-        Outgoing::Resign => (source, ALL_NODES, SOLICITATION, 0, (NONCE, RESIGNATION)),
-        Outgoing::Answer(_, asker) if !asker.is_unspecified() => {
-            (vip, v6(asker), ADVERTISEMENT, SOLICITED | OVERRIDE, (TARGET_MAC, own_mac))
-        }
-        Outgoing::Announce | Outgoing::Answer(..) => (vip, ALL_NODES, ADVERTISEMENT, OVERRIDE, (TARGET_MAC, own_mac)),
-    };
-    let to_mac = match (message, to.octets()) {
-        (Outgoing::Answer(mac, _), _) if !to.is_multicast() => mac,
-        (_, [.., a, b, c, d]) => [0x33, 0x33, a, b, c, d],
-    };
-    let body = [&vip.octets()[..], &[option.0, 1], &option.1].concat();
-    let packet = PacketBuilder::ethernet2(own_mac, to_mac).ipv6(from.octets(), to.octets(), HOP_LIMIT);
-    packet.icmpv6_raw(kind, 0, [flags, 0, 0, 0]).write(&mut frame, &body).ok().map(|()| frame)
+fn v4(ip: IpAddr) -> Ipv4Addr {
+    if let IpAddr::V4(ip) = ip { ip } else { Ipv4Addr::UNSPECIFIED }
 }
 
-/// Returns None for whatever is malformed or about another address.
+/// `own` is this node. Its questions come from its own address, since some fabrics drop those that come from none.
+pub fn build(message: Outgoing, vip: IpAddr, own: Peer) -> Option<Vec<u8>> {
+    match vip {
+        IpAddr::V4(vip) => build_arp(message, vip, own),
+        IpAddr::V6(vip) => build_ndp(message, vip, own),
+    }
+}
+
+fn build_arp(message: Outgoing, vip: Ipv4Addr, own: Peer) -> Option<Vec<u8>> {
+    let (source, mut frame) = (v4(own.ip), Vec::new());
+    let (to, operation, sender, target_mac, target) = match message {
+        Outgoing::Probe { as_eligible } => {
+            (BROADCAST, ArpOperation::REQUEST, source, if as_eligible { ELIGIBLE } else { [0; 6] }, vip)
+        }
+        Outgoing::Resign => (BROADCAST, ArpOperation::REQUEST, source, RESIGNATION, vip),
+        Outgoing::Announce => (BROADCAST, ArpOperation::REQUEST, vip, [0; 6], vip),
+        Outgoing::Answer(asker) => (asker.mac, ArpOperation::REPLY, vip, asker.mac, v4(asker.ip)),
+        Outgoing::AskWitness(witness) => (witness.mac, ArpOperation::REQUEST, source, [0; 6], v4(witness.ip)),
+    };
+    let (sender, target) = (sender.octets(), target.octets());
+    let arp =
+        ArpPacket::new(ArpHardwareId::ETHERNET, EtherType::IPV4, operation, &own.mac, &sender, &target_mac, &target);
+    PacketBuilder::ethernet2(own.mac, to).arp(arp.ok()?).write(&mut frame).ok().map(|()| frame)
+}
+
+fn build_ndp(message: Outgoing, vip: Ipv6Addr, own: Peer) -> Option<Vec<u8>> {
+    let (source, mut frame) = (v6(own.ip), Vec::new());
+    let option = |kind: u8, value: [u8; 6]| [&[kind, 1][..], &value].concat();
+    let (from, to, kind, flags, target, options) = match message {
+        Outgoing::Probe { as_eligible } => {
+            let marker = if as_eligible { option(NONCE, ELIGIBLE) } else { Vec::new() };
+            (source, solicited_node(vip), SOLICITATION, 0, vip, [option(SOURCE_MAC, own.mac), marker].concat())
+        }
+        Outgoing::Resign => (source, ALL_NODES, SOLICITATION, 0, vip, option(NONCE, RESIGNATION)),
+        Outgoing::Answer(asker) if !asker.ip.is_unspecified() => {
+            (vip, v6(asker.ip), ADVERTISEMENT, SOLICITED | OVERRIDE, vip, option(TARGET_MAC, own.mac))
+        }
+        Outgoing::Announce | Outgoing::Answer(_) => {
+            (vip, ALL_NODES, ADVERTISEMENT, OVERRIDE, vip, option(TARGET_MAC, own.mac))
+        }
+        Outgoing::AskWitness(witness) => {
+            (source, v6(witness.ip), SOLICITATION, 0, v6(witness.ip), option(SOURCE_MAC, own.mac))
+        }
+    };
+    let to_mac = match (message, to.octets()) {
+        (Outgoing::Answer(peer) | Outgoing::AskWitness(peer), _) if !to.is_multicast() => peer.mac,
+        (_, [.., a, b, c, d]) => [0x33, 0x33, a, b, c, d],
+    };
+    let packet = PacketBuilder::ethernet2(own.mac, to_mac).ipv6(from.octets(), to.octets(), HOP_LIMIT);
+    packet
+        .icmpv6_raw(kind, 0, [flags, 0, 0, 0])
+        .write(&mut frame, &[&target.octets()[..], &options].concat())
+        .ok()
+        .map(|()| frame)
+}
+
+/// A segment of no connection, which a kernel that has the address, and our own programs, answer with a RST. Unlike a SYN
+/// it needs no backend to be up, and leaves no state.
+pub fn build_knock(vip: SocketAddr, own: Peer, to: Mac) -> Option<Vec<u8>> {
+    let (ethernet, mut frame) = (PacketBuilder::ethernet2(own.mac, to), Vec::new());
+    let ip = match (own.ip, vip.ip()) {
+        _ if own.ip.is_unspecified() => return None,
+        (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
+        (from, to) => ethernet.ipv6(v6(from).octets(), v6(to).octets(), 64),
+    };
+    ip.tcp(KNOCK_PORT, vip.port(), KNOCK, 0).ack(KNOCK).write(&mut frame, &[]).ok().map(|()| frame)
+}
+
+/// Returns None for whatever is malformed, or is about another address and answers no question of ours.
 pub fn parse(frame: &[u8], vip: IpAddr) -> Option<Incoming> {
     let packet = SlicedPacket::from_ethernet(frame).ok()?;
     let LinkSlice::Ethernet2(ethernet) = packet.link? else { return None };
+    let asked = |by: Peer, marker: &[u8]| match marker {
+        _ if marker == RESIGNATION => Incoming::Resigned(by.mac),
+        _ => Incoming::Asked { by, is_eligible: marker == ELIGIBLE },
+    };
     match (packet.net?, packet.transport) {
         (NetSlice::Arp(arp), _) => {
             let ip = |bytes: &[u8]| <[u8; 4]>::try_from(bytes).ok().map(IpAddr::from);
-            let (mac, sender) = (arp.sender_hw_addr().try_into().ok()?, ip(arp.sender_protocol_addr())?);
-            let asks = arp.operation() == ArpOperation::REQUEST && ip(arp.target_protocol_addr())? == vip;
-            match arp.target_hw_addr() {
-                _ if sender == vip => Some(Incoming::Held(mac)),
-                target if target == RESIGNATION => asks.then_some(Incoming::Resigned),
-                _ => asks.then_some(Incoming::Asked(mac, sender)),
+            let sender = Peer { mac: arp.sender_hw_addr().try_into().ok()?, ip: ip(arp.sender_protocol_addr())? };
+            match (arp.operation(), sender.ip == vip) {
+                (ArpOperation::REPLY, true) => Some(Incoming::Answered(sender.mac)),
+                (ArpOperation::REPLY, false) => Some(Incoming::Witness(sender.mac)),
+                (_, true) => Some(Incoming::Announced(sender.mac)),
+                (_, false) => (ip(arp.target_protocol_addr())? == vip).then(|| asked(sender, arp.target_hw_addr())),
             }
         }
         (NetSlice::Ipv6(ip), Some(TransportSlice::Icmpv6(icmp))) if ip.header().hop_limit() == HOP_LIMIT => {
             let (target, options) = icmp.payload().split_first_chunk::<16>()?;
-            match (icmp.type_u8(), options) {
-                _ if IpAddr::from(*target) != vip => None,
-                (ADVERTISEMENT, _) => Some(Incoming::Held(ethernet.source())),
-                (SOLICITATION, [NONCE, 1, nonce @ ..]) if nonce == RESIGNATION => Some(Incoming::Resigned),
-                (SOLICITATION, _) => Some(Incoming::Asked(ethernet.source(), ip.header().source_addr().into())),
+            let option = |kind| options.as_chunks::<8>().0.iter().find_map(|option| option.strip_prefix(&[kind, 1]));
+            let mac = option(TARGET_MAC).map_or(Some(ethernet.source()), |mac| mac.try_into().ok())?;
+            match (icmp.type_u8(), IpAddr::from(*target) == vip, icmp.bytes5to8()[0] & SOLICITED != 0) {
+                (ADVERTISEMENT, true, true) => Some(Incoming::Answered(mac)),
+                (ADVERTISEMENT, true, false) => Some(Incoming::Announced(mac)),
+                (ADVERTISEMENT, false, true) => Some(Incoming::Witness(mac)),
+                (SOLICITATION, true, _) => {
+                    Some(asked(Peer { mac, ip: ip.header().source_addr().into() }, option(NONCE).unwrap_or_default()))
+                }
                 _ => None,
             }
         }
+        (net, Some(TransportSlice::Tcp(tcp))) => {
+            let is_answer = tcp.rst() && tcp.sequence_number() == KNOCK && tcp.destination_port() == KNOCK_PORT;
+            (is_answer && source_of(&net)? == vip).then(|| Incoming::Alive(ethernet.source()))
+        }
+        _ => None,
+    }
+}
+
+fn source_of(packet: &NetSlice) -> Option<IpAddr> {
+    match packet {
+        NetSlice::Ipv4(ip) => Some(ip.header().source_addr().into()),
+        NetSlice::Ipv6(ip) => Some(ip.header().source_addr().into()),
         _ => None,
     }
 }
 
 #[test]
 fn each_message_is_understood_and_no_mutation_panics() {
-    let (own_mac, mut rng) = ([2, 0, 0, 0, 0, 11], fastrand::Rng::with_seed(1));
-    for ips in [["192.0.2.250", "192.0.2.11", "0.0.0.0"], ["2001:db8::250", "2001:db8::11", "2001:db8::11"]] {
-        let [vip, source, prober] = ips.map(|ip| ip.parse::<IpAddr>().unwrap());
+    let (mac, mut rng) = ([2, 0, 0, 0, 0, 11], fastrand::Rng::with_seed(1));
+    for ips in [["192.0.2.250", "192.0.2.11"], ["2001:db8::250", "2001:db8::11"]] {
+        let [vip, ip] = ips.map(|ip| ip.parse::<IpAddr>().unwrap());
+        let own = Peer { mac, ip };
         for (message, received) in [
-            (Outgoing::Probe, Incoming::Asked(own_mac, prober)),
-            (Outgoing::Announce, Incoming::Held(own_mac)),
-            (Outgoing::Answer([2; 6], source), Incoming::Held(own_mac)),
-            (Outgoing::Resign, Incoming::Resigned),
+            (Outgoing::Probe { as_eligible: false }, Incoming::Asked { by: own, is_eligible: false }),
+            (Outgoing::Probe { as_eligible: true }, Incoming::Asked { by: own, is_eligible: true }),
+            (Outgoing::Announce, Incoming::Announced(mac)),
+            (Outgoing::Answer(own), Incoming::Answered(mac)),
+            (Outgoing::Resign, Incoming::Resigned(mac)),
         ] {
-            let frame = build(message, vip, own_mac, source).unwrap();
+            let frame = build(message, vip, own).unwrap();
             assert_eq!(parse(&frame, vip), Some(received));
-            assert_eq!(parse(&frame, source), None);
+            assert_eq!(parse(&frame, ip), matches!(message, Outgoing::Answer(_)).then_some(Incoming::Witness(mac)));
             assert!((0..frame.len()).all(|len| parse(&frame[..len], vip).is_none()));
             assert!(
                 (0..2000).filter(|_| parse(&crate::mutation::mutated(&frame, &mut rng), vip).is_none()).count() > 0

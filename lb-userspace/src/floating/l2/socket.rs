@@ -1,41 +1,49 @@
-//! The socket on which the election is held.
+//! The sockets on which the election is held.
 
 use std::{
     io::{self, Read},
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
 };
 
+use lb_common::KNOCK;
 use lb_core::election::Mac;
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::frames::{self, Incoming, Outgoing};
+use super::frames::{self, Incoming, Outgoing, Peer};
 use crate::sys::{address::Lan, network, raw};
 
 pub struct LanSocket {
     pub lan: Lan,
-    vip: IpAddr,
-    socket: AsyncFd<Socket>,
+    vip: SocketAddr,
+    /// This carries ARP or neighbour discovery.
+    questions: AsyncFd<Socket>,
+    knocks: AsyncFd<Socket>,
     /// A node with two interfaces on the LAN answers its own probes from the other.
     own_macs: Vec<Mac>,
     /// This keeps the NIC, and switches that snoop MLD, passing us clients' solicitations.
     _membership: Option<Socket>,
 }
 
-/// Lets the kernel drop frames for other machines and about other addresses, of which a LAN has many.
-fn filter(vip: IpAddr) -> Vec<SockFilter> {
-    const LOAD_WORD: u16 = 0x20;
-    const JUMP_IF_EQUAL: u16 = 0x15;
-    const RETURN: u16 = 0x06;
+const LOAD_WORD: u16 = 0x20;
+const LOAD_BYTE: u16 = 0x30;
+const JUMP_IF_EQUAL: u16 = 0x15;
+const RETURN: u16 = 0x06;
+
+/// Lets the kernel drop all but the frames about the address, and the answers that are addressed to this node.
+fn question_filter(vip: IpAddr) -> Vec<SockFilter> {
     const PACKET_TYPE: u32 = 0xffff_f004;
-    // ARP's sender and target, or the end of NDP's target.
-    let (offsets, word) = match vip {
-        IpAddr::V4(ip) => ([28, 38], ip.to_bits()),
-        IpAddr::V6(ip) => ([74, 74], ip.to_bits() as u32),
+    // These are ARP's sender and target or the end of NDP's target, and then the byte that makes a frame an answer.
+    let (offsets, word, (kind_offset, answer)) = match vip {
+        IpAddr::V4(ip) => ([28, 38], ip.to_bits(), (21, 2)),
+        IpAddr::V6(ip) => ([74, 74], ip.to_bits() as u32, (54, 136)),
     };
     vec![
         SockFilter::new(LOAD_WORD, 0, 0, PACKET_TYPE),
-        SockFilter::new(JUMP_IF_EQUAL, 4, 0, libc::PACKET_OTHERHOST.into()),
+        SockFilter::new(JUMP_IF_EQUAL, 7, 0, libc::PACKET_OTHERHOST.into()),
+        SockFilter::new(JUMP_IF_EQUAL, 0, 2, libc::PACKET_HOST.into()),
+        SockFilter::new(LOAD_BYTE, 0, 0, kind_offset),
+        SockFilter::new(JUMP_IF_EQUAL, 5, 0, answer),
         SockFilter::new(LOAD_WORD, 0, 0, offsets[0]),
         SockFilter::new(JUMP_IF_EQUAL, 3, 0, word),
         SockFilter::new(LOAD_WORD, 0, 0, offsets[1]),
@@ -45,31 +53,73 @@ fn filter(vip: IpAddr) -> Vec<SockFilter> {
     ]
 }
 
+/// Passes what has a knock's number where TCP has its sequence number.
+fn knock_filter(vip: IpAddr) -> Vec<SockFilter> {
+    vec![
+        SockFilter::new(LOAD_WORD, 0, 0, if vip.is_ipv4() { 38 } else { 58 }),
+        SockFilter::new(JUMP_IF_EQUAL, 1, 0, KNOCK),
+        SockFilter::new(RETURN, 0, 0, 0),
+        SockFilter::new(RETURN, 0, 0, u32::MAX),
+    ]
+}
+
+fn open(lan: &Lan, ethertype: i32, filter: &[SockFilter]) -> io::Result<AsyncFd<Socket>> {
+    let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+    socket.attach_filter(filter)?;
+    raw::bind_to_link(&socket, lan.ifindex, ethertype as u16)?;
+    raw::register(socket, Interest::READABLE)
+}
+
+async fn recv(socket: &AsyncFd<Socket>, vip: IpAddr) -> Incoming {
+    let mut frame = [0; 512];
+    loop {
+        // An error only says that the link went down, and the socket works again once it is up.
+        let Ok(len) = socket.async_io(Interest::READABLE, |mut socket| socket.read(&mut frame)).await else {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            continue;
+        };
+        if let Some(message) = frames::parse(&frame[..len], vip) {
+            return message;
+        }
+    }
+}
+
 impl LanSocket {
-    pub fn open(vip: IpAddr, lan: Lan) -> Result<Self, String> {
+    pub fn open(vip: SocketAddr, lan: Lan) -> Result<Self, String> {
         let name = lan.name.clone();
         Self::try_open(vip, lan)
             .map_err(|error| format!("cannot listen on {name}, which needs the capability NET_RAW: {error}"))
     }
 
-    fn try_open(vip: IpAddr, lan: Lan) -> io::Result<Self> {
-        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
-        socket.attach_filter(&filter(vip))?;
-        let ethertype = if vip.is_ipv4() { libc::ETH_P_ARP } else { libc::ETH_P_IPV6 };
-        raw::bind_to_link(&socket, lan.ifindex, ethertype as u16)?;
+    fn try_open(vip: SocketAddr, lan: Lan) -> io::Result<Self> {
+        let (for_questions, for_knocks) =
+            if vip.is_ipv4() { (libc::ETH_P_ARP, libc::ETH_P_IP) } else { (libc::ETH_P_IPV6, libc::ETH_P_IPV6) };
+        let questions = open(&lan, for_questions, &question_filter(vip.ip()))?;
+        let knocks = open(&lan, for_knocks, &knock_filter(vip.ip()))?;
+        // This node's own packet dataplane would answer a knock that passed tc.
+        raw::bypass_qdisc(knocks.get_ref())?;
         let mut membership = None;
-        if let IpAddr::V6(ip) = vip {
+        if let IpAddr::V6(ip) = vip.ip() {
             let member = membership.insert(Socket::new(Domain::IPV6, Type::DGRAM, None)?);
             member.join_multicast_v6(&frames::solicited_node(ip), lan.ifindex)?;
         }
         let own_macs = network::interfaces()?.into_iter().filter_map(|interface| interface.mac).collect();
-        Ok(Self { lan, vip, socket: raw::register(socket, Interest::READABLE)?, own_macs, _membership: membership })
+        Ok(Self { lan, vip, questions, knocks, own_macs, _membership: membership })
+    }
+
+    fn own(&self) -> Peer {
+        Peer { mac: self.lan.mac, ip: self.lan.source }
     }
 
     pub fn send(&self, message: Outgoing) -> io::Result<()> {
-        let frame =
-            frames::build(message, self.vip, self.lan.mac, self.lan.source).ok_or(io::ErrorKind::InvalidInput)?;
-        self.socket.get_ref().send(&frame).map(drop)
+        let frame = frames::build(message, self.vip.ip(), self.own()).ok_or(io::ErrorKind::InvalidInput)?;
+        self.questions.get_ref().send(&frame).map(drop)
+    }
+
+    /// A node without an address on the LAN cannot knock, and takes every answer at its word.
+    pub fn knock(&self, to: Mac) -> io::Result<()> {
+        frames::build_knock(self.vip, self.own(), to)
+            .map_or(Ok(()), |frame| self.knocks.get_ref().send(&frame).map(drop))
     }
 
     /// Sending succeeds without a carrier too, so it cannot tell.
@@ -77,18 +127,15 @@ impl LanSocket {
         if network::interface(self.lan.ifindex)?.running { Ok(()) } else { Err(io::ErrorKind::NetworkDown.into()) }
     }
 
+    /// Leaves out what comes from this node, or in its name.
     pub async fn recv(&self) -> Incoming {
-        let mut frame = [0; 512];
         loop {
-            // An error only says that the link went down, and the socket works again once it is up.
-            let Ok(len) = self.socket.async_io(Interest::READABLE, |mut socket| socket.read(&mut frame)).await else {
-                tokio::time::sleep(std::time::Duration::from_millis(50)).await;
-                continue;
+            let message = tokio::select! {
+                message = recv(&self.questions, self.vip.ip()) => message,
+                message = recv(&self.knocks, self.vip.ip()) => message,
             };
-            match frames::parse(&frame[..len], self.vip) {
-                Some(Incoming::Held(mac)) if self.own_macs.contains(&mac) => {}
-                Some(message) => return message,
-                None => {}
+            if !self.own_macs.contains(&message.sender()) {
+                return message;
             }
         }
     }

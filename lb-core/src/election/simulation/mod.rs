@@ -1,0 +1,4 @@
+//! The election on a virtual LAN and clock.
+
+mod lan;
+mod properties;
