@@ -28,7 +28,7 @@ crate::scenarios![
 
 const VIPS: [SocketAddr; 2] = [FLOATING_VIP, FLOATING_VIP6];
 
-fn hosts(servers: &[StandIn]) -> Vec<Host> {
+pub fn hosts(servers: &[StandIn]) -> Vec<Host> {
     servers.iter().map(|server| server.host.clone()).collect()
 }
 
@@ -36,7 +36,7 @@ fn reached(connections: &[Connection]) -> Vec<u8> {
     connections.iter().map(|connection| connection.backend).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-fn answers(lab: &Lab, client: &Host, vip: SocketAddr) -> Result<Connection> {
+pub fn answers(lab: &Lab, client: &Host, vip: SocketAddr) -> Result<Connection> {
     eventually("the VIP to answer", || lab.connect_within(client, vip, Duration::from_secs(2)))
 }
 
@@ -59,7 +59,7 @@ fn it_works_before_any_api_and_masquerade_spreads_clients(lab: &Lab) -> Result<(
     for vip in VIPS {
         let before = settled_snapshot(&hosts[0])?;
         let mut floaters = Floaters::launch(lab, &hosts, vip, |agent| agent.user(User::Admin))?;
-        // The holder must not have the lowest MAC address, or that would settle each conflict as the Lease does.
+        // The holder must not have the lowest MAC address, or that would settle a conflict as the Lease does.
         floaters.agents[0].process.take();
         floaters.holder()?;
         floaters.agents[0].launch()?;
@@ -73,10 +73,14 @@ fn it_works_before_any_api_and_masquerade_spreads_clients(lab: &Lab) -> Result<(
         let mac = format!("02:00:00:00:00:{:02x}", agent.host.number);
         eventually("the Lease to name the holder", || has(&cluster.kubectl("-n kube-system get leases")?, &mac))?;
 
-        // A standby that is cut off claims the address. Whichever MAC address is the lower, the Lease names the other.
+        // A standby that hears all but the holder claims the address. Whichever MAC address is the lower, the Lease
+        // names the other.
         for cut_off in (0..3).filter(|&index| index != holder) {
-            let partition = lab.silence(&hosts[cut_off])?;
-            eventually("a holder on each side", || same(floaters.holders()?.len(), 2))?;
+            let apart = |host, other: &Host| {
+                lab.drop_frames(&[host], &format!("ether saddr 02:00:00:00:00:{:02x}", other.number))
+            };
+            let partition = (apart(&hosts[cut_off], &hosts[holder])?, apart(&hosts[holder], &hosts[cut_off])?);
+            eventually("two holders", || same(floaters.holders()?.len(), 2))?;
             drop(partition);
             same(floaters.settle()?, holder)?;
         }

@@ -3,13 +3,19 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Agent, Cluster, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, PACKET_VIP, User, built, eventually, output};
+use lb_lab::{
+    Agent, Cluster, FLOATING_VIP, FLOATING_VIP6, Floaters, LOOPBACK_VIP, Lab, Load, PACKET_VIP, User, built,
+    eventually, output,
+};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::common::*;
 
-crate::scenarios![an_upgrade_and_a_downgrade_keep_connections_state_and_interface];
+crate::scenarios![
+    an_upgrade_and_a_downgrade_keep_connections_state_and_interface,
+    its_agents_and_ours_agree_on_one_holder
+];
 
 /// `cargo xtask test` builds it from the history.
 const LAST_RELEASE: &str = "previous";
@@ -124,4 +130,30 @@ fn an_upgrade_and_a_downgrade_keep_connections_state_and_interface(lab: &Lab) ->
     }
     same((cgroup_programs(lab)?.len(), tc_programs(&node)?), (5, [1, 1]))?;
     loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())
+}
+
+fn its_agents_and_ours_agree_on_one_holder(lab: &Lab) -> Result<()> {
+    lab.prioritize()?;
+    let (servers, client) = (stand_ins(lab, 2)?, lab.node("client")?);
+    let hosts = crate::floating::hosts(&servers);
+    for vip in [FLOATING_VIP, FLOATING_VIP6] {
+        let mut floaters = Floaters::launch(lab, &hosts, vip, |mut agent| {
+            if agent.host.number == 11 {
+                agent.bin_dir = built(LAST_RELEASE)?;
+            }
+            Ok(agent)
+        })?;
+        // Each release takes over from the other, both after a clean stop and after a kill.
+        for signal in [Signal::SIGTERM, Signal::SIGTERM, Signal::SIGKILL, Signal::SIGKILL] {
+            let holder = floaters.settle()?;
+            floaters.agents[holder].stop(signal)?;
+            same(floaters.holder()?, 1 - holder)?;
+            floaters.agents[holder].start()?;
+            std::thread::sleep(std::time::Duration::from_secs(3));
+            same(floaters.holders()?, [1 - holder])?;
+            crate::floating::answers(lab, &client, vip)?.check()?;
+        }
+        floaters.remove()?;
+    }
+    Ok(())
 }

@@ -31,6 +31,7 @@ mod slowness;
 mod systemd;
 mod takeover;
 mod translation;
+mod unwell_lan;
 mod usage;
 
 use std::process::{Command, ExitCode};
@@ -66,6 +67,7 @@ fn main() -> ExitCode {
         operating::ALL,
         harmless::ALL,
         floating::ALL,
+        unwell_lan::ALL,
         failover::ALL,
         broken_paths::ALL,
         certificates::ALL,
