@@ -15,7 +15,8 @@ pub enum Event {
     Resigned(Mac),
     /// A client or another agent asks who has the address. An agent also says whether it is eligible.
     Asked {
-        by_eligible: bool,
+        by: Mac,
+        is_eligible: bool,
     },
     /// This machine has answered [`Action::AskWitnesses`].
     Witness(Mac),

@@ -10,21 +10,28 @@ const ANNOUNCEMENT_GAPS: [Duration; 4] = [ms(200), ms(800), ms(2000), ms(10_000)
 /// A rival that the Lease names gets this long to give way first, as it does if it has been away.
 const NAMED_RIVAL_WAIT: Duration = ms(300);
 /// How long the higher of two MAC addresses waits to learn whom the Lease names.
-const LEASE_WAIT: Duration = ms(1000);
-/// After this even the lower one gives way: its rival is not one of us, or knows that the Lease names it.
-const LOWER_MAC_WAIT: Duration = ms(2000);
+const LEASE_WAIT: Duration = ms(800);
+/// After this even the lower one gives way: its rival is not one of us, or knows that the Lease names it. Two holders
+/// may find each other half a second apart, so this and the next wait each add more than that.
+const LOWER_MAC_WAIT: Duration = ms(1650);
 /// The one that the Lease names outlasts a rival that cannot read it.
-const LEASE_HOLDER_WAIT: Duration = ms(3200);
+const LEASE_HOLDER_WAIT: Duration = ms(2350);
 /// A rival that has not answered for this long has given the address up.
 const RIVAL_GONE: Duration = ms(600);
-/// Standbys ask twice a second. A holder that has heard nothing for this long may have been replaced.
-const DEAF_LIMIT: Duration = ms(1200);
+/// Standbys ask twice a second. A holder that has heard nothing for longer asks its witnesses.
+const QUIET_LIMIT: Duration = ms(600);
+/// If they do not answer either, it may have been replaced.
+const DEAF_LIMIT: Duration = ms(1400);
+/// For this long a fabric may go on naming the holder that resigned, whose programs still answer knocks.
+const FABRIC_DELAY: Duration = ms(5000);
 /// A holder that may have been replaced asks this often, and this far apart, before it answers or announces again.
 const CHECKS: u32 = 3;
 const CHECK_INTERVAL: Duration = ms(25);
 
 pub struct Holder {
     standing: Standing,
+    /// This is the holder that resigned, and when this one took over from it.
+    predecessor: Option<(Mac, Time)>,
     heard_at: Time,
     announced: usize,
     announce_at: Time,
@@ -34,7 +41,7 @@ pub struct Holder {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Standing {
     Sure,
-    /// It hears nothing, which is also how it is alone on an idle LAN.
+    /// It hears nothing, which is also how it is with no other machine on its LAN.
     Deaf,
     /// It has been deaf or stalled, and has this many more questions to ask.
     Checking(u32),
@@ -59,8 +66,13 @@ impl Conflict {
 }
 
 impl Holder {
-    pub fn new(now: Time) -> Self {
-        Self { standing: Standing::Sure, heard_at: now, announced: 0, announce_at: now, conflict: None }
+    pub fn new(predecessor: Option<Mac>, now: Time) -> Self {
+        let predecessor = predecessor.map(|mac| (mac, now));
+        Self { standing: Standing::Sure, predecessor, heard_at: now, announced: 0, announce_at: now, conflict: None }
+    }
+
+    pub fn has_just_succeeded(&self, mac: Mac, now: Time) -> bool {
+        self.predecessor.is_some_and(|(predecessor, at)| predecessor == mac && now < at + FABRIC_DELAY)
     }
 
     pub fn is_checking(&self) -> bool {
@@ -87,6 +99,7 @@ impl Holder {
 
     /// Returns true if this node must give way.
     pub fn handle_rival(&mut self, rival: Mac, has_announced: bool, context: &mut Context, now: Time) -> bool {
+        self.predecessor.take_if(|(mac, _)| *mac == rival);
         // Its clients have gone to the successor, and would only be cut off again.
         if !self.is_sure() {
             return true;
@@ -134,8 +147,11 @@ impl Holder {
             standing => standing,
         };
         context.probe();
+        let is_quiet = now >= self.heard_at + QUIET_LIMIT;
+        context.actions.extend(is_quiet.then_some(Action::AskWitnesses));
         match self.standing {
             Standing::Checking(_) => CHECK_INTERVAL,
+            Standing::Sure if is_quiet => RETRY_INTERVAL,
             _ if self.conflict.is_some() => RETRY_INTERVAL,
             _ => PROBE_INTERVAL,
         }

@@ -72,6 +72,8 @@ struct Context {
     own_mac: Mac,
     eligibility: Eligibility,
     has_known_a_holder: bool,
+    /// This grows with each round that a live holder did not answer, and shrinks with each that it did.
+    recent_misses: u32,
     /// These machines have answered a knock, so an answer in their name counts only while they still do.
     knockable: VecDeque<Mac>,
     rng: fastrand::Rng,
@@ -94,6 +96,7 @@ impl Election {
             own_mac,
             eligibility: Eligibility::Ineligible,
             has_known_a_holder: false,
+            recent_misses: 0,
             knockable: VecDeque::new(),
             rng: fastrand::Rng::with_seed(seed),
             actions: Vec::new(),
@@ -192,7 +195,7 @@ impl Election {
         let Context { knockable, has_known_a_holder, .. } = &mut self.context;
         *has_known_a_holder |= matches!(frame, Event::Answered(_) | Event::Announced(_));
         match frame {
-            Event::Asked { by_eligible: true } => {
+            Event::Asked { is_eligible: true, .. } => {
                 let run = self.eligible_peer.filter(|&(_, last)| now < last + ELIGIBLE_PEER_LIFE);
                 self.eligible_peer = Some((run.map_or(now, |(first, _)| first), now));
             }
@@ -222,6 +225,10 @@ impl Election {
                 self.round_at = standby.handle_resignation(mac, context).map_or(self.round_at, |pause| now + pause);
                 false
             }
+            Event::Asked { by, .. } => {
+                standby.handle_question(by, context);
+                false
+            }
             Event::Witness(mac) => {
                 standby.handle_witness(mac);
                 false
@@ -239,9 +246,15 @@ impl Election {
             self.round_at = now;
         }
         let (rival, has_announced) = match frame {
+            Event::Answered(mac) | Event::Alive(mac) if holder.has_just_succeeded(mac, now) => return,
             Event::Answered(mac) if context.answers_knocks(mac) => return context.actions.push(Action::Knock(mac)),
             Event::Answered(mac) | Event::Alive(mac) => (mac, false),
-            Event::Announced(mac) => (mac, true),
+            Event::Announced(mac) => {
+                // It may have stopped answering knocks, and its answers must count all the same.
+                context.knockable.retain(|&known| known != mac);
+                context.actions.push(Action::Knock(mac));
+                (mac, true)
+            }
             Event::Resigned(mac) => return holder.handle_resignation(mac, now),
             _ => return,
         };
@@ -299,7 +312,7 @@ impl Election {
                 Round::Next(pause) => pause,
                 Round::Claim => {
                     debug!("claiming the floating VIP");
-                    self.role = Role::Holder(Holder::new(now));
+                    self.role = Role::Holder(Holder::new(standby.resigned, now));
                     PROBE_INTERVAL
                 }
             },

@@ -8,20 +8,25 @@ const TAKEOVER_INTERVAL: Duration = ms(25);
 /// At least this many rounds go unanswered before a claim. With a tenth of round trips lost, all fail once in 10^10
 /// tries.
 const MISSES: u32 = 10;
+/// On a link that has lately lost rounds, a run of them means less, and up to this many more are needed.
+const MOST_EXTRA_MISSES: u32 = 15;
 const MISSES_AFTER_RESIGNATION: u32 = 3;
-/// A node that has known a holder, and then hears nothing at all for this many rounds, may be the last on its LAN.
-const ROUNDS_UNTIL_ALONE: u32 = 50;
-/// The pace of a node that has found no holder and no witness for that long.
-const ALONE_INTERVAL: Duration = ms(200);
+/// After this many silent rounds, nothing is expected to happen soon.
+const MANY_ROUNDS: u32 = 50;
+const SLOW_INTERVAL: Duration = ms(200);
+/// A holder that is heard to ask while this many knocks go unanswered has got a firewall.
+const IGNORED_KNOCKS: u32 = 3;
 
 /// Rounds are counted rather than timed, so that a stall of our own is never taken for silence.
 pub struct Standby {
     pub holder: Option<Mac>,
     /// The holder has said that it leaves, which also shows that this node can hear.
-    resigned: Option<Mac>,
+    pub resigned: Option<Mac>,
     /// These count the rounds since a question, and since a knock, was last answered.
     unanswered: u32,
     unanswered_knocks: u32,
+    /// This counts the rounds since both were.
+    rounds: u32,
     /// The number varies, so that standbys seldom claim together.
     needed: u32,
     /// A witness gains a point for each silent round that it answers, and loses one for each that it does not. So loss
@@ -29,7 +34,7 @@ pub struct Standby {
     witnesses: BTreeMap<Mac, Score>,
     /// The rounds since anything at all was heard.
     deaf_rounds: u32,
-    /// Nothing can be heard, so the node serves the address to itself and tells nobody.
+    /// Nothing has ever been heard of a holder, and nothing at all is now, so the node serves the address to itself and tells nobody.
     pub is_alone: bool,
 }
 
@@ -51,7 +56,8 @@ impl Standby {
             resigned: None,
             unanswered: 0,
             unanswered_knocks: 0,
-            needed: MISSES + context.rng.u32(..2),
+            rounds: 0,
+            needed: MISSES + context.recent_misses + context.rng.u32(..2),
             witnesses: BTreeMap::new(),
             deaf_rounds: 0,
             is_alone: false,
@@ -71,6 +77,12 @@ impl Standby {
 
     pub fn handle_any_frame(&mut self) {
         self.deaf_rounds = 0;
+    }
+
+    pub fn handle_question(&self, by: Mac, context: &mut Context) {
+        if self.holder == Some(by) && self.unanswered_knocks >= IGNORED_KNOCKS {
+            context.knockable.retain(|&mac| mac != by);
+        }
     }
 
     pub fn handle_witness(&mut self, witness: Mac) {
@@ -107,6 +119,11 @@ impl Standby {
     fn settle(&mut self, context: &mut Context) -> bool {
         let is_there = self.silent_rounds() == 0;
         if is_there {
+            context.recent_misses = match self.rounds {
+                0 => context.recent_misses,
+                1 => context.recent_misses.saturating_sub(1),
+                rounds => context.recent_misses.saturating_add(rounds - 1).min(MOST_EXTRA_MISSES),
+            };
             *self = Self::new(self.holder, context);
         }
         is_there
@@ -135,8 +152,9 @@ impl Standby {
         if may_claim && silent >= self.needed && (is_heard || is_resignation_fresh) {
             return Round::Claim;
         }
-        let patience = if context.has_known_a_holder { ROUNDS_UNTIL_ALONE } else { self.needed };
-        self.is_alone = may_claim && (self.is_alone || self.deaf_rounds >= patience);
+        // The kernel would answer for an address on the node, and draw the clients of a holder that is still there.
+        let is_first = !context.has_known_a_holder && (self.is_alone || self.deaf_rounds >= self.needed);
+        self.is_alone = may_claim && is_first;
         if silent == 2 && self.holder.is_some() {
             context.actions.push(Action::SuspectBackends);
         }
@@ -146,18 +164,18 @@ impl Standby {
         if silent > 0 && !is_resignation_fresh && !is_waiting {
             context.actions.push(Action::AskWitnesses);
         }
-        for rounds in [&mut self.unanswered, &mut self.unanswered_knocks, &mut self.deaf_rounds] {
+        for rounds in [&mut self.rounds, &mut self.unanswered, &mut self.unanswered_knocks, &mut self.deaf_rounds] {
             *rounds = rounds.saturating_add(1);
         }
         if !is_resignation_fresh {
-            self.resigned.take_if(|_| silent > ROUNDS_UNTIL_ALONE);
+            self.resigned.take_if(|_| silent > MANY_ROUNDS);
         }
         Round::Next(if is_waiting {
             PROBE_INTERVAL
         } else if is_resignation_fresh {
             TAKEOVER_INTERVAL
-        } else if self.deaf_rounds > ROUNDS_UNTIL_ALONE {
-            ALONE_INTERVAL
+        } else if self.deaf_rounds > MANY_ROUNDS {
+            SLOW_INTERVAL
         } else {
             RETRY_INTERVAL
         })

@@ -124,7 +124,9 @@ impl<F: Fn(ElectionReport)> Candidate<F> {
             if Instant::now() >= check_at {
                 check_at = Instant::now() + INTERFACE_CHECK_INTERVAL;
                 let lan = address::lan(ip, self.interface.as_deref())?;
-                if (lan.ifindex, lan.mac) != (session.socket.lan.ifindex, session.socket.lan.mac) {
+                // Without an address the node can no longer knock, and must forget who answered knocks.
+                let essence = |lan: &address::Lan| (lan.ifindex, lan.mac, lan.source.is_unspecified());
+                if essence(&lan) != essence(&session.socket.lan) {
                     return Ok(());
                 }
                 session.socket.lan = lan;

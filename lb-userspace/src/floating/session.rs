@@ -53,7 +53,7 @@ impl ElectionSession {
                 if self.waiting.len() < WAITING_ASKERS && !self.waiting.contains(&by) {
                     self.waiting.push(by);
                 }
-                Event::Asked { by_eligible: is_eligible }
+                Event::Asked { by: by.mac, is_eligible }
             }
         };
         self.handle_event(event);

@@ -54,11 +54,12 @@ fn keep_busy(held: &mut [Connection], seconds: u32) -> Result<()> {
 fn trouble_on_a_standby_cuts_nothing(lab: &Lab) -> Result<()> {
     lab.prioritize()?;
     let (servers, client) = (stand_ins(lab, 3)?, lab.node("client")?);
-    for (vip, forward) in CASES {
-        let (floaters, holder) = start(lab, &hosts(&servers), vip, forward)?;
-        let (standby, mut held) = ((holder + 1) % 3, connections(lab, &client, &floaters, holder)?);
+    // With `local` in IPv4 the kernel answers ARP too, and with two nodes the holder then hears no other agent.
+    for ((vip, forward), count) in [(CASES[0], 3), (CASES[1], 3), ((FLOATING_VIP, "--forward=local"), 2)] {
+        let (floaters, holder) = start(lab, &hosts(&servers[..count]), vip, forward)?;
+        let (standby, mut held) = ((holder + 1) % count, connections(lab, &client, &floaters, holder)?);
         let (host, before) = (&servers[standby].host, claims(&floaters, standby));
-        for (condition, seconds) in [("", 2), ("", 2), ("", 7), ("numgen random mod 10 < 6", 10)] {
+        for (condition, seconds) in [("", 2), ("", 6), ("numgen random mod 10 < 6", 8)] {
             let fault = lab.drop_frames(&[host], condition)?;
             keep_busy(&mut held, seconds)?;
             drop(fault);

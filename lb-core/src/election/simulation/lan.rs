@@ -193,7 +193,10 @@ impl Lan {
                 for to in others {
                     let Node { election, trouble, .. } = &self.nodes[to];
                     let answers = election.answers() && *trouble != Trouble::Stalled;
-                    if self.deliver(to, side, Event::Asked { by_eligible: as_eligible }) && answers && self.sends(to) {
+                    if self.deliver(to, side, Event::Asked { by: mac(from), is_eligible: as_eligible })
+                        && answers
+                        && self.sends(to)
+                    {
                         self.deliver(from, side, Event::Answered(mac(to)));
                     }
                 }

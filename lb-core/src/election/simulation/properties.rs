@@ -37,6 +37,7 @@ fn trouble_on_a_standby_alone_never_moves_the_address_or_draws_a_client() {
             let (trouble, duration) = (Trouble::any(&mut lan.rng), lan.rng.u64(100..12_000));
             lan.nodes[standby].trouble = trouble;
             lan.run(duration);
+            assert!(!lan.nodes[standby].election.holds(), "seed {seed}: {trouble:?} for {duration} ms");
             lan.nodes[standby].trouble = Trouble::None;
             let pause = lan.rng.u64(..1500);
             lan.run(pause);
@@ -52,7 +53,7 @@ fn a_holder_that_was_stalled_or_cut_off_does_not_take_its_successors_clients() {
     for seed in 0..200 {
         let trouble =
             [Trouble::Stalled, Trouble::CUT_OFF, Trouble::Loss(0.0, 1.0), Trouble::NoCarrier][seed as usize % 4];
-        let mut lan = Lan::new(3, seed);
+        let mut lan = Lan::new(2 + seed as usize / 4 % 2, seed);
         let first = lan.settle();
         // The Lease may not have caught up.
         lan.lease = Some(first);
@@ -67,20 +68,38 @@ fn a_holder_that_was_stalled_or_cut_off_does_not_take_its_successors_clients() {
 }
 
 #[test]
-fn a_node_with_nobody_to_hear_serves_itself_and_announces_once_somebody_is_there() {
-    for count in [1, 2] {
-        let mut lan = Lan::new(count, 1);
-        lan.has_router = false;
-        let first = lan.settle();
-        if count == 2 {
-            lan.nodes[first].trouble = Trouble::Dead;
-            lan.run(6000);
-        }
-        let survivor = lan.holder();
-        assert_eq!((lan.claims, lan.client_moves), (0, 0));
+fn a_first_node_with_nobody_to_hear_serves_itself_and_announces_once_somebody_is_there() {
+    let mut lan = Lan::new(1, 1);
+    lan.has_router = false;
+    lan.run(1500);
+    assert_eq!((lan.holders(), lan.client_uses), (vec![0], None));
+    lan.run(60_000);
+    lan.has_router = true;
+    lan.run(2500);
+    assert_eq!(lan.client_uses, Some(0));
+}
+
+#[test]
+fn the_survivor_of_two_takes_over_as_soon_as_it_has_any_witness() {
+    for has_router in [true, false] {
+        let (mut lan, first) = settled(2, 2);
+        (lan.nodes[first].trouble, lan.has_router) = (Trouble::Dead, has_router);
+        lan.run(10_000);
+        assert_eq!(lan.holders().len(), usize::from(has_router));
         lan.has_router = true;
         lan.run(2500);
-        assert_eq!((lan.holder(), lan.client_uses), (survivor, Some(survivor)));
+        assert_eq!((lan.holder(), lan.client_uses), (1 - first, Some(1 - first)));
+    }
+}
+
+#[test]
+fn a_firewall_that_begins_to_drop_knocks_moves_nothing() {
+    for seed in 0..50 {
+        let mut lan = Lan::new(3, seed);
+        let holder = lan.settle();
+        lan.nodes.iter_mut().for_each(|node| node.ignores_knocks = true);
+        lan.run(30_000);
+        assert_eq!((lan.holder(), lan.client_moves), (holder, 0), "seed {seed}");
     }
 }
 

@@ -206,8 +206,8 @@ fn source_of(packet: &NetSlice) -> Option<IpAddr> {
 #[test]
 fn each_message_is_understood_and_no_mutation_panics() {
     let (mac, mut rng) = ([2, 0, 0, 0, 0, 11], fastrand::Rng::with_seed(1));
-    for ips in [["192.0.2.250", "192.0.2.11"], ["2001:db8::250", "2001:db8::11"]] {
-        let [vip, ip] = ips.map(|ip| ip.parse::<IpAddr>().unwrap());
+    for ips in [["192.0.2.250", "192.0.2.11", "192.0.2.9"], ["2001:db8::250", "2001:db8::11", "2001:db8::9"]] {
+        let [vip, ip, other] = ips.map(|ip| ip.parse::<IpAddr>().unwrap());
         let own = Peer { mac, ip };
         for (message, received) in [
             (Outgoing::Probe { as_eligible: false }, Incoming::Asked { by: own, is_eligible: false }),
@@ -218,7 +218,7 @@ fn each_message_is_understood_and_no_mutation_panics() {
         ] {
             let frame = build(message, vip, own).unwrap();
             assert_eq!(parse(&frame, vip), Some(received));
-            assert_eq!(parse(&frame, ip), matches!(message, Outgoing::Answer(_)).then_some(Incoming::Witness(mac)));
+            assert_eq!(parse(&frame, other), matches!(message, Outgoing::Answer(_)).then_some(Incoming::Witness(mac)));
             assert!((0..frame.len()).all(|len| parse(&frame[..len], vip).is_none()));
             assert!(
                 (0..2000).filter(|_| parse(&crate::mutation::mutated(&frame, &mut rng), vip).is_none()).count() > 0

@@ -38,7 +38,12 @@ fn question_filter(vip: IpAddr) -> Vec<SockFilter> {
         IpAddr::V4(ip) => ([28, 38], ip.to_bits(), (21, 2)),
         IpAddr::V6(ip) => ([74, 74], ip.to_bits() as u32, (54, 136)),
     };
-    vec![
+    let only_icmp = [
+        SockFilter::new(LOAD_BYTE, 0, 0, 20),
+        SockFilter::new(JUMP_IF_EQUAL, 1, 0, libc::IPPROTO_ICMPV6 as u32),
+        SockFilter::new(RETURN, 0, 0, 0),
+    ];
+    let wanted = [
         SockFilter::new(LOAD_WORD, 0, 0, PACKET_TYPE),
         SockFilter::new(JUMP_IF_EQUAL, 7, 0, libc::PACKET_OTHERHOST.into()),
         SockFilter::new(JUMP_IF_EQUAL, 0, 2, libc::PACKET_HOST.into()),
@@ -50,7 +55,8 @@ fn question_filter(vip: IpAddr) -> Vec<SockFilter> {
         SockFilter::new(JUMP_IF_EQUAL, 1, 0, word),
         SockFilter::new(RETURN, 0, 0, 0),
         SockFilter::new(RETURN, 0, 0, u32::MAX),
-    ]
+    ];
+    only_icmp.into_iter().filter(|_| vip.is_ipv6()).chain(wanted).collect()
 }
 
 /// Passes what has a knock's number where TCP has its sequence number.
