@@ -213,11 +213,14 @@ fn lbctl_publishes_for_an_agent_without_rights_and_restores(lab: &Lab) -> Result
     agent.wait_state(cluster.address(1), "refusing")?;
 
     says(&agent, "Calico is not installed")?;
+    let denied = lab.agent_on(Dataplane::Proxy, &cluster.addresses())?.user(User::Kubelet)?;
+    let denied = denied.flag("--calico-configmap=always").started()?;
+    says(&denied, "forbidden: needs")?;
     has(&calico("publish --dry-run")?, "would name 127.0.0.1")?;
     same(map(&cluster)?, before.clone())?;
     has(&calico("publish")?, "rollout restart")?;
     installer(&cluster, &agent.host)?;
-    same(agent.log().matches("forbidden: needs").count(), 1)?;
+    same([&agent, &denied].map(|agent| agent.log().matches("forbidden: needs").count()), [0, 1])?;
 
     let entitled = lab.agent_on(Dataplane::Socket, &cluster.addresses())?.user(User::Agent)?.started()?;
     says(&entitled, "names 127.0.0.1")?;
