@@ -13,15 +13,19 @@
 //! | [`vip`] | which dataplane serves each VIP, and whether its path works |
 //! | [`intercept`] | whether the cluster's own endpoint is intercepted, and when its older connections are moved |
 //! | [`election`] | which node holds the floating VIP |
+//! | [`routing`] | whether this node announces a route to the floating VIP |
+//! | [`bgp`] | what to send to a router, and when to connect to it |
 //! | [`calico`] | what to write in Calico's ConfigMap |
 //!
 //! Each of them imports [`model`], and none imports another.
 #![forbid(unsafe_code)]
 
+pub mod bgp;
 pub mod calico;
 pub mod election;
 pub mod intercept;
 pub mod membership;
 pub mod model;
 pub mod pool;
+pub mod routing;
 pub mod vip;

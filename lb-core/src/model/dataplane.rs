@@ -67,3 +67,11 @@ impl fmt::Display for VipState {
         self.serialize(f)
     }
 }
+
+/// Who else has put a floating VIP's address on this node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressOwner {
+    /// A Service shares the address, and kube-proxy's IPVS mode has put it on every node. No node holds it by that.
+    Service,
+    Unknown,
+}

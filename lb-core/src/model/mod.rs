@@ -1,6 +1,7 @@
 //! The types that the state machines exchange with each other and with the agent.
 
 pub mod address;
+mod announcement;
 mod backend;
 mod dataplane;
 mod endpoint;
@@ -8,8 +9,9 @@ mod reason;
 
 use std::time::Duration;
 
+pub use announcement::Announcement;
 pub use backend::{BackendState, Binding, Member, MemberStatus, OwnApiserver, PlanEntry};
-pub use dataplane::{Dataplane, VipState};
+pub use dataplane::{AddressOwner, Dataplane, VipState};
 pub use endpoint::{EndpointState, HookState, Interception};
 pub use reason::BackendReason;
 
