@@ -83,12 +83,13 @@ pub struct PlannedBackend {
 pub struct Control {
     /// Which slot of the ring holds the current plan.
     pub slot: u32,
-    /// The interface on which clients reach the floating VIP; zero when there is none.
+    /// The interface on which clients reach the floating VIP, or [`Control::ANY_INTERFACE`]; zero when there is none.
     pub lan: u32,
     /// Until then (`CLOCK_MONOTONIC`, ns) flows are being carried over from a map of another layout.
     pub migrating_until: u64,
     pub floating: Endpoint,
-    _pad: u32,
+    /// The floating VIP's IPv4 address, or zero. Of a pair, `floating` has the IPv6 address and the port of both.
+    floating_v4: u32,
     /// For IPv4, then IPv6.
     pub homes: [Home; 2],
     /// One bit for each port of a VIP or backend, so that other traffic leaves after one load.
@@ -101,10 +102,34 @@ impl Control {
         lan: 0,
         migrating_until: 0,
         floating: Endpoint::new(Ip([0; 4]), Be16(0)),
-        _pad: 0,
+        floating_v4: 0,
         homes: [Home::NONE; 2],
         ports: [0; 8192],
     };
+
+    /// Routers bring the floating VIP's clients.
+    pub const ANY_INTERFACE: u32 = u32::MAX;
+
+    /// It takes one of each family.
+    pub fn add_floating(&mut self, vip: Endpoint) {
+        if vip.ip.is_v4() {
+            self.floating_v4 = vip.ip.0[3];
+        }
+        if !vip.ip.is_v4() || self.floating.port == Be16(0) {
+            self.floating = vip;
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_floating(&self, ip: &Ip) -> bool {
+        self.lan != 0 && (*ip == self.floating.ip || (self.floating_v4 != 0 && *ip == Ip::v4(self.floating_v4)))
+    }
+
+    /// The interface through which a client of the floating VIP is reached, when nothing better is known.
+    #[inline(always)]
+    pub fn toward_clients(&self, v4: bool) -> u32 {
+        if self.lan == Self::ANY_INTERFACE { self.home(v4).ifindex } else { self.lan }
+    }
 
     pub fn add_port(&mut self, port: Be16) {
         self.ports[usize::from(port.0 >> 3)] |= 1 << (port.0 & 7);

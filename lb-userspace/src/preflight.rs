@@ -1,10 +1,13 @@
 //! Settings that are each valid, but cannot work together. `manifest` and `doctor` refuse them, while a running agent
 //! does what it can.
 
+use std::{fs::File, path::Path};
+
 use kube::config::Kubeconfig;
 
 use crate::{
     config::{Config, DataplaneChoice, Discovery, Endpoint, Seed, values},
+    floating::bgp::password,
     host::resolver,
     intercept,
     state::cache,
@@ -26,6 +29,11 @@ pub async fn refusals(config: &Config, has_other_means: bool) -> Vec<String> {
     if config.intercept.contains(&Endpoint::Auto) && config.kubeconfig.is_none() && !has_other_means {
         refusals.push(format!("--intercept {}", intercept::NO_CREDENTIALS));
     }
+    for peer in &config.floating.bgp_peers {
+        // A manifest is often made on another machine, or by another user, than the one that reads the file.
+        let is_readable = |path: &&Path| File::open(path).is_ok();
+        refusals.extend(peer.password_file.as_deref().filter(is_readable).and_then(|path| password::read(path).err()));
+    }
     refusals
 }
 
@@ -37,7 +45,7 @@ async fn why_no_backend_is_found(config: &Config) -> Option<String> {
     let Some(server) = server(config) else {
         let why =
             format!("{path} cannot be read yet, and will name the floating VIP, which needs a backend to lead to");
-        return config.floating_vip.map(|_| why);
+        return config.floating.vips.first().map(|_| why);
     };
     let (addresses, vips) = (resolver::resolve(&server).await.unwrap_or_default(), config.vips());
     let is_vip = addresses.iter().any(|address| vips.contains(address));

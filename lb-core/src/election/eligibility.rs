@@ -38,4 +38,13 @@ impl Eligibility {
             _ => Self::Ineligible,
         }
     }
+
+    /// One node holds both addresses of a pair. Where no node can serve both, one that serves either still must.
+    pub fn with(self, other: Self) -> Self {
+        match (self, other) {
+            _ if self == other => self,
+            (Self::Eligible | Self::LastResort, _) | (_, Self::Eligible | Self::LastResort) => Self::LastResort,
+            _ => Self::KeepOnly,
+        }
+    }
 }

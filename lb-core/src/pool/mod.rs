@@ -28,6 +28,8 @@ const WATCHED_PROBE_INTERVAL: Duration = Duration::from_secs(15);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// This is added while discovery polls, so that probes and polls together stay within one request per 5 s.
 const POLLING_ALLOWANCE: Duration = Duration::from_millis(1500);
+/// The same for an apiserver that routers send clients to. No dataplane sees those clients wait.
+const ANNOUNCED_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// How the cluster's list of apiservers is being followed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,8 @@ pub struct Pool {
     backends: Vec<Backend>,
     dead_after: Duration,
     discovery: Discovery,
+    /// Routers send clients straight to this node's own apiserver.
+    own_is_announced: bool,
     witness_offset: usize,
     resets_paused_until: Time,
     rng: fastrand::Rng,
@@ -54,6 +58,7 @@ impl Pool {
             backends: Vec::new(),
             dead_after,
             discovery: Discovery::None,
+            own_is_announced: false,
             witness_offset,
             resets_paused_until: Time::ZERO,
             rng,
@@ -80,6 +85,12 @@ impl Pool {
 
     pub fn set_discovery(&mut self, discovery: Discovery) {
         self.discovery = discovery;
+    }
+
+    pub fn set_own_is_announced(&mut self, is_announced: bool, now: Time) {
+        if !std::mem::replace(&mut self.own_is_announced, is_announced) && is_announced {
+            self.backends.iter_mut().filter(|backend| backend.member.own).for_each(|own| own.probes.soon(now));
+        }
     }
 
     /// Probes every backend soon. New credentials may change what each probe says.
@@ -155,6 +166,9 @@ impl Pool {
         let started = backend.probes.last_started().unwrap_or(now);
         if backend.health != Health::Ready || backend.recovery.hold(now).is_some() {
             return backend.probes.no_later_than(started + RETRY_INTERVAL - Duration::from_millis(self.rng.u64(..400)));
+        }
+        if self.own_is_announced && backend.member.own {
+            return backend.probes.no_later_than(now + ANNOUNCED_PROBE_INTERVAL);
         }
         // Without a probe connection there are no keepalives either, so only probes can find a backend silent.
         let (interval, jitter) = match self.discovery {

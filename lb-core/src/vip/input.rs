@@ -1,8 +1,11 @@
 //! What the lifecycle is told about the configuration and the node.
 
-use std::net::SocketAddr;
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
-use crate::model::{OwnApiserver, address::covers};
+use crate::model::{AddressOwner, OwnApiserver, address::covers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DataplaneChoice {
@@ -43,8 +46,8 @@ pub struct HostView {
     pub cilium_needs_cgroup_hooks: bool,
     /// Cilium's socket balancer runs without IPv6, and then needs that family's connect hook to be empty.
     pub cilium_needs_ipv6_hook: bool,
-    /// Another program has put the floating VIP's address on this node.
-    pub floating_address_is_taken: bool,
+    /// Another program has put these addresses of the floating VIP on this node.
+    pub address_owners: BTreeMap<IpAddr, AddressOwner>,
 }
 
 impl HostView {

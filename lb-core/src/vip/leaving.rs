@@ -44,7 +44,7 @@ impl Vip {
         self.ebpf_fault(context).filter(|cause| match cause {
             Cause::Failed(failure) => failure.kind == FailureKind::Lasting || !ebpf.is_adopted(),
             Cause::PathBroken { .. } | Cause::HiddenPins => true,
-            Cause::NoBackendOfFamily { .. } | Cause::Cilium => false,
+            Cause::NoBackendOfFamily { .. } | Cause::Cilium | Cause::SharedWithService => false,
         })
     }
 

@@ -16,7 +16,7 @@ use super::{
     layout::{Failure, FailureKind},
     self_test::SelfTestState,
 };
-use crate::model::{Binding, Dataplane, PlanEntry, Time};
+use crate::model::{AddressOwner, Binding, Dataplane, PlanEntry, Time};
 
 /// Everything that a VIP's decisions depend on, apart from its own state.
 pub struct Context<'a> {
@@ -73,6 +73,7 @@ pub enum Cause {
     NoBackendOfFamily { ipv4: bool },
     Cilium,
     HiddenPins,
+    SharedWithService,
 }
 
 /// The kind of [`super::Capture`] that a fallback uses.
@@ -150,6 +151,9 @@ impl fmt::Display for Cause {
             Self::Cilium => f.write_str(
                 "Cilium is here without a socket balancer for this family, and may not start beside a connect hook",
             ),
+            Self::SharedWithService => f.write_str(
+                "kube-proxy has put this IPv6 address on the node for a Service, where eBPF cannot serve it",
+            ),
             Self::HiddenPins => f.write_str(
                 "an earlier agent's eBPF programs are still attached, but their pins are hidden, probably by a second \
                  bpffs mounted over the first; unmount that, or grant the capability SYS_ADMIN, and restart the agent",
@@ -217,8 +221,12 @@ impl Vip {
         let (ebpf, plan) = (self.ebpf(), context.plan);
         let usable = || plan.iter().filter(|entry| ebpf.can_forward(self.address, entry.address));
         let only_others_work = plan.iter().any(PlanEntry::works) && usable().all(|entry| !entry.may_be_reachable);
+        let is_shared = context.host.address_owners.get(&self.address.ip()) == Some(&AddressOwner::Service);
         if self.ebpf_state(context).is_hidden() {
             Some(Cause::HiddenPins)
+        } else if is_shared && self.address.is_ipv6() {
+            // Only IPv4 lets a route go ahead of the one that makes an address local.
+            Some(Cause::SharedWithService)
         } else if !plan.is_empty() && (usable().count() == 0 || only_others_work) {
             Some(Cause::NoBackendOfFamily { ipv4: self.address.is_ipv4() })
         } else {

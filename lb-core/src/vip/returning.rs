@@ -30,7 +30,10 @@ impl Retry {
 impl Vip {
     pub fn wait_to_retry(&mut self, cause: &Cause, now: Time) -> Retry {
         // These are seen to end, and nothing is tried until they have.
-        if matches!(cause, Cause::NoBackendOfFamily { .. } | Cause::Cilium | Cause::HiddenPins) {
+        if matches!(
+            cause,
+            Cause::NoBackendOfFamily { .. } | Cause::Cilium | Cause::HiddenPins | Cause::SharedWithService
+        ) {
             return Retry::Waiting { since: now, until: now };
         }
         self.recent_failures += 1;

@@ -8,7 +8,7 @@ use super::{
     phase::{CaptureMethod, Cause, Context, EbpfDuty, Phase, Vip},
     self_test::LastResult,
 };
-use crate::model::{Dataplane, VipState};
+use crate::model::{AddressOwner, Dataplane, VipState};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VipStatus {
@@ -92,7 +92,7 @@ impl Vip {
             if let Some(cause) = self.ebpf_blocker(context) {
                 return Some(VipReason::NeedsProxy(cause));
             }
-            if self.is_floating() && context.host.floating_address_is_taken {
+            if context.host.address_owners.get(&self.address.ip()) == Some(&AddressOwner::Unknown) {
                 return Some(VipReason::AddressTaken);
             }
         }

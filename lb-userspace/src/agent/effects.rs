@@ -8,9 +8,8 @@ use std::{
 
 use anyhow::anyhow;
 use lb_core::{
-    election::Eligibility,
     membership,
-    model::{Dataplane, MemberStatus, PlanEntry, Time, VipState},
+    model::{Dataplane, PlanEntry, Time, VipState},
     pool,
     vip::{HostView, VipStatus},
 };
@@ -20,7 +19,6 @@ use tracing::trace;
 use super::{Agent, FIRST_PLAN_TIMEOUT, message::Message, queries::FRESHNESS_TIMEOUT, systemd};
 use crate::{
     dataplane::FlowSelector,
-    floating::Candidacy,
     host::cilium::Cilium,
     kube::calico::keeper::ProvenVips,
     probe::{ProbeReport, readyz},
@@ -107,7 +105,7 @@ impl Agent {
             own_apiserver: self.membership.own_apiserver(),
             cilium_needs_cgroup_hooks: host.cilium == Cilium::WithoutSocketBalancer,
             cilium_needs_ipv6_hook: host.cilium.unused_hooks().contains(&Hook::BPF_CGROUP_INET6_CONNECT),
-            floating_address_is_taken: host.floating_address_is_taken,
+            address_owners: host.address_owners.clone(),
         });
         if !self.lifecycle.is_started() {
             // Until every backend has been looked up, the proxy could take the port of this node's own apiserver.
@@ -124,11 +122,13 @@ impl Agent {
         self.interceptor.set_hooks(self.lifecycle.hooks());
         if self.lifecycle.fatal_fault().is_none() {
             self.journal.record_endpoints(self.interceptor.status());
-            self.publish_vips(&self.lifecycle.status());
+            let vips = self.lifecycle.status();
+            self.publish_vips(&vips);
+            self.update_candidacy(&vips, now);
         }
     }
 
-    /// Tells the log, the election and Calico's keeper how the VIPs stand.
+    /// Tells the log, systemd and Calico's keeper how the VIPs stand.
     fn publish_vips(&mut self, vips: &[VipStatus]) {
         for vip in vips {
             self.journal.record_vip(vip.into());
@@ -139,17 +139,6 @@ impl Agent {
             let proxied = vips.iter().any(|vip| vip.dataplane == Dataplane::Proxy);
             let proven = Some(ProvenVips { vips: vips.iter().map(|vip| vip.address).collect(), proxied });
             self.proven_vips.send_if_modified(|current| std::mem::replace(current, proven.clone()) != proven);
-        }
-        // While the floating VIP's dataplane is being loaded or changed, the node's part in the election stays as it is.
-        if let Some(vip) = vips.iter().find(|vip| Some(vip.address) == self.config.floating_vip)
-            && (vip.installed || vip.state == VipState::Unserved)
-        {
-            let own = self.members.iter().find(|member| member.own && member.status != MemberStatus::Removed);
-            let eligibility =
-                Eligibility::of(vip.dataplane, vip.state, &self.plan.borrow(), own.map(|member| member.address));
-            let needs_address = vip.dataplane != Dataplane::Packet;
-            let candidacy = Candidacy { eligibility, needs_address, ..*self.candidacy.borrow() };
-            self.candidacy.send_if_modified(|current| std::mem::replace(current, candidacy) != candidacy);
         }
     }
 
@@ -195,6 +184,7 @@ impl Agent {
                 });
             }
             pool::Action::Reset(state) => {
+                self.withdraw_if_own(backend);
                 let reset = self.dataplanes.reset(FlowSelector::Backend(backend));
                 self.inbox.spawn(async move { Message::ResetFinished { backend, state, outcome: reset.await } });
             }

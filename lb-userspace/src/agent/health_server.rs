@@ -14,7 +14,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::queries::Queries;
-use crate::control::schema::Status;
+use crate::control::schema::{Floating, Status};
 
 /// Past this many, the oldest client makes way, so that slow ones cannot lock kubelet's probe out.
 const MOST_CLIENTS: usize = 64;
@@ -80,7 +80,8 @@ fn readiness(status: &Status) -> (StatusCode, String) {
         format!("{address} {state} {}\n", reason.unwrap_or_default())
     };
     let vips = status.vips.iter().map(|vip| line(&vip.address, &vip.state, vip.reason.as_deref()));
-    let floating = status.floating.iter().map(|vip| line(&vip.address, &vip.role(), Some(&vip.detail())));
+    let floating = status.floating.iter().flat_map(Floating::changes);
+    let floating = floating.map(|(_, address, state, detail)| line(&address, &state, Some(&detail)));
     let backends =
         status.backends.iter().map(|backend| line(&backend.address, &backend.state, backend.reason.as_deref()));
     let endpoints = status.endpoints.iter().map(|each| line(&each.endpoint, &each.state, each.reason.as_deref()));

@@ -50,11 +50,13 @@ impl Journal {
 
     fn record(&self, is_bad: bool, change: Change) {
         let Change { kind, address, state, reason, .. } = &change;
-        match (kind == "backend", is_bad) {
-            (true, true) => warn!(backend = %address, reason, "{kind} {address}: {state}"),
-            (true, false) => info!(backend = %address, reason, "{kind} {address}: {state}"),
-            (false, true) => warn!(vip = %address, reason, "{kind} {address}: {state}"),
-            (false, false) => info!(vip = %address, reason, "{kind} {address}: {state}"),
+        match (kind.as_str(), is_bad) {
+            ("backend", true) => warn!(backend = %address, reason, "{kind} {address}: {state}"),
+            ("backend", false) => info!(backend = %address, reason, "{kind} {address}: {state}"),
+            ("peer", true) => warn!(peer = %address, reason, "{kind} {address}: {state}"),
+            ("peer", false) => info!(peer = %address, reason, "{kind} {address}: {state}"),
+            (_, true) => warn!(vip = %address, reason, "{kind} {address}: {state}"),
+            (_, false) => info!(vip = %address, reason, "{kind} {address}: {state}"),
         }
         // Usually nobody is watching.
         let _ = self.changes.send(change);
@@ -154,9 +156,15 @@ impl Journal {
         self.warnings = warnings;
     }
 
-    pub fn record_floating(&self, floating: &Floating) {
-        let change = Change::now("floating", floating.address, &floating.role(), Some(floating.detail()));
-        self.record(floating.problem.is_some(), change);
+    pub fn record_floating(&self, before: Option<&Floating>, floating: &Floating) {
+        let known = before.map(Floating::changes).unwrap_or_default();
+        for (kind, address, state, detail) in floating.changes().into_iter().filter(|line| !known.contains(line)) {
+            let has_problem = floating.sessions.iter().any(|each| each.peer == address && each.problem.is_some());
+            // Every session is down for a moment at the start.
+            let is_bad = has_problem
+                || (kind != "peer" && floating.problem.is_some() && (before.is_some() || floating.sessions.is_empty()));
+            self.record(is_bad, Change::now(kind, address, &state, Some(detail)));
+        }
     }
 
     pub fn record_reset(&mut self, backend: SocketAddr, state: BackendState, outcome: &ResetOutcome) {

@@ -25,7 +25,7 @@ pub enum Message {
     Inventory(Inventory),
     Dataplane(dataplane::DataplaneReport),
     ResetFinished { backend: SocketAddr, state: BackendState, outcome: ResetOutcome },
-    Floating(floating::ElectionReport),
+    Floating(floating::FloatingReport),
     CalicoSummary(String),
     Query(Query),
 }

@@ -2,13 +2,16 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use lb_core::model::{BackendState as State, EndpointState, VipState};
+use lb_core::model::{Announcement, BackendState as State, EndpointState, VipState};
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
     core::Collector,
 };
 
-use crate::control::schema::{CounterRow, Endpoint, Status, TableUse};
+use crate::{
+    config::Announce,
+    control::schema::{CounterRow, Endpoint, Status, TableUse},
+};
 
 fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("apiserver_lb")
@@ -124,8 +127,29 @@ impl Metrics {
             &["endpoint", "address"],
             older.collect(),
         )?;
-        let held = status.floating.iter().map(|floating| (vec![floating.address.to_string()], floating.held.into()));
+        let elected = status.floating.iter().filter(|floating| floating.announce == Announce::L2);
+        let held = elected.flat_map(|floating| {
+            floating.addresses().into_iter().map(|vip| (vec![vip.to_string()], floating.held.into()))
+        });
         gauge("floating_vip_held", "1 while this node holds the floating VIP.", &["vip"], held.collect())?;
+        let routes = status.floating.iter().flat_map(|floating| floating.addresses().into_iter().zip(&floating.routes));
+        let routes = routes.flat_map(|(vip, route)| {
+            Announcement::ALL.map(|state| (vec![vip.to_string(), state.to_string()], (state == route.state).into()))
+        });
+        gauge(
+            "floating_vip_route",
+            "1 for the state of this node's route to the floating VIP.",
+            &["vip", "state"],
+            routes.collect(),
+        )?;
+        let sessions = status.floating.iter().flat_map(|floating| &floating.sessions);
+        let sessions = sessions.map(|each| (vec![each.name()], (!each.carries.is_empty()).into()));
+        gauge(
+            "bgp_session_up",
+            "1 while a BGP session is established, and can carry the floating VIP.",
+            &["peer"],
+            sessions.collect(),
+        )?;
         let table =
             |value: fn(&TableUse) -> u64| tables.iter().map(|t| (vec![t.dataplane.to_string()], value(t))).collect();
         gauge("flows", "Entries in a dataplane's flow table.", &["dataplane"], table(|table| table.used))?;

@@ -8,6 +8,7 @@ mod control_server;
 mod discovery;
 mod effects;
 mod flaps;
+mod floating;
 mod health_server;
 mod interception;
 mod journal;
@@ -46,7 +47,7 @@ use crate::{
     config::Config,
     control::schema::{DiscoveryMethod, Floating},
     dataplane::{self, Dataplanes, Environment, inventory::Inventory},
-    floating::{self, Candidacy},
+    floating::Candidacy,
     host::{HostChange, HostEvent, HostMonitor, HostState},
     kube::{
         access::{ApiAccess, changed},
@@ -245,22 +246,6 @@ impl Agent {
             }
             HostEvent::Changed(HostChange::Network) => self.lifecycle.handle_event(vip::Event::NetworkChanged, now),
             HostEvent::Changed(HostChange::Deletion) => self.lifecycle.handle_event(vip::Event::SomethingDeleted, now),
-        }
-    }
-
-    fn handle_floating_report(&mut self, report: floating::ElectionReport, now: Time) {
-        match report {
-            floating::ElectionReport::Status(status) => {
-                let is_elsewhere = !status.held && status.holder.is_some();
-                self.lifecycle.handle_event(vip::Event::FloatingHeldElsewhere(is_elsewhere), now);
-                self.journal.record_floating(&status);
-                self.floating = Some(status);
-            }
-            floating::ElectionReport::HolderSilent => {
-                for member in self.members.iter().filter(|member| !member.own) {
-                    self.pool.handle_event(member.address, pool::Event::ConnectionTrouble, now);
-                }
-            }
         }
     }
 

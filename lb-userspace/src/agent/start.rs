@@ -30,7 +30,7 @@ use crate::{
     config::{CalicoMode, Config, DataplaneChoice, Discovery},
     control,
     dataplane::{Dataplanes, Environment, Inspector, Pinning, Scope, ebpf::pins, inventory::Inventory},
-    floating,
+    floating::{self, Candidacy},
     host::{HostMonitor, own::OwnObjects},
     kube::{
         calico::keeper::Keeper,
@@ -67,7 +67,7 @@ pub async fn run(config: Config) -> Result<()> {
     let source = source.map(|source| source.with_known_hosts(config.known_hosts()));
     let (mut agent, _host_thread) = new_agent(config, pinning, Inbox(sender), &current, source.is_some())?;
     start_servers(&agent);
-    let election = start_election(&agent, source.is_some())?;
+    let announcer = start_announcer(&agent, source.is_some())?;
     let has_credentials = source.is_some();
     if let Some(source) = source {
         start_api_users(&agent, source, current).await;
@@ -79,7 +79,7 @@ pub async fn run(config: Config) -> Result<()> {
         () = stop => Ok(()),
     };
     // The floating VIP is handed over first, while this node can still serve it.
-    drop(election);
+    drop(announcer);
     agent.stop(result.is_err()).await;
     // Either may be absent, and the pin directory stays while it holds anything.
     let _ = fs::remove_file(dirs.state.join(control::SOCKET));
@@ -174,7 +174,7 @@ fn new_agent(
         plan: watch::Sender::default(),
         endpoints: watch::Sender::default(),
         proven_vips: watch::Sender::default(),
-        candidacy: watch::Sender::default(),
+        candidacy: watch::Sender::new(Candidacy::new(&config.floating)),
         config,
         inbox,
     };
@@ -201,10 +201,9 @@ fn start_servers(agent: &Agent) {
     tokio::spawn(health_server::serve(*health_addr, queries));
 }
 
-fn start_election(agent: &Agent, has_credentials: bool) -> Result<Option<RuntimeThread>> {
-    let Some(vip) = agent.config.floating_vip else { return Ok(None) };
+fn start_announcer(agent: &Agent, has_credentials: bool) -> Result<Option<RuntimeThread>> {
     let (api, report) = (has_credentials.then(|| agent.api_access()), agent.inbox.reporter(Message::Floating));
-    Ok(Some(floating::start(vip, agent.config.interface.clone(), agent.candidacy.subscribe(), api, report)?))
+    Ok(floating::start(&agent.config, agent.candidacy.subscribe(), api, report)?)
 }
 
 async fn start_api_users(

@@ -10,7 +10,7 @@ use lb_core::{
 use super::{Agent, message::StatusDraft};
 use crate::{
     config::DataplaneChoice,
-    control::schema::{self, Backend, Status},
+    control::schema::{self, Backend, Floating, Status},
 };
 
 impl Agent {
@@ -30,7 +30,7 @@ impl Agent {
             covered_cgroup: self.environment.inspector.covered_cgroup(),
         };
         let vips = self.lifecycle.status();
-        let can_float = self.floating.as_ref().is_none_or(|floating| floating.problem.is_none());
+        let can_float = self.floating.as_ref().map_or(self.config.floating.vips.is_empty(), Floating::is_ready);
         let endpoints = self.interceptor.status();
         // An endpoint that is left alone works, but one that is undecided may yet turn out to be.
         let is_decided = endpoints.iter().all(|endpoint| endpoint.state != EndpointState::Unproven);
@@ -52,6 +52,7 @@ impl Agent {
         let mut warnings: Vec<_> = vips.iter().filter_map(|vip| self.certificate_warning(vip)).collect();
         warnings.dedup();
         warnings.extend(self.probers.tls_warnings());
+        warnings.extend(self.floating.iter().flat_map(|floating| floating.warnings.clone()));
         let wanted_pins = self.config.dataplane != DataplaneChoice::Proxy && self.environment.inspector.uses_ebpf();
         if wanted_pins && self.environment.pinning.writable().is_none() {
             let dir = self.config.dirs.pins.display();

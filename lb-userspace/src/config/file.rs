@@ -51,7 +51,15 @@ fn parse(bytes: &[u8]) -> Result<(Flags, DirFlags)> {
 
 fn as_flags(arg: &Arg, value: &Value) -> Result<Vec<String>> {
     let is_list = matches!(arg.get_action(), ArgAction::Append);
+    let pair;
     let items = match value {
+        // The flag takes both addresses as one value.
+        Value::Array(items)
+            if arg.get_id() == "floating_vip" && items.len() > 1 && items.iter().all(Value::is_string) =>
+        {
+            pair = Value::from(items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","));
+            std::slice::from_ref(&pair)
+        }
         Value::Array(items) if is_list || items.len() == 1 => items.as_slice(),
         _ => std::slice::from_ref(value),
     };
@@ -117,6 +125,15 @@ mod tests {
         assert_eq!(load(messy.as_bytes(), &[]).unwrap(), clean);
         let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(load(&utf16, &[]).unwrap(), clean);
+    }
+
+    #[test]
+    fn a_pair_of_floating_addresses_may_be_a_list_and_a_flag_replaces_both() {
+        let file = b"floating-vip: ['[2001:db8::250]:6443', 192.0.2.250:6443]\nannounce: bgp\nbgp-asn: 64501\n\
+                     bgp-peer:\n  - 192.0.2.1,asn=64500\n  - 192.0.2.2,asn=64500,multihop\n";
+        let floating = load(file, &[]).unwrap().floating;
+        assert_eq!((floating.vips.len(), floating.bgp_peers.len(), floating.bgp_asn), (2, 2, Some(64_501)));
+        assert_eq!(load(file, &["--floating-vip=192.0.2.9:443"]).unwrap().floating.vips.len(), 1);
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Settings. Each is a flag, a variable and a key in a file, in that order of precedence.
 
+pub mod bgp;
 mod file;
+mod floating;
 pub mod values;
 
 use std::{
@@ -15,6 +17,8 @@ use lb_common::{MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS};
 use lb_core::{intercept::Interceptor, model::address::covers, vip};
 pub use values::{Endpoint, Seed};
 
+use self::floating::FloatingFlags;
+pub use self::floating::{Announce, FloatingConfig, Forward};
 use crate::sys::network;
 
 const DEAD_AFTER: Duration = Duration::from_secs(1);
@@ -68,15 +72,6 @@ pub enum LogLevel {
     Trace,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum Forward {
-    /// Spread clients over all ready apiservers
-    #[default]
-    Masquerade,
-    /// Leave them to the holder's own apiserver, which sees their addresses
-    Local,
-}
-
 /// Where an agent keeps its things, and so where `lbctl` looks.
 #[derive(Args, Clone, Debug, Default)]
 pub struct DirFlags {
@@ -124,12 +119,8 @@ pub struct Flags {
     /// When to write Calico's kubernetes-services-endpoint ConfigMap [default: auto]
     #[arg(long, env = "APISERVER_LB_CALICO_CONFIGMAP", ignore_case = true)]
     calico_configmap: Option<CalicoMode>,
-    /// A LAN address for clients off the node, which one control-plane node holds at a time
-    #[arg(long, env = "APISERVER_LB_FLOATING_VIP", value_name = "ADDR:PORT", value_parser = values::floating_vip)]
-    floating_vip: Option<SocketAddr>,
-    /// What the holder does with connections to the floating VIP [default: masquerade]
-    #[arg(long, env = "APISERVER_LB_FORWARD", ignore_case = true)]
-    forward: Option<Forward>,
+    #[command(flatten)]
+    floating: FloatingFlags,
     /// Where /healthz, /readyz and /metrics are served [default: 127.0.0.1:6480]
     #[arg(long, env = "APISERVER_LB_HEALTH_ADDR", value_name = "ADDR:PORT", value_parser = values::listen_address)]
     health_addr: Option<SocketAddr>,
@@ -197,8 +188,7 @@ pub struct Config {
     pub interface: Option<String>,
     pub dead_after: Duration,
     pub calico: CalicoMode,
-    pub floating_vip: Option<SocketAddr>,
-    pub forward: Forward,
+    pub floating: FloatingConfig,
     pub health_addr: SocketAddr,
     pub cgroup: Option<PathBuf>,
     pub log_format: LogFormat,
@@ -232,8 +222,7 @@ impl Config {
             interface: flags.interface.or(file.interface),
             dead_after: flags.dead_after.or(file.dead_after).unwrap_or(DEAD_AFTER),
             calico: flags.calico_configmap.or(file.calico_configmap).unwrap_or_default(),
-            floating_vip: flags.floating_vip.or(file.floating_vip),
-            forward: flags.forward.or(file.forward).unwrap_or_default(),
+            floating: FloatingConfig::merge(flags.floating, file.floating),
             health_addr: flags.health_addr.or(file.health_addr).unwrap_or(HEALTH_ADDR),
             cgroup: flags.cgroup.or(file.cgroup),
             log_format: flags.log_format.or(file.log_format).unwrap_or_default(),
@@ -245,9 +234,9 @@ impl Config {
         }
     }
 
-    /// The node-local VIPs, then the floating one.
+    /// The node-local VIPs, then the floating ones.
     pub fn vips(&self) -> Vec<SocketAddr> {
-        self.local_vips().into_iter().chain(self.floating_vip).collect()
+        [self.local_vips(), self.floating.vips.clone()].concat()
     }
 
     /// The names and addresses by which this node and its clients know the cluster.
@@ -259,7 +248,7 @@ impl Config {
 
     /// Whether clients are meant to use a VIP. Beside `--intercept`, the default ones are only there to be had.
     pub fn expects_clients_on(&self, vip: SocketAddr) -> bool {
-        self.intercept.is_empty() || self.given_vips.contains(&vip) || self.floating_vip == Some(vip)
+        self.intercept.is_empty() || self.given_vips.contains(&vip) || self.floating.vips.contains(&vip)
     }
 
     pub fn interceptor(&self) -> Interceptor {
@@ -268,8 +257,8 @@ impl Config {
 
     /// The decisions about these VIPs, with nothing yet known about the node.
     pub fn lifecycle(&self) -> vip::Lifecycle {
-        let kind = |address| match self.forward {
-            _ if self.floating_vip != Some(address) => vip::VipKind::NodeLocal,
+        let kind = |address| match self.floating.forward {
+            _ if !self.floating.vips.contains(&address) => vip::VipKind::NodeLocal,
             Forward::Masquerade => vip::VipKind::FloatingMasquerade,
             Forward::Local => vip::VipKind::FloatingLocal,
         };
@@ -308,14 +297,15 @@ impl Config {
             let is_vip = seed.address().is_some_and(|address| vips.contains(&address));
             ensure!(!is_vip, "invalid value '{seed}' for '--backend': expected an apiserver, but this is a VIP");
         }
-        if let Some(floating) = self.floating_vip {
+        self.floating.check()?;
+        for floating in &self.floating.vips {
             let others = self.given_vips.iter().copied().chain(self.seeds.iter().filter_map(Seed::address));
             ensure!(
                 others.map(|other| other.ip()).all(|ip| ip != floating.ip()),
                 "invalid value '{floating}' for '--floating-vip': expected an address that no --vip or --backend has"
             );
             ensure!(
-                self.ingress_hook == IngressHook::Tc || self.forward == Forward::Local,
+                self.ingress_hook == IngressHook::Tc || self.floating.forward == Forward::Local,
                 "invalid value '{}' for '--ingress-hook': expected tc, which --forward masquerade needs",
                 name_of(&self.ingress_hook)
             );

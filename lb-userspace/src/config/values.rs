@@ -119,7 +119,9 @@ pub fn vip(text: &str) -> Result<SocketAddr, String> {
 }
 
 pub fn floating_vip(text: &str) -> Result<SocketAddr, String> {
-    Some(vip(text)?).filter(|vip| !vip.ip().is_loopback()).ok_or_else(|| "expected an address on the LAN".into())
+    Some(vip(text)?)
+        .filter(|vip| !vip.ip().is_loopback())
+        .ok_or_else(|| "expected an address that other machines can reach".into())
 }
 
 pub fn dead_after(text: &str) -> Result<Duration, String> {

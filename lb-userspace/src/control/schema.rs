@@ -1,11 +1,6 @@
 //! What the agent tells `lbctl`, and `lbctl` prints as JSON. Fields may be added, but never renamed or removed.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    net::{IpAddr, SocketAddr},
-    path::PathBuf,
-};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
 
 use lb_core::{
     intercept::EndpointStatus,
@@ -13,6 +8,8 @@ use lb_core::{
     vip::VipStatus,
 };
 use serde::{Deserialize, Serialize};
+
+pub use super::floating::{BgpSession, Floating, Route};
 
 /// How the agent follows the cluster's list of apiservers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,46 +39,6 @@ pub struct Status {
     pub backends: Vec<Backend>,
     pub floating: Option<Floating>,
     pub warnings: Vec<String>,
-}
-
-/// Who has the floating VIP. How it is forwarded is among the VIPs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Floating {
-    pub address: SocketAddr,
-    /// This node has it.
-    pub held: bool,
-    /// The MAC address that answers for it.
-    pub holder: Option<String>,
-    /// That machine's own address on the LAN, if it has been heard to use one.
-    #[serde(default)]
-    pub holder_address: Option<IpAddr>,
-    /// This node hears no other machine, so it has the address only for itself.
-    #[serde(default)]
-    pub is_alone: bool,
-    pub interface: Option<String>,
-    /// Why this node cannot take part.
-    pub problem: Option<String>,
-}
-
-impl Floating {
-    pub fn role(&self) -> &'static str {
-        if self.held { "held" } else { "standby" }
-    }
-
-    pub fn detail(&self) -> String {
-        match (&self.problem, &self.interface, &self.holder) {
-            (Some(problem), ..) => problem.clone(),
-            (_, Some(interface), _) if self.is_alone => {
-                format!("on {interface}, unannounced until another machine is heard")
-            }
-            (_, Some(interface), _) if self.held => format!("on {interface}"),
-            (_, _, Some(mac)) => match self.holder_address {
-                Some(address) => format!("{address} ({mac}) has it"),
-                None => format!("{mac} has it"),
-            },
-            _ => "nobody answers for it".into(),
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -261,7 +218,7 @@ pub struct TableUse {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
     pub time: String,
-    /// `backend`, `vip`, `endpoint` or `floating`.
+    /// `backend`, `vip`, `endpoint`, `floating` or `peer`.
     pub kind: String,
     pub address: SocketAddr,
     /// The new state, or `removed`, or `reset` when a backend's connections were reset.

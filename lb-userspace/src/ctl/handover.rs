@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::{
-    config::Dirs,
+    config::{Announce, Dirs},
     control::{
         client,
         schema::{Floating, Request, Status},
@@ -34,6 +34,11 @@ fn floating(dirs: &Dirs) -> Result<Floating> {
 
 pub fn run(dirs: &Dirs) -> Result<Handover> {
     let before = floating(dirs)?;
+    ensure!(
+        before.announce == Announce::L2,
+        "every node announces {}, so there is nothing to hand over: stopping the agent withdraws this node's route",
+        before.address
+    );
     if !before.held {
         return Ok(Handover { moved: false, floating: before });
     }

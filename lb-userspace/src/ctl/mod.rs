@@ -23,7 +23,7 @@ use crate::{
     config::{Config, DirFlags, Dirs, Flags, Seed, values},
     control::{
         client,
-        schema::{Change, Request, Status},
+        schema::{Change, Floating, Request, Status},
     },
     host::resolver,
     process::{block_on, usage_error},
@@ -40,7 +40,7 @@ Exit codes: 0 fine, 1 failed or unhealthy, 2 bad usage.";
 
 /// Inspect and control apiserver-lb on this node
 #[derive(Parser)]
-#[command(name = "lbctl", version, after_help = EXAMPLES)]
+#[command(name = "lbctl", version, args_override_self = true, after_help = EXAMPLES)]
 struct Cli {
     #[command(flatten)]
     dirs: DirFlags,
@@ -149,7 +149,10 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
         Command::Handover => {
             let outcome = handover::run(dirs)?;
             let what = if outcome.moved { "is handed over" } else { "was not here" };
-            output.print(&outcome, &format!("{} {what}: {}\n", outcome.floating.address, outcome.floating.detail()))
+            output.print(
+                &outcome,
+                &format!("{} {what}: {}\n", outcome.floating.address, outcome.floating.holder_detail()),
+            )
         }
         Command::Calico(command) => {
             let outcome = block_on(calico::run(command, dirs))?;
@@ -183,8 +186,8 @@ fn watch(dirs: &Dirs, output: Output) -> Result<()> {
         change.map_or(Ok(()), print)?;
     }
     status.backends.into_iter().try_for_each(|b| print(Change::now("backend", b.address, &b.state, b.reason)))?;
-    if let Some(floating) = status.floating {
-        print(Change::now("floating", floating.address, &floating.role(), Some(floating.detail())))?;
+    for (kind, address, state, detail) in status.floating.iter().flat_map(Floating::changes) {
+        print(Change::now(kind, address, &state, Some(detail)))?;
     }
     connection.disable_timeout()?;
     loop {

@@ -68,7 +68,12 @@ pub fn status(status: &Status) -> String {
         }
     }
     if let Some(floating) = &status.floating {
-        lines.push(("Floating", format!("{} {}: {}", floating.address, floating.role(), floating.detail())));
+        for (address, state, detail) in floating.lines() {
+            lines.push(("Floating", format!("{address} {state}: {detail}")));
+        }
+        for session in &floating.sessions {
+            lines.push(("BGP peer", format!("{} {}: {}", session.name(), session.state(), session.detail())));
+        }
     }
     let mut text: String = lines.iter().map(|(label, value)| format!("{label:11}{value}\n")).collect();
     let row =

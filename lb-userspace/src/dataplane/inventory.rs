@@ -29,6 +29,7 @@ use crate::{
         filter::Filter,
         network::{self, VipRoute},
         rules,
+        tables::TableRoute,
     },
 };
 
@@ -165,6 +166,9 @@ pub fn remove_everything(root: &Path) -> Result<Vec<String>> {
     }
     if rules::reconcile(&BTreeSet::new(), |_| true).context("cannot remove a routing rule")? > 0 {
         removed.push("the VIPs' routing rules".into());
+    }
+    if TableRoute::remove_all().context("cannot remove a route to the floating VIP")? > 0 {
+        removed.push("the floating VIP's routes".into());
     }
     if VipAddress::remove_all(|_| false).context("cannot take a VIP off the node")? > 0 {
         removed.push("the VIPs' addresses".into());

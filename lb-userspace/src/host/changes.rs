@@ -8,6 +8,7 @@ use lb_core::model::address::common_prefix_len;
 use netlink_packet_core::NetlinkPayload;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
+    address::AddressMessage,
     link::{LinkAttribute, LinkMessage},
     route::RouteMessage,
 };
@@ -39,6 +40,8 @@ pub struct Interests {
     pub interfaces: BTreeSet<u32>,
     /// Interfaces with these names matter even before they exist.
     pub interface_names: Vec<String>,
+    /// The floating VIP's clients may arrive on any interface that gets a subnet.
+    pub every_subnet: bool,
 }
 
 impl Interests {
@@ -51,6 +54,12 @@ impl Interests {
     fn is_affected_by_link(&self, link: &LinkMessage) -> bool {
         let is_named = |name: &String| link.attributes.contains(&LinkAttribute::IfName(name.clone()));
         self.interfaces.contains(&link.header.index) || self.interface_names.iter().any(is_named)
+    }
+
+    fn is_affected_by_address(&self, message: &AddressMessage) -> bool {
+        self.interfaces.contains(&message.header.index)
+            || address::ip_of(message).is_some_and(|ip| self.vips.contains(&ip))
+            || (self.every_subnet && address::NodeAddress::parse(message).is_some_and(|address| address.has_subnet))
     }
 
     fn classify(&self, message: &Message) -> Option<HostChange> {
@@ -74,7 +83,7 @@ impl Interests {
             }
             Message::NewLink(link) | Message::DelLink(link) => (self.is_affected_by_link(link), HostChange::Network),
             Message::NewAddress(address) | Message::DelAddress(address) => {
-                (self.interfaces.contains(&address.header.index), HostChange::Network)
+                (self.is_affected_by_address(address), HostChange::Network)
             }
             Message::NewRule(_) | Message::DelRule(_) => (true, HostChange::Network),
             _ => return None,

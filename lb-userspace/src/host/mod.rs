@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use lb_core::membership::Locality;
+use lb_core::{membership::Locality, model::AddressOwner};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
@@ -31,12 +31,8 @@ use self::{
     own::OwnObjects,
 };
 use crate::{
-    config::Config,
-    sys::{
-        address::{self, VipAddress},
-        network,
-        thread::RuntimeThread,
-    },
+    config::{Announce, Config},
+    sys::{address, network, thread::RuntimeThread},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(4);
@@ -57,7 +53,8 @@ pub struct HostState {
     /// Where other processes listen, or None if the sockets could not be listed.
     pub listeners: Option<Vec<SocketAddr>>,
     pub cilium: Cilium,
-    pub floating_address_is_taken: bool,
+    /// Another program has put these addresses of the floating VIP on the node.
+    pub address_owners: BTreeMap<IpAddr, AddressOwner>,
 }
 
 pub enum HostEvent {
@@ -84,9 +81,10 @@ impl HostMonitor {
         let interests = Interests {
             vips: config.vips().iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()).collect(),
             interface_names: config.interface.iter().cloned().chain([cilium::INTERFACE.into()]).collect(),
+            every_subnet: config.floating.announce != Announce::L2,
             ..Interests::default()
         };
-        let (floating, cgroup) = (config.floating_vip.map(|vip| vip.ip()), config.cgroup.clone());
+        let (floating, cgroup) = (config.floating.ips(), config.cgroup.clone());
         let interface = config.interface.clone();
         let reader = Reader {
             interests,
@@ -117,7 +115,7 @@ impl HostMonitor {
 
 struct Reader {
     interests: Interests,
-    floating: Option<IpAddr>,
+    floating: Vec<IpAddr>,
     interface: Option<String>,
     cgroup: Option<PathBuf>,
     own: OwnObjects,
@@ -214,13 +212,12 @@ impl Reader {
             };
             localities.insert(ip, locality);
         }
-        if let Some(ip) = self.floating {
+        let mut owners = BTreeMap::new();
+        for &ip in &self.floating {
             interfaces.extend(address::find_lan(ip, self.interface.as_deref())?.map(|lan| lan.ifindex));
-            let is_local = localities.get(&ip) == Some(&Locality::Local);
-            // The address is looked up again, because our election may have removed it between the two dumps.
-            self.state.floating_address_is_taken =
-                is_local && !VipAddress::all()?.contains(&VipAddress { ip }) && network::is_local(ip)?;
+            owners.extend(address::other_owner(ip)?.map(|owner| (ip, owner)));
         }
+        self.state.address_owners = owners;
         (self.state.localities, self.interests.interfaces) = (localities, interfaces);
         Ok(())
     }

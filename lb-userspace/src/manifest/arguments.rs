@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::config::{Config, ConfigFile, name_of};
+use crate::config::{Config, ConfigFile, FloatingConfig, name_of};
 
 /// `run`, and each setting that is not at its default. With a file, it has that and the flags that win over it.
 pub fn of(config: &Config, file: Option<&ConfigFile>) -> Vec<String> {
@@ -22,8 +22,11 @@ pub fn of(config: &Config, file: Option<&ConfigFile>) -> Vec<String> {
 }
 
 fn values(config: &Config) -> Vec<(&'static str, Option<String>)> {
+    fn joined(items: &[impl ToString], separator: &str) -> Option<String> {
+        (!items.is_empty()).then(|| items.iter().map(ToString::to_string).collect::<Vec<_>>().join(separator))
+    }
     fn list(items: &[impl ToString]) -> Option<String> {
-        (!items.is_empty()).then(|| items.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
+        joined(items, ",")
     }
     let path = |path: Option<&PathBuf>| path.map(|path| path.display().to_string());
     // Naming every field makes a new setting a compile error here.
@@ -38,8 +41,7 @@ fn values(config: &Config) -> Vec<(&'static str, Option<String>)> {
         interface,
         dead_after,
         calico,
-        floating_vip,
-        forward,
+        floating: FloatingConfig { vips, forward, announce, bgp_asn, bgp_router_id, bgp_peers, route_table },
         health_addr,
         cgroup,
         log_format,
@@ -57,8 +59,13 @@ fn values(config: &Config) -> Vec<(&'static str, Option<String>)> {
         ("interface", interface.clone()),
         ("dead-after", Some(format!("{}ms", dead_after.as_millis()))),
         ("calico-configmap", Some(name_of(calico))),
-        ("floating-vip", floating_vip.map(|vip| vip.to_string())),
+        ("floating-vip", list(vips)),
         ("forward", Some(name_of(forward))),
+        ("announce", Some(name_of(announce))),
+        ("bgp-asn", bgp_asn.map(|asn| asn.to_string())),
+        ("bgp-router-id", bgp_router_id.map(|id| id.to_string())),
+        ("bgp-peer", joined(bgp_peers, ";")),
+        ("route-table", Some(route_table.to_string())),
         ("health-addr", Some(health_addr.to_string())),
         ("log-format", Some(name_of(log_format))),
         ("log-level", Some(name_of(log_level))),

@@ -45,8 +45,9 @@ impl Form {
             bail!("{refusal}");
         }
         let mut config = config.clone();
-        let Config { kubeconfig, cgroup, dirs, .. } = &mut config;
-        let paths = kubeconfig.iter_mut().chain(cgroup).chain([&mut dirs.pins, &mut dirs.state]);
+        let Config { kubeconfig, cgroup, dirs, floating, .. } = &mut config;
+        let passwords = floating.bgp_peers.iter_mut().filter_map(|peer| peer.password_file.as_mut());
+        let paths = kubeconfig.iter_mut().chain(cgroup).chain(passwords).chain([&mut dirs.pins, &mut dirs.state]);
         for path in paths.chain(file.iter_mut().map(|file| &mut file.path)) {
             *path = absolute(&path)?;
             path.to_str().with_context(|| format!("invalid value '{}': expected a path in UTF-8", path.display()))?;
@@ -93,7 +94,10 @@ mod tests {
             --dataplane ebpf --ingress-hook xdp --interface bond0 --dead-after 1500ms --calico-configmap never \
             --floating-vip 192.0.2.250:6443 --forward local --health-addr 0.0.0.0:1 --log-format json --cgroup /c \
             --log-level debug --pin-dir /b/p --state-dir /s --intercept auto,api:443";
-        for config in [all, "run --backend cp1"].map(|words| parsed(words.split_whitespace())) {
+        let bgp = "run --floating-vip 192.0.2.250:6443,[2001:db8::250]:6443 --announce bgp --bgp-asn 1.2 \
+            --bgp-router-id 0.0.0.7 --bgp-peer 192.0.2.1,asn=1,password-file=/p --bgp-peer 2001:db8::1,asn=2,multihop";
+        let route = "run --floating-vip 192.0.2.250:6443 --announce route --route-table 7";
+        for config in [all, bgp, route, "run --backend cp1"].map(|words| parsed(words.split_whitespace())) {
             assert_eq!(parsed(arguments::of(&config, None).iter().map(String::as_str)), config);
             let pod = static_pod::render(&config, "image");
             assert_eq!(serde_saphyr::from_str::<Value>(&serde_saphyr::to_string(&pod).unwrap()).unwrap(), pod);

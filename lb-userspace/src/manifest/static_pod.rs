@@ -10,7 +10,10 @@ use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 
 use super::{CAPABILITIES, arguments, parent};
-use crate::config::Config;
+use crate::{
+    config::{Announce, Config},
+    sys::raw::TUN_DEVICE,
+};
 
 /// Where kubelet's kubeconfig keeps its certificate.
 const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
@@ -84,7 +87,13 @@ pub fn render(config: &Config, image: &str) -> Value {
         Mount::directory("cgroup", config.cgroup.as_deref().unwrap_or(Path::new("/sys/fs/cgroup")), cgroups, true),
         Mount::directory("state", &config.dirs.state, &config.dirs.state, false),
     ];
-    for mount in config.kubeconfig.as_deref().into_iter().flat_map(credentials) {
+    if config.floating.announce == Announce::Route {
+        let devices = parent(Path::new(TUN_DEVICE));
+        mounts.push(Mount::directory("tun", devices, devices, false));
+    }
+    let passwords = config.floating.bgp_peers.iter().filter_map(|peer| peer.password_file.as_deref());
+    let passwords = passwords.enumerate().map(|(index, path)| Mount::file(format!("bgp-password-{index}"), path));
+    for mount in config.kubeconfig.as_deref().into_iter().flat_map(credentials).chain(passwords) {
         if mounts.iter().all(|earlier| earlier.inside != mount.inside) {
             mounts.push(mount);
         }

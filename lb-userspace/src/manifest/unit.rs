@@ -3,7 +3,10 @@
 use std::path::Path;
 
 use super::{CAPABILITIES, arguments, parent};
-use crate::config::{Config, ConfigFile};
+use crate::{
+    config::{Announce, Config, ConfigFile},
+    sys::raw::TUN_DEVICE,
+};
 
 /// One word of a unit file, in which `%` starts a specifier.
 fn quoted(word: &str) -> String {
@@ -31,6 +34,10 @@ pub fn render(config: &Config, file: Option<&ConfigFile>, program: &Path) -> Str
     };
     let bpffs = quoted(&format!("-{}", parent(&config.dirs.pins).display()));
     let capabilities = CAPABILITIES.map(|name| format!("CAP_{name}")).join(" ");
+    let tun = match config.floating.announce {
+        Announce::Route => format!("\nBindPaths=-{TUN_DEVICE}\nDeviceAllow={TUN_DEVICE} rw"),
+        Announce::L2 | Announce::Bgp => String::new(),
+    };
     format!(
         "\
 [Unit]
@@ -63,7 +70,7 @@ ProtectControlGroups=yes
 ProtectHostname=yes
 ProtectKernelLogs=yes
 ProtectKernelModules=yes
-PrivateDevices=yes
+PrivateDevices=yes{tun}
 LockPersonality=yes
 MemoryDenyWriteExecute=yes
 RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_PACKET

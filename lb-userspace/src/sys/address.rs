@@ -2,7 +2,7 @@
 
 use std::{io, net::IpAddr, time::Duration};
 
-use lb_core::model::address::common_prefix_len;
+use lb_core::model::{AddressOwner, address::common_prefix_len};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
@@ -35,7 +35,13 @@ impl VipAddress {
     ///
     /// Host scope and a preferred lifetime of zero keep it from becoming the node's source address.
     pub fn add(self, lifetime: Option<Duration>) -> io::Result<()> {
+        self.add_on(LOOPBACK_INDEX, lifetime)
+    }
+
+    /// The same on another interface, which then takes the address with it when it goes.
+    pub fn add_on(self, ifindex: u32, lifetime: Option<Duration>) -> io::Result<()> {
         let mut message = self.message();
+        message.header.index = ifindex;
         message.header.scope = AddressScope::Host;
         message.attributes.push(AddressAttribute::RoutePriority(METRIC));
         if self.ip.is_ipv6() || lifetime.is_some() {
@@ -68,12 +74,42 @@ impl VipAddress {
 }
 
 pub fn is_ours(message: &AddressMessage) -> bool {
-    message.header.index == LOOPBACK_INDEX && message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
+    let is_private = message.header.index == LOOPBACK_INDEX || message.header.scope == AddressScope::Host;
+    is_private && message.attributes.contains(&AddressAttribute::RoutePriority(METRIC))
 }
 
 /// The interface that holds one of this node's addresses.
 pub fn interface_with(ip: IpAddr) -> io::Result<Option<u32>> {
     Ok(addresses()?.into_iter().find(|(held, _)| *held == ip).map(|(_, message)| message.header.index))
+}
+
+/// Who else has put an address on this node, if anyone has.
+pub fn other_owner(ip: IpAddr) -> io::Result<Option<AddressOwner>> {
+    const IPVS_INTERFACE: &str = "kube-ipvs0";
+    let ipvs = nix::net::if_::if_nametoindex(IPVS_INTERFACE).ok();
+    let mut others = addresses()?;
+    others.retain(|(held, message)| *held == ip && !is_ours(message));
+    let is_for_service = others.iter().all(|(_, message)| Some(message.header.index) == ipvs);
+    Ok((!others.is_empty()).then_some(if is_for_service { AddressOwner::Service } else { AddressOwner::Unknown }))
+}
+
+/// An address that other machines can reach this node at.
+pub struct NodeAddress {
+    pub ip: IpAddr,
+    pub ifindex: u32,
+    /// Overlays and service proxies give their interfaces addresses without a subnet.
+    pub has_subnet: bool,
+}
+
+impl NodeAddress {
+    pub fn parse(message: &AddressMessage) -> Option<Self> {
+        let ip = ip_of(message).filter(|_| message.header.scope == AddressScope::Universe && !is_ours(message))?;
+        Some(Self { ip, ifindex: message.header.index, has_subnet: message.header.prefix_len < family(ip).1 })
+    }
+
+    pub fn all() -> io::Result<Vec<Self>> {
+        Ok(addresses()?.iter().filter_map(|(_, message)| Self::parse(message)).collect())
+    }
 }
 
 /// Where this node meets a floating VIP's clients.
@@ -124,14 +160,14 @@ pub fn lan(vip: IpAddr, name: Option<&str>) -> Result<Lan, String> {
     })
 }
 
+pub fn ip_of(message: &AddressMessage) -> Option<IpAddr> {
+    message.attributes.iter().rev().find_map(|attribute| match attribute {
+        AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
+        _ => None,
+    })
+}
+
 fn addresses() -> io::Result<Vec<(IpAddr, AddressMessage)>> {
-    let parse = |reply| {
-        let Message::NewAddress(message) = reply else { return None };
-        let ip = message.attributes.iter().rev().find_map(|attribute| match attribute {
-            AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
-            _ => None,
-        })?;
-        Some((ip, message))
-    };
+    let parse = |reply| if let Message::NewAddress(message) = reply { Some((ip_of(&message)?, message)) } else { None };
     Ok(query(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
 }

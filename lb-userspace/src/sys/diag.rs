@@ -132,6 +132,10 @@ pub fn connected_to(remote: SocketAddr) -> io::Result<Vec<TcpSocket>> {
     Ok(sockets)
 }
 
+pub fn connected_to_port(port: u16) -> io::Result<Vec<TcpSocket>> {
+    list(open_states(), port)
+}
+
 /// The connections that have either end at `ip`.
 pub fn connections_of(ip: IpAddr) -> io::Result<Vec<TcpSocket>> {
     let mut sockets = list(open_states(), 0)?;

@@ -7,9 +7,12 @@ pub mod direct;
 pub mod filter;
 pub mod netlink;
 pub mod network;
+pub mod other_ports;
 pub mod raw;
 pub mod rules;
+pub mod tables;
 pub mod thread;
+pub mod tun;
 
 use std::{
     fs::File,

@@ -8,8 +8,7 @@ use netlink_packet_route::{
     link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
     route::{
-        RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
-        RouteType,
+        RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
     },
 };
 
@@ -23,7 +22,8 @@ pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(164);
 /// The metric on our routes and addresses.
 pub(super) const METRIC: u32 = 6443;
 
-pub(super) const LOOPBACK_INDEX: u32 = 1;
+pub const LOOPBACK_INDEX: u32 = 1;
+pub const MAIN_TABLE: u32 = 254;
 
 pub(super) const ALREADY_GONE: &[i32] = &[libc::ESRCH, libc::ENOENT, libc::ENODEV, libc::EADDRNOTAVAIL];
 
@@ -31,7 +31,7 @@ pub(super) fn family(ip: IpAddr) -> (AddressFamily, u8) {
     if ip.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) }
 }
 
-fn route_ip(address: &RouteAddress) -> Option<IpAddr> {
+pub(super) fn route_ip(address: &RouteAddress) -> Option<IpAddr> {
     match *address {
         RouteAddress::Inet(ip) => Some(ip.into()),
         RouteAddress::Inet6(ip) => Some(ip.into()),
@@ -67,6 +67,12 @@ pub fn interface(index: u32) -> io::Result<Interface> {
     let mut message = LinkMessage::default();
     message.header.index = index;
     links(message, 0)?.pop().ok_or_else(|| io::Error::from_raw_os_error(libc::ENODEV))
+}
+
+pub fn set_up(index: u32) -> io::Result<()> {
+    let mut message = LinkMessage::default();
+    (message.header.index, message.header.flags, message.header.change_mask) = (index, LinkFlags::Up, LinkFlags::Up);
+    execute(Message::SetLink(message), 0)
 }
 
 fn links(message: LinkMessage, flags: u16) -> io::Result<Vec<Interface>> {
@@ -144,6 +150,11 @@ pub fn is_local(ip: IpAddr) -> io::Result<bool> {
     Ok(path(ip, None)?.is_some_and(|path| path.local))
 }
 
+pub fn is_behind_gateway(ip: IpAddr) -> io::Result<bool> {
+    let attributes = lookup(ip, None, RouteFlags::empty())?.map(|route| route.attributes).unwrap_or_default();
+    Ok(attributes.iter().any(|attribute| matches!(attribute, RouteAttribute::Gateway(_) | RouteAttribute::Via(_))))
+}
+
 /// The interfaces of the route to an address, where it has several: replies may come back by any of them.
 pub fn multipath(to: IpAddr) -> io::Result<Vec<u32>> {
     let attributes = lookup(to, None, RouteFlags::FibMatch)?.map(|route| route.attributes).unwrap_or_default();
@@ -155,6 +166,7 @@ pub fn multipath(to: IpAddr) -> io::Result<Vec<u32>> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VipRoute {
     pub vip: IpAddr,
+    pub table: u32,
     pub ifindex: u32,
     pub source: IpAddr,
     pub mtu: u32,
@@ -164,11 +176,11 @@ impl VipRoute {
     fn message(&self) -> RouteMessage {
         let mut message = RouteMessage::default();
         (message.header.address_family, message.header.destination_prefix_length) = family(self.vip);
-        message.header.table = RouteHeader::RT_TABLE_MAIN;
         message.header.protocol = PROTOCOL;
         message.header.kind = RouteType::Unicast;
         message.header.scope = if self.vip.is_ipv4() { RouteScope::Link } else { RouteScope::Universe };
         message.attributes = vec![
+            RouteAttribute::Table(self.table),
             RouteAttribute::Destination(self.vip.into()),
             RouteAttribute::Oif(self.ifindex),
             RouteAttribute::Priority(METRIC),
@@ -188,13 +200,14 @@ impl VipRoute {
     }
 
     fn parse(route: &RouteMessage) -> Option<Self> {
-        let (mut vip, mut ifindex, mut source, mut mtu, mut metric) = (None, 0, None, 0, 0);
+        let (mut vip, mut table, mut ifindex, mut source, mut mtu, mut metric) = (None, 0, 0, None, 0, 0);
         for attribute in &route.attributes {
             match attribute {
                 RouteAttribute::Destination(address) => vip = route_ip(address),
                 RouteAttribute::PrefSource(address) => source = route_ip(address),
                 RouteAttribute::Oif(index) => ifindex = *index,
                 RouteAttribute::Priority(value) => metric = *value,
+                RouteAttribute::Table(value) => table = *value,
                 RouteAttribute::Metrics(metrics) => {
                     mtu = metrics
                         .iter()
@@ -205,12 +218,14 @@ impl VipRoute {
             }
         }
         let vip = vip.filter(|_| route.header.protocol == PROTOCOL && metric == METRIC)?;
-        Some(Self { vip, ifindex, source: source.unwrap_or(vip), mtu })
+        Some(Self { vip, table, ifindex, source: source.unwrap_or(vip), mtu })
     }
 
     /// Our route for one VIP, without a walk through a table that may hold a route for every node of the cluster.
     pub fn of(vip: IpAddr) -> io::Result<Option<Self>> {
-        Ok(lookup(vip, None, RouteFlags::FibMatch)?.as_ref().and_then(Self::parse))
+        // IPv4 names the route's table only when it is asked to, and IPv6 refuses to be asked.
+        let flags = RouteFlags::FibMatch | if vip.is_ipv4() { RouteFlags::LookupTable } else { RouteFlags::empty() };
+        Ok(lookup(vip, None, flags)?.as_ref().and_then(Self::parse))
     }
 
     pub fn all() -> io::Result<Vec<Self>> {

@@ -98,6 +98,44 @@ pub fn bypass_qdisc(socket: &socket2::Socket) -> io::Result<()> {
     Ok(nix::errno::Errno::result(result).map(drop)?)
 }
 
+/// Has every segment between a socket and `peer` signed with a key, as in RFC 2385.
+pub fn set_md5_key(socket: impl AsFd, peer: std::net::SocketAddr, key: &[u8]) -> io::Result<()> {
+    #[repr(C)]
+    struct TcpMd5Sig {
+        address: socket2::SockAddrStorage,
+        flags_and_prefix_len: [u8; 2],
+        key_len: u16,
+        ifindex: i32,
+        key: [u8; libc::TCP_MD5SIG_MAXKEYLEN],
+    }
+    let (address, key_len) = (socket2::SockAddr::from(peer).as_storage(), key.len() as u16);
+    let mut option = TcpMd5Sig { address, flags_and_prefix_len: [0; 2], key_len, ifindex: 0, key: [0; _] };
+    option.key.get_mut(..key.len()).ok_or(io::ErrorKind::InvalidInput)?.copy_from_slice(key);
+    // SAFETY: the kernel reads exactly the bytes of `option`.
+    let result = unsafe {
+        let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&option) as u32);
+        libc::setsockopt(fd, libc::IPPROTO_TCP, libc::TCP_MD5SIG, (&raw const option).cast(), len)
+    };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}
+
+pub const TUN_DEVICE: &str = "/dev/net/tun";
+
+/// Creates a tun interface. The kernel removes it, and its routes, when the file is closed.
+pub fn create_tun(name: &str) -> io::Result<std::fs::File> {
+    let file = std::fs::File::options().read(true).write(true).open(TUN_DEVICE)?;
+    // SAFETY: zeroes are a valid `ifreq`, and the kernel reads and writes only within it.
+    let result = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        for (to, byte) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
+            *to = byte as libc::c_char;
+        }
+        request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_TUN_EXCL) as libc::c_short;
+        libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request)
+    };
+    Ok(nix::errno::Errno::result(result).map(|_| file)?)
+}
+
 /// A type that keeps one descriptor open for as long as it lives.
 pub trait OwnsDescriptor: AsRawFd {}
 impl OwnsDescriptor for socket2::Socket {}

@@ -21,7 +21,7 @@ use super::{
     tolerate,
 };
 
-const PROXY_TABLE: u32 = 6443;
+pub const PROXY_TABLE: u32 = 6443;
 /// A rule about particular clients comes before one about all of them. Both come before the rules that CNIs add.
 const EXCEPTION_PRIORITY: u32 = 6;
 const GENERAL_PRIORITY: u32 = 7;
@@ -109,20 +109,29 @@ impl Rule {
     }
 
     fn all() -> io::Result<BTreeSet<Self>> {
-        let mut rules = BTreeSet::new();
-        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
-            let mut message = RuleMessage::default();
-            message.header.family = family;
-            let replies = match query(Message::GetRule(message), NLM_F_DUMP) {
-                // A kernel without policy routing for this family has no rules of ours either.
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EOPNOTSUPP)) => continue,
-                replies => replies?,
-            };
-            let parse = |reply| if let Message::NewRule(rule) = reply { Self::parse(&rule) } else { None };
-            rules.extend(replies.into_iter().filter_map(parse));
-        }
-        Ok(rules)
+        let is_for_proxy = |message: &&RuleMessage| {
+            let has = |priority| message.attributes.contains(&RuleAttribute::Priority(priority));
+            has(EXCEPTION_PRIORITY) || has(GENERAL_PRIORITY)
+        };
+        Ok(ours()?.iter().filter(is_for_proxy).filter_map(Self::parse).collect())
     }
+}
+
+/// Every rule that has our mark, whatever it is for.
+pub(super) fn ours() -> io::Result<Vec<RuleMessage>> {
+    let mut rules = Vec::new();
+    for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+        let mut message = RuleMessage::default();
+        message.header.family = family;
+        let replies = match query(Message::GetRule(message), NLM_F_DUMP) {
+            // A kernel without policy routing for this family has no rules of ours either.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EOPNOTSUPP)) => continue,
+            replies => replies?,
+        };
+        let rule = |reply| if let Message::NewRule(rule) = reply { Some(rule) } else { None };
+        rules.extend(replies.into_iter().filter_map(rule).filter(Rule::is_ours));
+    }
+    Ok(rules)
 }
 
 fn local_route(vip: IpAddr) -> RouteMessage {

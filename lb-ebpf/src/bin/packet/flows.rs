@@ -66,6 +66,12 @@ fn within(seq: u32, from: u32, to: u32) -> bool {
     seq.wrapping_sub(from) <= to.wrapping_sub(from)
 }
 
+/// Whether a segment from the backend has nothing that it has not sent before.
+#[inline(always)]
+pub fn is_sent_again(flow: &PacketFlow, header: &Header) -> bool {
+    !flow.is_connecting() && !after(header.seq.wrapping_add(header.span), flow.backend_end)
+}
+
 /// Starts a flow from `source` to `backend`, on the client's own port if that is free and on another if not.
 #[inline(always)]
 pub fn open(skb: Skb, header: &Header, source: &Ip, backend: &Endpoint, kind: FlowKind) -> bool {

@@ -81,6 +81,13 @@ impl Skb {
         unsafe { (*self.0).pkt_type == PACKET_HOST }
     }
 
+    /// A tag that carries only a priority does not count.
+    #[inline(always)]
+    pub fn has_vlan(self) -> bool {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).vlan_present != 0 && (*self.0).vlan_tci & 0xfff != 0 }
+    }
+
     #[inline(always)]
     pub fn truncate(self, len: u32) -> bool {
         // SAFETY: the pointer is the program's context.

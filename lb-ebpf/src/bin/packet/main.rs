@@ -6,6 +6,7 @@
 
 mod flows;
 mod frame;
+mod hops;
 mod nat;
 mod parse;
 mod rewrite;
@@ -20,7 +21,7 @@ use frame::{Frame, Skb, XdpFrame};
 use lb_common::Control;
 use lb_ebpf::control;
 use nat::Verdict;
-use parse::{Header, Kind, is_foreign, parse};
+use parse::{Header, Kind, RST, is_foreign, parse};
 
 /// `bpf_redirect_neigh` runs tc egress a second time. This `tc_index` tells a packet that we have just translated from
 /// a direct connection with the same tuple. Unlike `mark` it plays no part in routing, and it survives a wait for ARP.
@@ -38,7 +39,14 @@ fn lb_egress(ctx: TcContext) -> i32 {
     if !parse(skb, &mut header) {
         return TC_ACT_UNSPEC;
     }
-    carry_out(Verdict(nat::lb_leaving(skb.0, &header)), skb, &header, control)
+    let verdict = Verdict(nat::lb_leaving(skb.0, &header));
+    // A RST that the agent sends to a client of the floating VIP must take the way that the replies took.
+    let from = &header.tuple.src;
+    let is_our_reset = header.has(RST) && from.port == control.floating.port && control.is_floating(&from.ip);
+    if verdict == Verdict::PASS && is_our_reset {
+        return to_last_hop(skb).unwrap_or(TC_ACT_UNSPEC);
+    }
+    carry_out(verdict, skb, &header, control)
 }
 
 /// Takes the place of [`lb_ingress`] on a node with a floating VIP. Other nodes are spared its loading time.
@@ -56,17 +64,21 @@ fn lb_ingress(ctx: TcContext) -> i32 {
 fn ingress<const FLOATING: bool>(skb: Skb) -> i32 {
     let Some(control) = concerns_us(skb) else { return TC_ACT_UNSPEC };
     let mut header = Header::default();
-    if !parse(skb, &mut header) {
+    // A frame of a VLAN comes here again on the VLAN's own interface, without its tag.
+    if (FLOATING && skb.has_vlan()) || !parse(skb, &mut header) {
         return TC_ACT_UNSPEC;
     }
     let to = &header.tuple.dst;
     let verdict = if FLOATING
-        && to.ip == control.floating.ip
+        && control.is_floating(&to.ip)
         && (to.port == control.floating.port || header.kind != Kind::Segment)
-        && skb.ifindex() == control.lan
+        && (skb.ifindex() == control.lan || control.lan == Control::ANY_INTERFACE)
         && skb.is_for_us()
     {
         header.from_lan = true;
+        if header.kind == Kind::Segment {
+            hops::lb_remember_hop(skb.0, &header.tuple.src);
+        }
         Verdict(nat::lb_leaving(skb.0, &header))
     } else {
         nat::arriving(skb, &header)
@@ -83,12 +95,28 @@ fn carry_out(verdict: Verdict, skb: Skb, header: &Header, control: &Control) -> 
         Verdict::PASS => TC_ACT_UNSPEC,
         Verdict::DROP => TC_ACT_SHOT,
         Verdict::TO_NODE => deliver(skb, header, control),
-        Verdict(ifindex) => {
-            skb.set_tc_index(TRANSLATED);
-            // SAFETY: a null next hop asks the kernel to look it up.
-            unsafe { bpf_redirect_neigh(ifindex, core::ptr::null_mut(), 0, 0) as i32 }
-        }
+        Verdict::TO_CLIENT => to_last_hop(skb).unwrap_or_else(|| route(skb, control.toward_clients(header.v4))),
+        Verdict::TO_CLIENT_BY_ROUTE => route(skb, control.toward_clients(header.v4)),
+        Verdict(ifindex) => route(skb, ifindex),
     }
+}
+
+#[inline(always)]
+fn route(skb: Skb, ifindex: u32) -> i32 {
+    skb.set_tc_index(TRANSLATED);
+    // SAFETY: a null next hop asks the kernel to look it up.
+    unsafe { bpf_redirect_neigh(ifindex, core::ptr::null_mut(), 0, 0) as i32 }
+}
+
+#[inline(always)]
+fn to_last_hop(skb: Skb) -> Option<i32> {
+    let ifindex = hops::lb_address_to_hop(skb.0);
+    if ifindex == 0 {
+        return None;
+    }
+    skb.set_tc_index(TRANSLATED);
+    // SAFETY: the helper takes no pointers.
+    Some(unsafe { bpf_redirect(ifindex, 0) as i32 })
 }
 
 /// Runs only on the interface of the VIP's route, where a reply needs no redirect.

@@ -2,7 +2,7 @@
 
 use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
 use lb_common::{Control, CounterKind, FlowKind, Ip, KNOCK, PacketFlow, TroubleKind};
-use lb_ebpf::{Families, MILLISECOND, backend_info, choose, control, count, is_vip, now, report};
+use lb_ebpf::{Families, MILLISECOND, backend_info, choose, control, count, is_vip, now, random, report};
 
 use crate::{
     flows,
@@ -21,6 +21,9 @@ impl Verdict {
     pub const PASS: Self = Self(u32::MAX);
     /// The packet now comes from a VIP and is for this node, or for a pod behind it.
     pub const TO_NODE: Self = Self(u32::MAX - 1);
+    /// It is for a client of the floating VIP, and goes back the way that the client's packets come.
+    pub const TO_CLIENT: Self = Self(u32::MAX - 2);
+    pub const TO_CLIENT_BY_ROUTE: Self = Self(u32::MAX - 3);
 }
 
 #[repr(C)]
@@ -46,6 +49,7 @@ static FRAGMENTS: LruHashMap<Datagram, Translation> = LruHashMap::with_max_entri
 const FRAGMENT_LIFETIME: u64 = 2_000 * MILLISECOND;
 /// A SYN that comes again sooner than this answers a TIME_WAIT at the backend, and is no timeout.
 const SYN_TIMEOUT: u64 = 500 * MILLISECOND;
+const QUIET_CLIENT: u64 = 300 * MILLISECOND;
 
 /// Exported, so that the verifier checks it once.
 #[inline(never)]
@@ -158,7 +162,7 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
         let source = if info.local != 0 {
             // A packet from the node to itself would never come back to tc. One from the VIP does.
             &tuple.dst.ip
-        } else if info.ifindex != 0 && (header.from_lan || tuple.src.ip == control.home(header.v4).source) {
+        } else if info.ifindex != 0 && is_masqueraded(header, control) {
             &info.source
         } else {
             &tuple.src.ip
@@ -173,9 +177,17 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
     if rewrite::into_reset(skb, header) { toward_client(header.from_lan) } else { Verdict::DROP }
 }
 
+/// A routed client that arrives on an interface without our hook is forwarded here by the kernel, as a pod is.
+#[inline(always)]
+fn is_masqueraded(header: &Header, control: &Control) -> bool {
+    header.from_lan
+        || header.tuple.src.ip == control.home(header.v4).source
+        || (control.lan == Control::ANY_INTERFACE && control.is_floating(&header.tuple.dst.ip))
+}
+
 #[inline(always)]
 fn toward_client(on_lan: bool) -> Verdict {
-    if on_lan { control().map_or(Verdict::DROP, |control| Verdict(control.lan)) } else { Verdict::TO_NODE }
+    if on_lan { Verdict::TO_CLIENT } else { Verdict::TO_NODE }
 }
 
 #[inline(always)]
@@ -198,8 +210,8 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
     if flow.wire.dst != header.tuple.src || flow.wire.src != header.tuple.dst {
         return Verdict::PASS;
     }
+    let verdict = Verdict(lb_reply_verdict(flow, header));
     let ends = flows::lb_backend_sent(flow, header) != 0;
-    let verdict = if flow.is_translated() { toward_client(flow.is_floating()) } else { Verdict::PASS };
     if flow.wire != key {
         rewrite::segment(frame, header, &key.dst, &key.src);
         if header.fragmented {
@@ -210,6 +222,22 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
         flows::lb_close(&key, flow);
     }
     verdict
+}
+
+/// Exported, so that the verifier checks it once.
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_reply_verdict(flow: *const PacketFlow, header: *const Header) -> u32 {
+    // SAFETY: both pointers come from references.
+    let (Some(flow), Some(header)) = (unsafe { (flow.as_ref(), header.as_ref()) }) else { return Verdict::PASS.0 };
+    if !flow.is_translated() {
+        return Verdict::PASS.0;
+    }
+    // The router that a quiet client last came through may have failed. So half of what the backend sends again follows
+    // the node's routes, and the client's acknowledgement then shows the new way.
+    let may_be_stale =
+        flow.is_floating() && flows::is_sent_again(flow, header) && now() > flow.seen_at.wrapping_add(QUIET_CLIENT);
+    if may_be_stale && random() & 1 == 0 { Verdict::TO_CLIENT_BY_ROUTE } else { toward_client(flow.is_floating()) }.0
 }
 
 #[inline(always)]

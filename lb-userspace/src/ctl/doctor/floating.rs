@@ -1,20 +1,40 @@
 //! The floating VIP's LAN, and who answers for the address there.
 
-use lb_core::election::format_mac;
+use std::net::SocketAddr;
+
+use lb_core::{election::format_mac, model::AddressOwner};
 
 use super::{CheckResult, Findings};
-use crate::{config::Config, control::schema::Status, floating::l2, sys::address};
+use crate::{
+    config::Config,
+    control::schema::{Floating, Status},
+    floating::l2,
+    sys::address::{self, Lan},
+};
 
 pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut Findings) {
-    let Some(vip) = config.floating_vip else { return };
-    let ask = async {
-        let lan = address::lan(vip.ip(), config.interface.as_deref())?;
-        Ok::<_, String>((lan.name.clone(), l2::who_has(vip, lan).await?.map(format_mac)))
+    let (vips, agent_view) = (&config.floating.vips, installed.and_then(|status| status.floating.as_ref()));
+    let lans = match l2::find_lans(vips, config.interface.as_deref()) {
+        Ok(lans) => lans,
+        Err(problem) => {
+            return vips.iter().for_each(|vip| findings.add(CheckResult::Fail, format!("floating {vip}"), &problem));
+        }
     };
-    let agent_view = installed.and_then(|status| status.floating.as_ref());
-    let (outcome, detail) = match (ask.await, agent_view) {
+    for (&vip, lan) in vips.iter().zip(lans) {
+        let is_shared = address::other_owner(vip.ip()).is_ok_and(|owner| owner == Some(AddressOwner::Service));
+        let (outcome, detail) = match l2::shared_address_problem(vip.ip(), &lan).filter(|_| is_shared) {
+            Some(problem) => (CheckResult::Fail, problem),
+            None => who_holds(vip, lan, agent_view).await,
+        };
+        findings.add(outcome, format!("floating {vip}"), detail);
+    }
+}
+
+async fn who_holds(vip: SocketAddr, lan: Lan, agent_view: Option<&Floating>) -> (CheckResult, String) {
+    let name = lan.name.clone();
+    match (l2::who_has(vip, lan).await.map(|holder| (name, holder.map(format_mac))), agent_view) {
         (Err(problem), _) => (CheckResult::Fail, problem),
-        (_, Some(agent_view)) if agent_view.problem.is_some() => (CheckResult::Fail, agent_view.detail()),
+        (_, Some(agent_view)) if agent_view.problem.is_some() => (CheckResult::Fail, agent_view.holder_detail()),
         (Ok((_, Some(other))), Some(agent_view)) if agent_view.held => (
             CheckResult::Fail,
             format!("this node holds it, but {other} answers too: take the address off that machine"),
@@ -31,6 +51,5 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
             CheckResult::Warn,
             format!("{holder} answers for it on {lan}: unless that is a control-plane node, choose another address"),
         ),
-    };
-    findings.add(outcome, format!("floating {vip}"), detail);
+    }
 }

@@ -72,7 +72,7 @@ pub fn check(config: &Config, installed: Option<&Status>, findings: &mut Finding
         Err(_) => Ok("maps and programs load"),
     });
     feature("eBPF socket", loopback, socket);
-    let packet = load(&packet::object(config.floating_vip.is_some(), false), None);
+    let packet = load(&packet::object(!config.floating.vips.is_empty(), false), None);
     let loads = packet.is_ok();
     feature("eBPF packet", other, packet.map(|_| "maps and tc programs load"));
     if loads {

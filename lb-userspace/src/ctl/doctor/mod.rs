@@ -8,6 +8,7 @@ mod kernel;
 mod path;
 mod processes;
 mod rights;
+mod routes;
 mod trial;
 
 use std::fmt;
@@ -18,7 +19,7 @@ use serde::Serialize;
 use self::cluster::Backends;
 use super::node;
 use crate::{
-    config::{Config, values},
+    config::{Announce, Config, values},
     kube::credentials::CredentialSource,
     preflight,
 };
@@ -79,11 +80,13 @@ pub async fn run(mut config: Config) -> Result<Findings> {
     }
     if let Some(status) = &installed {
         if let Some(floating) = &status.floating {
-            config.floating_vip.get_or_insert(floating.address);
+            if config.floating.vips.is_empty() {
+                (config.floating.vips, config.floating.announce) = (floating.addresses(), floating.announce);
+            }
             config.interface = config.interface.or(floating.interface.clone());
         }
         let vips = status.vips.iter().map(|vip| vip.address);
-        let vips: Vec<_> = vips.filter(|&vip| Some(vip) != config.floating_vip).collect();
+        let vips: Vec<_> = vips.filter(|vip| !config.floating.vips.contains(vip)).collect();
         if config.given_vips.is_empty() && vips != config.local_vips() {
             config.given_vips = vips;
         }
@@ -102,7 +105,10 @@ pub async fn run(mut config: Config) -> Result<Findings> {
         Backends::Checked(plan) => path::check(&config, installed.as_ref(), &plan, &mut findings).await,
         Backends::NotYetCreated => path::check(&config, None, &[], &mut findings).await,
     }
-    floating::check(&config, installed.as_ref(), &mut findings).await;
+    match config.floating.announce {
+        Announce::L2 => floating::check(&config, installed.as_ref(), &mut findings).await,
+        Announce::Bgp | Announce::Route => routes::check(&config.floating, installed.as_ref(), &mut findings).await,
+    }
     findings.ok = findings.checks.iter().all(|finding| finding.result != CheckResult::Fail);
     Ok(findings)
 }

@@ -52,7 +52,7 @@ pub async fn check(config: &Config, client: &Client, findings: &mut Findings) ->
             "no discovery: grant list and watch on EndpointSlices in the namespace default",
         );
     }
-    if config.floating_vip.is_some() {
+    if config.floating.has_election() {
         let name = lease::NAME;
         let may_keep =
             async |client| may(client, "update", "leases.coordination.k8s.io", lease::NAMESPACE, Some(name)).await;

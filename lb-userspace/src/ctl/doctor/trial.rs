@@ -64,7 +64,7 @@ fn on_spare_ports(config: &Config) -> Result<Config> {
     let moved = |(vip, spare): (&SocketAddr, &TcpListener)| Ok(SocketAddr::new(vip.ip(), spare.local_addr()?.port()));
     let given_vips = vips.iter().zip(&spares).map(moved).collect::<Result<_>>()?;
     // A trial would cut this node off from the floating VIP's real holder.
-    Ok(Config { given_vips, floating_vip: None, ..config.clone() })
+    Ok(Config { given_vips, floating: Config::default().floating, ..config.clone() })
 }
 
 /// Returns the node-local VIPs in their order, each as it ended.

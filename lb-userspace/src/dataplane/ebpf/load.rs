@@ -102,6 +102,10 @@ pub fn load(object: &Object, dir: Option<&Path>) -> Result<Loaded, Failure> {
         namespace = raw::namespace_cookie().context("cannot read the network namespace's cookie").during(Step::Load)?;
         loader.override_global("NODE_NAMESPACE", &namespace, true);
     }
+    if !object.programs.contains(&"lb_floating") {
+        // Only that program writes to it.
+        loader.map_max_entries("lb_hops", 1);
+    }
     if let Some(dir) = dir {
         pins::prepare(dir).during(Step::MapCreation)?;
         for &(name, version) in pins::versions(object.dataplane) {

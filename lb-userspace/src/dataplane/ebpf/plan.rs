@@ -33,8 +33,9 @@ pub struct Routing {
     pub paths: BTreeMap<SocketAddr, Path>,
     /// These are for IPv4 and then IPv6.
     pub homes: [Option<Home>; 2],
-    /// This is the floating VIP, and the interface on which its clients arrive.
-    pub floating: Option<(SocketAddr, u32)>,
+    pub floating: Vec<SocketAddr>,
+    /// The floating VIP's clients arrive on this interface, as in [`Control::lan`].
+    pub lan: u32,
 }
 
 impl Maps {
@@ -69,8 +70,9 @@ impl Maps {
         if is_migrating {
             control.migrating_until = monotonic_ns() + MIGRATION_LIMIT_NS;
         }
-        if let Some((vip, lan)) = update.routing.floating {
-            (control.floating, control.lan) = (vip.into(), lan);
+        control.lan = update.routing.lan;
+        for &vip in &update.routing.floating {
+            control.add_floating(vip.into());
         }
         // While the link is down the last homes stay, as the hooks do.
         control.homes = std::array::from_fn(|family| update.routing.homes[family].unwrap_or(before.homes[family]));

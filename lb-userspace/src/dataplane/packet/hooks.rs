@@ -19,6 +19,7 @@ use crate::{
         bpf::Hook,
         filter::Filter,
         network::{self, Interface, VipNeighbour, VipRoute},
+        other_ports,
     },
 };
 
@@ -70,7 +71,7 @@ impl Hooks {
                 self.filters.retain(|filter| filters.contains(filter));
                 remove_filters(|filter| self.filters.contains(&filter))?;
             }
-            remove_routes(|vip, ifindex| {
+            remove_routes(&paths.routes, |vip, ifindex| {
                 let has_moved = paths.routes.iter().any(|route| route.vip == vip && route.ifindex != ifindex);
                 !self.scope.contains(vip) || (paths.vips.contains(&vip) && !has_moved)
             })?;
@@ -148,17 +149,21 @@ fn remove_filters(keep: impl Fn(Filter) -> bool) -> io::Result<usize> {
     Ok(removed)
 }
 
-/// Removes our routes and neighbour entries, except those to keep, and returns how many went.
-fn remove_routes(keep: impl Fn(IpAddr, u32) -> bool) -> io::Result<usize> {
-    let routes: Vec<_> = VipRoute::all()?.into_iter().filter(|route| !keep(route.vip, route.ifindex)).collect();
+/// Removes our routes and neighbour entries, except those to keep, and returns how many went. A route goes all the same
+/// if `wanted` has it in another table.
+fn remove_routes(wanted: &[VipRoute], keep: impl Fn(IpAddr, u32) -> bool) -> io::Result<usize> {
+    let is_misplaced = |route: &VipRoute| wanted.iter().any(|new| new.vip == route.vip && new.table != route.table);
+    let mut routes = VipRoute::all()?;
+    routes.retain(|route| !keep(route.vip, route.ifindex) || is_misplaced(route));
     routes.iter().try_for_each(VipRoute::remove)?;
     let neighbours: Vec<_> = VipNeighbour::all()?.into_iter().filter(|entry| !keep(entry.vip, entry.ifindex)).collect();
     neighbours.iter().try_for_each(VipNeighbour::remove)?;
     Ok(routes.len() + neighbours.len())
 }
 
-/// Removes our routes, neighbour entries and classic filters, and returns how many went.
+/// Removes our routes, rules, neighbour entries and classic filters, and returns how many went.
 pub fn remove_everything(scope: &Scope) -> Result<usize> {
-    let routes = remove_routes(|vip, _| !scope.contains(vip)).context("cannot remove a VIP's route")?;
-    Ok(routes + remove_filters(|_| false).context("cannot remove a tc filter")?)
+    let routes = remove_routes(&[], |vip, _| !scope.contains(vip)).context("cannot remove a VIP's route")?;
+    let rules = other_ports::reconcile(&[], &[], |vip| scope.contains(vip)).context("cannot remove a routing rule")?;
+    Ok(routes + rules + remove_filters(|_| false).context("cannot remove a tc filter")?)
 }

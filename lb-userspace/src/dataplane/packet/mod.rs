@@ -1,5 +1,6 @@
 //! The packet dataplane: a route leads a VIP to tc egress, which translates it, and tc ingress or XDP undoes that.
 
+mod floating;
 mod flows;
 mod hooks;
 mod paths;
@@ -15,11 +16,11 @@ use lb_core::{
 };
 use tracing::{info, warn};
 
+use self::{floating::Arrivals, hooks::Hooks, paths::Paths, sweep::Sweeper};
 pub use self::{
     flows::samples,
     triage::{Triage, triage},
 };
-use self::{hooks::Hooks, paths::Paths, sweep::Sweeper};
 use super::{
     ebpf::{
         failure::{During, Failure, Step},
@@ -34,8 +35,8 @@ use super::{
     worker::{Driver, FlowSelector, ResetOutcome, Scope},
 };
 use crate::{
-    config::{Config, Forward, IngressHook},
-    sys::{address, diag, network::VipRoute},
+    config::{Config, IngressHook},
+    sys::{diag, network::VipRoute},
 };
 
 /// A node without a floating VIP is spared the time that loading the program for one takes.
@@ -61,19 +62,10 @@ pub struct PacketDriver {
     loaded: Option<Loaded>,
 }
 
-fn masqueraded_vip(config: &Config) -> Option<SocketAddr> {
-    config.floating_vip.filter(|_| config.forward == Forward::Masquerade)
-}
-
 fn find_paths(config: &Config, layout: &Layout, backends: &[SocketAddr]) -> Result<Paths> {
-    let floating = masqueraded_vip(config).filter(|&vip| layout.iter().any(|entry| entry.address == vip));
-    let lan = match floating {
-        Some(vip) => address::find_lan(vip.ip(), config.interface.as_deref())?.map(|lan| (vip, lan.ifindex)),
-        None => None,
-    };
-    // With a floating VIP, `--interface` names the LAN, which need not be the way to the backends.
-    let only = config.interface.as_deref().filter(|_| config.floating_vip.is_none());
-    Paths::find(layout, backends, only, lan)
+    // With an election, `--interface` names the LAN, which need not be the way to the backends.
+    let only = config.interface.as_deref().filter(|_| !config.floating.has_election());
+    Paths::find(layout, backends, only, Arrivals::find(config, layout)?)
 }
 
 impl PacketDriver {
@@ -83,7 +75,7 @@ impl PacketDriver {
 
     fn load(&self) -> Result<Loaded, Failure> {
         let Environment { config, scope, .. } = &self.environment;
-        let floating = masqueraded_vip(config).is_some();
+        let floating = !config.floating.masqueraded().is_empty();
         let instance = Instance::load(&object(floating, config.ingress_hook != IngressHook::Tc), &self.environment)?;
         let hooks = Hooks::new(config.ingress_hook, ingress_program(floating), scope.clone());
         Ok(Loaded { instance, hooks, sweeper: Sweeper::new(), checked_vips: None })
@@ -103,11 +95,17 @@ impl PacketDriver {
             reset_former_vips(&mut instance.maps, &former_vips);
         }
         let backends = instance.maps.backends_to_keep(plan).during(Step::MapCreation)?;
-        let paths = find_paths(&self.environment.config, layout, &backends).during(Step::Attach)?;
+        let Environment { config, scope, .. } = &self.environment;
+        let paths = find_paths(config, layout, &backends).during(Step::Attach)?;
         let update = Update { layout, plan, backends: &backends, routing: paths.routing() };
         instance.write(&update)?;
         let was_in_place = hooks.is_in_place();
-        let path_changed = hooks.apply(&paths, &instance.programs, &mut instance.links).during(Step::Attach)?;
+        let mut path_changed = hooks.apply(&paths, &instance.programs, &mut instance.links).during(Step::Attach)?;
+        // An earlier agent may have had a floating VIP, where this one has none.
+        if !was_in_place || !config.floating.vips.is_empty() {
+            let parted = floating::part_ports(config, layout, &backends, scope);
+            path_changed |= parted.context("cannot add the floating VIP's routing rules").during(Step::Attach)?;
+        }
         if path_changed && was_in_place {
             info!("the packet dataplane's hooks or routes changed, and were put in place again");
         }
@@ -213,6 +211,9 @@ impl Driver for PacketDriver {
 
     fn stop(&mut self) -> Result<()> {
         // Programs that are not pinned end with the process, and must not leave a route or a filter behind.
-        if self.loaded.is_some() && self.environment.pinning.writable().is_none() { self.remove() } else { Ok(()) }
+        if self.loaded.is_some() && self.environment.pinning.writable().is_none() {
+            return self.remove();
+        }
+        Ok(floating::stop_parting_ports(&self.environment.config)?)
     }
 }

@@ -9,11 +9,12 @@ use anyhow::{Result, bail};
 use lb_common::Home;
 use lb_core::vip::{Layout, Role};
 
+use super::floating::Arrivals;
 use crate::{
     dataplane::ebpf::plan::Routing,
     sys::{
         address,
-        network::{self, Interface, Path, VipNeighbour, VipRoute},
+        network::{self, Interface, MAIN_TABLE, Path, VipNeighbour, VipRoute},
     },
 };
 
@@ -24,8 +25,7 @@ pub struct Paths {
     pub interfaces: BTreeMap<u32, Interface>,
     pub routes: Vec<VipRoute>,
     backends: BTreeMap<SocketAddr, Path>,
-    /// This is the floating VIP, and the interface on which its clients arrive.
-    floating: Option<(SocketAddr, u32)>,
+    floating: Arrivals,
 }
 
 /// An interface that a VIP's route could lead to.
@@ -39,12 +39,7 @@ struct Exit {
 
 impl Paths {
     /// `backends` come best first, and a new route follows the first of them. `only` names the one interface to use.
-    pub fn find(
-        layout: &Layout,
-        backends: &[SocketAddr],
-        only: Option<&str>,
-        floating: Option<(SocketAddr, u32)>,
-    ) -> Result<Self> {
+    pub fn find(layout: &Layout, backends: &[SocketAddr], only: Option<&str>, floating: Arrivals) -> Result<Self> {
         let routed = layout.iter().filter(|entry| entry.role != Role::Drain).map(|entry| entry.address.ip());
         let mut paths = Self { vips: routed.collect(), ..Self::default() };
         let through = match only.map(nix::net::if_::if_nametoindex).transpose() {
@@ -60,10 +55,8 @@ impl Paths {
             exits.extend(paths.add_backend(backend, through)?);
         }
         paths.keep_only_ethernet(&mut exits)?;
-        if let Some((_, lan)) = floating {
-            paths.interfaces.insert(lan, network::interface(lan)?);
-            paths.floating = floating;
-        }
+        paths.interfaces.extend(floating.interfaces.iter().map(|interface| (interface.index, interface.clone())));
+        paths.floating = floating;
         exits.sort_by_key(|exit| exit.is_local);
         for ipv4 in [true, false] {
             paths.choose_routes(ipv4, &exits)?;
@@ -118,7 +111,11 @@ impl Paths {
         let unmoved = usable().find(|exit| Some((exit.ifindex, exit.source)) == current);
         if let Some(&Exit { ifindex, source, .. }) = unmoved.or_else(|| usable().next()) {
             let mtu = self.interfaces.values().map(|interface| interface.mtu).min().unwrap_or_default();
-            self.routes.extend(vips.into_iter().map(|vip| VipRoute { vip, ifindex, source, mtu }));
+            for vip in vips {
+                let is_floating = self.floating.vips.iter().any(|floating| floating.ip() == vip);
+                let table = if is_floating { self.floating.table } else { MAIN_TABLE };
+                self.routes.push(VipRoute { vip, table, ifindex, source, mtu });
+            }
         }
         Ok(())
     }
@@ -145,6 +142,7 @@ impl Paths {
             let route = self.routes.iter().find(|route| route.vip.is_ipv4() == ipv4)?;
             Some(Home { ifindex: route.ifindex, source: route.source.into(), mac: self.mac(route.ifindex), _pad: 0 })
         };
-        Routing { paths: self.backends.clone(), homes: [true, false].map(home), floating: self.floating }
+        let (floating, lan) = (self.floating.vips.clone(), self.floating.lan);
+        Routing { paths: self.backends.clone(), homes: [true, false].map(home), floating, lan }
     }
 }

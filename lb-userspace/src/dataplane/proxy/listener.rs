@@ -165,7 +165,7 @@ impl Port {
             return;
         }
         let id = table.next_id();
-        let from_lan = self.shared.floating == Some(self.vip);
+        let from_lan = self.shared.floating.contains(&self.vip);
         let registration = Registration { shared: self.shared.clone(), id, from_lan, progress: Arc::default() };
         let progress = registration.progress.clone();
         let task = tokio::spawn(connection::serve(socket, registration));

@@ -65,7 +65,7 @@ impl ProxyDriver {
         setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
         let limit = CONNECTION_LIMIT.min(descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2);
         let Environment { config, report, inspector, .. } = &self.environment;
-        let shared = Arc::new(Shared::new(config.floating_vip, limit, report.clone()));
+        let shared = Arc::new(Shared::new(config.floating.vips.clone(), limit, report.clone()));
         let thread = RuntimeThread::start("proxy")?;
         inspector.views().proxy = Some(shared.clone());
         Ok(Proxy { listeners: BTreeMap::new(), shared, thread })
@@ -109,9 +109,9 @@ impl ProxyDriver {
         if self.addresses.as_ref() == Some(&wanted) {
             return Ok(());
         }
-        // Whether the floating VIP is on the node is for its election to say.
+        // Whether the floating VIP is on the node is for its announcer to say.
         let Environment { config, scope, .. } = &self.environment;
-        let is_kept = |ip| wanted.contains(&ip) || config.floating_vip.map(|vip| vip.ip()) == Some(ip);
+        let is_kept = |ip| wanted.contains(&ip) || config.floating.ips().contains(&ip);
         for address in VipAddress::all()?.into_iter().filter(|a| scope.contains(a.ip) && !is_kept(a.ip)) {
             self.reset_before_removing(address.ip);
             address.remove().with_context(|| format!("cannot take the former VIP {} off the node", address.ip))?;
@@ -181,7 +181,7 @@ impl Driver for ProxyDriver {
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
         let count = match (self.shared(), selector) {
             (Some(shared), FlowSelector::Backend(failed)) => shared.reset(|_, backend| backend == *failed),
-            (Some(shared), FlowSelector::Floating) => shared.reset(|vip, _| Some(vip) == shared.floating),
+            (Some(shared), FlowSelector::Floating) => shared.reset(|vip, _| shared.floating.contains(&vip)),
             _ => 0,
         };
         ResetOutcome { count, error: None }

@@ -27,13 +27,13 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Shared {
     table: Mutex<Table>,
-    pub floating: Option<SocketAddr>,
+    pub floating: Vec<SocketAddr>,
     pub limit: u64,
     pub reporter: Reporter,
 }
 
 impl Shared {
-    pub fn new(floating: Option<SocketAddr>, limit: u64, reporter: Reporter) -> Self {
+    pub fn new(floating: Vec<SocketAddr>, limit: u64, reporter: Reporter) -> Self {
         Self { table: Mutex::default(), floating, limit, reporter }
     }
 

@@ -15,7 +15,7 @@ use crate::sys::{address::Lan, network, raw};
 
 pub struct LanSocket {
     pub lan: Lan,
-    vip: SocketAddr,
+    pub vip: SocketAddr,
     /// This carries ARP or neighbour discovery.
     questions: AsyncFd<Socket>,
     knocks: AsyncFd<Socket>,
