@@ -30,11 +30,20 @@ impl<'a> Floaters<'a> {
         Ok(Self { agents: hosts.iter().map(launch).collect::<Result<_>>()?, vip })
     }
 
+    /// The same with backends of both families. `flags` name the floating VIP, and the first of its addresses is `vip`.
+    pub fn launch_pair(lab: &'a Lab, hosts: &[Host], vip: SocketAddr, flags: &[String]) -> Result<Self> {
+        Self::launch(lab, hosts, vip, |mut agent| {
+            let others = hosts.iter().map(if vip.is_ipv4() { Host::address6 } else { Host::address });
+            agent.flags.extend(others.map(|seed| format!("--backend={seed}")).chain(flags.iter().cloned()));
+            Ok(agent)
+        })
+    }
+
     /// Which of the running agents hold the address.
     pub fn holders(&self) -> Result<Vec<usize>> {
         let mut holders = Vec::new();
         for (index, agent) in self.agents.iter().enumerate().filter(|(_, agent)| agent.process.is_some()) {
-            holders.extend((agent.metric("floating_vip_held")? == 1.0).then_some(index));
+            holders.extend((agent.metric("floating_vip_held")? >= 1.0).then_some(index));
         }
         Ok(holders)
     }
@@ -49,11 +58,16 @@ impl<'a> Floaters<'a> {
 
     /// Waits until every agent is ready and finds every backend ready, and gives the holder.
     pub fn settle(&mut self) -> Result<usize> {
+        self.wait_ready()?;
+        self.holder()
+    }
+
+    pub fn wait_ready(&mut self) -> Result<()> {
         for agent in &mut self.agents {
             agent.wait_ready()?;
             agent.wait_all_ready(&agent.backends()?.into_keys().collect::<Vec<_>>())?;
         }
-        self.holder()
+        Ok(())
     }
 
     /// Stops the agents, and takes what they leave off their hosts.

@@ -69,6 +69,10 @@ impl Need {
                 ("ansible-playbook", "ansible-core"),
                 ("promtool", "prometheus"),
                 ("systemd-analyze", "systemd"),
+                ("ping", "iputils-ping"),
+                ("bird", "bird2"),
+                ("/usr/lib/frr/bgpd", "frr"),
+                ("keepalived", "keepalived"),
             ],
             Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86")],
             Self::Machines => &[("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs"), ("systemctl", "systemd")],
@@ -125,7 +129,7 @@ fn apt(packages: &[&str]) -> Result<()> {
         before=$(ls /etc/systemd/system/multi-user.target.wants 2>/dev/null || true)
         apt-get update -qq
         DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" > /dev/null
-        for unit in etcd nginx haproxy containerd prometheus; do
+        for unit in etcd nginx haproxy containerd prometheus bird frr keepalived; do
             echo "$before" | grep -qx $unit.service || rm -f /etc/systemd/system/multi-user.target.wants/$unit.service
         done"#;
     if packages.is_empty() {

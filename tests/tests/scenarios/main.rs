@@ -2,6 +2,8 @@
 //!
 //! They need root and the lab's programs, so plain `cargo test` lists them as ignored, and `cargo xtask test` runs them.
 
+mod bgp;
+mod bgp_sessions;
 mod broken_paths;
 mod calico;
 mod certificates;
@@ -16,8 +18,8 @@ mod forwarding;
 mod harmless;
 mod health;
 mod intercept;
+mod kernel_route;
 mod kubelet;
-
 mod kubespray;
 mod last_release;
 mod neighbours;
@@ -33,6 +35,7 @@ mod takeover;
 mod translation;
 mod unwell_lan;
 mod usage;
+mod whole_address;
 
 use std::process::{Command, ExitCode};
 
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
         kubespray::ALL,
         kubelet::ALL,
         translation::ALL,
+        bgp::ALL,
         health::ALL,
         slowness::ALL,
         systemd::ALL,
@@ -68,6 +72,9 @@ fn main() -> ExitCode {
         harmless::ALL,
         floating::ALL,
         unwell_lan::ALL,
+        whole_address::ALL,
+        bgp_sessions::ALL,
+        kernel_route::ALL,
         failover::ALL,
         broken_paths::ALL,
         certificates::ALL,
