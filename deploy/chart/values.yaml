@@ -19,12 +19,25 @@ healthAddress: 127.0.0.1:6480
 # Any other flags of `apiserver-lb run`, such as --dead-after=300ms.
 extraArgs: []
 
-# One LAN address for clients off the cluster, held by one control-plane node at a time.
+# One address for clients off the cluster, which the control-plane nodes share.
 floatingVip:
-  # ADDR:PORT.
+  # ADDR:PORT, or a list with one of each family.
   address: ""
   # masquerade or local.
   forward: masquerade
+  # l2, bgp or route.
+  announce: l2
+  # The kernel table for `route`.
+  routeTable: 198
+  bgp:
+    # The nodes' AS number.
+    asn: ""
+    # Each has an address and an asn, and may have a passwordKey, a source and multihop: true.
+    peers: []
+    # The Secret, in the release's namespace, that has each passwordKey.
+    passwordSecret: ""
+    # Each node's name, with its own asn, routerId or peers. If any is named, exactly those announce the address.
+    nodes: {}
 
 calico:
   # auto, always or never. `never` also removes every right to ConfigMaps.

@@ -99,3 +99,26 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "n", endpoint: e, severity: warning}
             exp_annotations: {summary: "n has no failover for e. lbctl status says why."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_floating_vip_route{instance="a",vip="v",state="announced"}', values: 1 0x20}
+      - {series: 'apiserver_lb_floating_vip_route{instance="a",vip="v",state="withdrawn"}', values: 0 1x20}
+      - {series: 'apiserver_lb_floating_vip_route{instance="a",vip="served",state="announced"}', values: 0x21}
+      - {series: 'apiserver_lb_floating_vip_route{instance="b",vip="served",state="announced"}', values: 1x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbFloatingVipUnannounced, eval_time: 2m}
+      - alertname: ApiserverLbFloatingVipUnannounced
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {vip: "v", severity: critical}
+            exp_annotations: {summary: "No node announces v as one that can serve it."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_bgp_session_up{instance="n",peer="p"}', values: 1 0x20}
+    alert_rule_test:
+      - {alertname: ApiserverLbBgpSessionDown, eval_time: 2m}
+      - alertname: ApiserverLbBgpSessionDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", peer: p, severity: warning}
+            exp_annotations: {summary: "n has no BGP session with p. lbctl status names the likely cause."}

@@ -60,3 +60,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.vip }} has {{ $value }} holders."
+      - alert: ApiserverLbFloatingVipUnannounced
+        expr: sum by (vip) (apiserver_lb_floating_vip_route{state="announced"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No node announces {{ $labels.vip }} as one that can serve it."
+      - alert: ApiserverLbBgpSessionDown
+        expr: apiserver_lb_bgp_session_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no BGP session with {{ $labels.peer }}. lbctl status names the likely cause."

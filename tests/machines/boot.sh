@@ -46,7 +46,8 @@ for device in null zero full random urandom tty; do
 done
 cp -a /dev/null dev/console
 cp -a /dev/null dev/kmsg
-mkdir dev/pts dev/shm
+mkdir dev/pts dev/shm dev/net
+cp -a /dev/net/tun dev/net/
 mount -t devpts -o newinstance,ptmxmode=666 none dev/pts
 ln -s pts/ptmx dev/ptmx
 

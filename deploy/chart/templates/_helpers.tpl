@@ -50,3 +50,49 @@ subjects:
 {{- end -}}
 {{- $intercept -}}
 {{- end -}}
+
+{{/* How the floating VIP is announced, or nothing if there is none. */}}
+{{- define "apiserver-lb.announce" -}}
+{{- $floating := .Values.floatingVip -}}
+{{- $announce := $floating.announce | default "l2" -}}
+{{- if and (ne $announce "bgp") (or ($floating.bgp).peers ($floating.bgp).nodes) -}}
+  {{- fail "floatingVip.bgp needs floatingVip.announce=bgp" -}}
+{{- end -}}
+{{- if $floating.address -}}
+  {{- $announce -}}
+{{- else if ne $announce "l2" -}}
+  {{- fail (printf "floatingVip.announce=%s needs floatingVip.address" $announce) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Helm reads a number as a float, and would print a large one with an exponent. */}}
+{{- define "apiserver-lb.number" -}}
+{{- if kindIs "string" . }}{{ . }}{{ else }}{{ int64 . }}{{ end -}}
+{{- end -}}
+
+{{/* The agents' configuration files for BGP, by name: one for each node that is named, or else one for all. */}}
+{{- define "apiserver-lb.bgpFiles" -}}
+{{- $bgp := .Values.floatingVip.bgp | default dict -}}
+{{- range $name, $node := $bgp.nodes | default (dict "all" dict) }}
+{{ $name }}.yaml: |
+  {{- $whose := ternary (printf " for the node %s" $name) "" (not (empty $bgp.nodes)) }}
+  {{- $asn := required (printf "set floatingVip.bgp.asn%s" $whose) ($node.asn | default $bgp.asn) }}
+  bgp-asn: {{ include "apiserver-lb.number" $asn | quote }}
+  {{- with $node.routerId }}
+  bgp-router-id: {{ quote . }}
+  {{- end }}
+  bgp-peer:
+  {{- range $node.peers | default $bgp.peers }}
+    {{- $peer := printf "%s,asn=%s" .address (include "apiserver-lb.number" .asn) }}
+    {{- with .passwordKey }}
+      {{- $_ := required "a passwordKey needs floatingVip.bgp.passwordSecret" $bgp.passwordSecret }}
+      {{- $peer = printf "%s,password-file=/etc/apiserver-lb/passwords/%s" $peer . }}
+    {{- end }}
+    {{- with .source }}{{ $peer = printf "%s,source=%s" $peer . }}{{ end }}
+    {{- if .multihop }}{{ $peer = printf "%s,multihop" $peer }}{{ end }}
+    - {{ quote $peer }}
+  {{- else }}
+    {{- fail (printf "set floatingVip.bgp.peers%s" $whose) }}
+  {{- end }}
+{{- end }}
+{{- end -}}

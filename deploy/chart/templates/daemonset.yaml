@@ -1,6 +1,10 @@
 {{- /* With a floating VIP, the control-plane nodes get a DaemonSet of their own. */}}
-{{- range $floating := ternary (list false true) (list false) (ne .Values.floatingVip.address "") }}
+{{- $announce := include "apiserver-lb.announce" . }}
+{{- $bgp := .Values.floatingVip.bgp | default dict }}
+{{- range $floating := ternary (list false true) (list false) (ne $announce "") }}
 {{- with $ }}
+{{- $speaks := and $floating (eq $announce "bgp") }}
+{{- $routes := and $floating (eq $announce "route") }}
 {{- $name := printf "%s%s" .Release.Name (ternary "-control-plane" "" $floating) }}
 ---
 apiVersion: apps/v1
@@ -22,6 +26,10 @@ spec:
       labels:
         app.kubernetes.io/name: apiserver-lb
         app.kubernetes.io/instance: {{ $name }}
+      {{- if $speaks }}
+      annotations:
+        checksum/bgp: {{ include "apiserver-lb.bgpFiles" . | sha256sum }}
+      {{- end }}
     spec:
       serviceAccountName: {{ .Release.Name }}
       hostNetwork: true
@@ -32,14 +40,26 @@ spec:
       {{- end }}
       nodeSelector: {{- toYaml (merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict)) | nindent 8 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
-      {{- if .Values.floatingVip.address }}
+      {{- if $announce }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
+              {{- if and $bgp.nodes $floating }}
+              {{- range $node, $_ := $bgp.nodes }}
+              - matchFields:
+                  - {key: metadata.name, operator: In, values: [{{ quote $node }}]}
+              {{- end }}
+              {{- else if $bgp.nodes }}
+              - matchFields:
+                  {{- range $node, $_ := $bgp.nodes }}
+                  - {key: metadata.name, operator: NotIn, values: [{{ quote $node }}]}
+                  {{- end }}
+              {{- else }}
               - matchExpressions:
                   - key: node-role.kubernetes.io/control-plane
                     operator: {{ ternary "Exists" "DoesNotExist" $floating }}
+              {{- end }}
       {{- end }}
       containers:
         - name: apiserver-lb
@@ -58,8 +78,15 @@ spec:
             - --calico-configmap={{ include "apiserver-lb.calicoMode" . }}
             - {{ printf "--health-addr=%s" .Values.healthAddress | quote }}
             {{- if $floating }}
-            - {{ printf "--floating-vip=%s" .Values.floatingVip.address | quote }}
+            - {{ printf "--floating-vip=%s" (join "," .Values.floatingVip.address) | quote }}
             - --forward={{ .Values.floatingVip.forward }}
+            {{- end }}
+            {{- if $speaks }}
+            - --announce=bgp
+            - --config=/etc/apiserver-lb/bgp/{{ ternary "all" "$(NODE_NAME)" (empty $bgp.nodes) }}.yaml
+            {{- else if $routes }}
+            - --announce=route
+            - --route-table={{ include "apiserver-lb.number" (.Values.floatingVip.routeTable | default 198) }}
             {{- end }}
             {{- if .Values.host.cgroup }}
             - --cgroup=/host/cgroup
@@ -71,6 +98,10 @@ spec:
           env:
             - name: APISERVER_LB_PIN_DIR
               value: /host/bpf/{{ base .Values.host.pinDir }}
+            {{- if $speaks }}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
@@ -93,6 +124,14 @@ spec:
             - {name: bpffs, mountPath: /host/bpf}
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
             - {name: state, mountPath: /var/lib/apiserver-lb}
+            {{- if $speaks }}
+            - {name: bgp, mountPath: /etc/apiserver-lb/bgp, readOnly: true}
+            {{- if $bgp.passwordSecret }}
+            - {name: bgp-passwords, mountPath: /etc/apiserver-lb/passwords, readOnly: true}
+            {{- end }}
+            {{- else if $routes }}
+            - {name: tun, mountPath: /dev/net}
+            {{- end }}
       volumes:
         - name: bpffs
           hostPath: {path: {{ dir .Values.host.pinDir }}, type: DirectoryOrCreate}
@@ -100,5 +139,16 @@ spec:
           hostPath: {path: {{ .Values.host.cgroup | default "/sys/fs/cgroup" }}, type: DirectoryOrCreate}
         - name: state
           hostPath: {path: {{ .Values.host.stateDir }}, type: DirectoryOrCreate}
+        {{- if $speaks }}
+        - name: bgp
+          configMap: {name: {{ .Release.Name }}-bgp}
+        {{- with $bgp.passwordSecret }}
+        - name: bgp-passwords
+          secret: {secretName: {{ quote . }}, defaultMode: 256}
+        {{- end }}
+        {{- else if $routes }}
+        - name: tun
+          hostPath: {path: /dev/net, type: DirectoryOrCreate}
+        {{- end }}
 {{- end }}
 {{- end }}

@@ -73,7 +73,7 @@ rules:
 ---
 {{ include "apiserver-lb.binding" (dict "kind" "Role" "name" $name "namespace" .Values.calico.namespace "release" .Release) }}
 {{- end }}
-{{- with .Values.floatingVip.address }}
+{{- if eq (include "apiserver-lb.announce" .) "l2" }}
 {{- $name := printf "%s-lease" $.Release.Name }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

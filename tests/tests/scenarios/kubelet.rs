@@ -8,11 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Cluster, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, Machine, User, built, eventually, output, require};
+use lb_lab::{
+    Cluster, Daemon, FLOATING_VIP, LOOPBACK_VIP, Lab, Load, Machine, Neighbour, PACKET_VIP, Router, User, built,
+    eventually, manual, output, require,
+};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::{calico, common::*};
+use crate::{bgp::PASSWORD, calico, common::*};
 
 crate::scenarios![
     kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane,
@@ -111,6 +114,24 @@ fn rolled_out(cluster: &Cluster, name: &str) -> Result<()> {
     })
 }
 
+/// The node plays the manual's third, which has settings of its own.
+fn the_chart_announces_routes(cluster: &Cluster, machine: &Machine) -> Result<()> {
+    let lab = cluster.lab;
+    let router = Router::new(lab, &[])?;
+    let _speaker =
+        router.speak(Daemon::Bird, &Neighbour::of(std::slice::from_ref(&machine.host), 64_502, Some(PASSWORD)), "")?;
+    let ([values], file) = (manual::blocks("docs/bgp.md", "In the chart")?, lab.dir.join("values.yaml"));
+    fs::write(&file, values.replace("cp3:", "node:").replace("203.0.113.1", "192.0.2.1"))?;
+    cluster.kubectl(&format!("-n kube-system create secret generic bgp-passwords --from-literal=rack2={PASSWORD}"))?;
+    let upgrade = format!("upgrade apiserver-lb ./chart --set host.cgroup={}", lab.cgroup.display());
+    helm(cluster, &format!("{upgrade} --values {}", file.display()))?;
+    eventually("the route", || same(router.next_hops(PACKET_VIP.ip())?, [machine.host.number]))?;
+    lab.connect(&router.client, PACKET_VIP)?.check()?;
+
+    helm(cluster, &format!("{upgrade} --set floatingVip.address={PACKET_VIP} --set floatingVip.announce=route"))?;
+    eventually("the table", || has(&machine.host.sh("ip route show table 198")?, "198.51.100.1 dev apiserver-lb"))
+}
+
 fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab) -> Result<()> {
     let mut cluster = Cluster::prepare(lab, 1, &[])?;
     cluster.use_stock_certificate(0)?;
@@ -140,7 +161,7 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
 
     let mut held = lab.connect(&machine.host, LOOPBACK_VIP)?;
     held.check()?;
-    let loads = [LOOPBACK_VIP, lb_lab::PACKET_VIP].map(|vip| Load::requests(lab, &machine.host, vip, 20));
+    let loads = [LOOPBACK_VIP, PACKET_VIP].map(|vip| Load::requests(lab, &machine.host, vip, 20));
     helm(&cluster, &format!("upgrade {values} --set nodeSelector.kubernetes\\.io/hostname=node"))?;
     rolled_out(&cluster, "apiserver-lb")?;
     same(&machine.wait_vip("socket", "serving")?["agent"]["calico"], &json!(null))?;
@@ -156,6 +177,7 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
     held.check()?;
     loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())?;
 
+    the_chart_announces_routes(&cluster, &machine)?;
     helm(&cluster, "uninstall apiserver-lb")?;
     eventually("the agent to stop", || same(&machine.lbctl("status")?["agent"], &json!(null)))?;
     held.check()?;

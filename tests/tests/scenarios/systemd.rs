@@ -57,6 +57,12 @@ fn the_unit_starts_without_an_apiserver_rereads_its_file_and_has_a_watchdog(lab:
     // An agent that works feeds it.
     ensure!(within(Duration::from_secs(25), "a restart", || same(property(&machine, "NRestarts")?, "2")).is_err());
 
+    // The unit's sandbox lets the agent make the interface that takes its route with it.
+    machine.sh("printf 'floating-vip: 198.51.100.1:6443\nannounce: route\n' >> /etc/apiserver-lb.yaml
+        apiserver-lb manifest systemd --config /etc/apiserver-lb.yaml > /etc/systemd/system/apiserver-lb.service
+        systemctl daemon-reload; systemctl restart apiserver-lb")?;
+    eventually("the route", || has(&machine.sh("ip route show table 198")?, "198.51.100.1 dev apiserver-lb"))?;
+
     let [remove, _] = manual::blocks("docs/install.md", "Uninstalling")?;
     machine.sh(&remove)?;
     same(machine.sh("ls /sys/fs/bpf /var/lib /run | grep apiserver-lb || true")?, "")
