@@ -1,4 +1,4 @@
-//! A seeded, bounded mix of faults under constant load, on each dataplane and on a floating VIP.
+//! A seeded, bounded mix of faults under constant load, on each dataplane, and on a floating VIP by ARP and by BGP.
 //!
 //! A fault may end a connection. It may never change a byte, and once the faults stop everything must be as before.
 
@@ -17,13 +17,14 @@ use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    Agent, Cluster, Dataplane, FLOATING_VIP, Floaters, Host, Lab, PORT, Restriction, User, cluster::endpoint_slice,
-    eventually, join, require, within,
+    Agent, Cluster, Daemon, Dataplane, FLOATING_VIP, Floaters, Host, Lab, Neighbour, PACKET_VIP, PORT, Restriction,
+    Router, Speaker, User, cluster::endpoint_slice, eventually, join, require, same, within,
 };
 
 const LIST_CHANGES: u32 = 1000;
 const SLICE: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
 const MAPS: &str = "/api/v1/namespaces/default/configmaps";
+const ANNOUNCERS_ASN: u32 = 64_501;
 const PROXY_LIMIT: usize = 500;
 /// A source whose SYNs the backends ignore.
 const IGNORED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 249);
@@ -125,12 +126,28 @@ struct Soak<'a> {
     cluster: Cluster<'a>,
     nodes: Vec<Agent<'a>>,
     floaters: Floaters<'a>,
+    announcers: Vec<Agent<'a>>,
+    router: Router<'a>,
+    speaker: Option<Speaker>,
     rng: fastrand::Rng,
 }
 
 impl<'a> Soak<'a> {
     fn agents(&self) -> impl Iterator<Item = &Agent<'a>> {
-        self.nodes.iter().chain(&self.floaters.agents)
+        self.nodes.iter().chain(&self.floaters.agents).chain(&self.announcers)
+    }
+
+    fn restart_router(&mut self, pause: Duration) -> Result<()> {
+        self.speaker = None;
+        sleep(pause);
+        let hosts: Vec<_> = self.announcers.iter().map(|agent| agent.host.clone()).collect();
+        self.speaker = Some(self.router.speak(Daemon::Bird, &Neighbour::of(&hosts, ANNOUNCERS_ASN, None), "")?);
+        self.wait_for_routes()
+    }
+
+    fn wait_for_routes(&self) -> Result<()> {
+        let numbers: Vec<_> = self.announcers.iter().map(|agent| agent.host.number).collect();
+        eventually("every route", || same(self.router.next_hops(PACKET_VIP.ip())?, numbers.as_slice()))
     }
 
     fn fault(&mut self, kind: usize, restarts: bool) -> Result<&'static str> {
@@ -148,7 +165,9 @@ impl<'a> Soak<'a> {
             }
             2 => lab.silence(&server.host).map(|_fault| sleep(length)).map(|()| "a machine cut off"),
             3 if restarts => {
-                for agent in self.nodes.iter_mut().chain([&mut self.floaters.agents[index]]) {
+                for agent in
+                    self.nodes.iter_mut().chain([&mut self.floaters.agents[index], &mut self.announcers[index % 2]])
+                {
                     agent.stop(Signal::SIGKILL)?;
                     sleep(length / 10);
                     agent.start()?;
@@ -156,6 +175,10 @@ impl<'a> Soak<'a> {
                 Ok("the agents killed")
             }
             3 => lab.lose(&[&server.host], 10).map(|_fault| sleep(length)).map(|()| "packets lost"),
+            5 => {
+                lab.silence(&self.announcers[index % 2].host).map(|_fault| sleep(length)).map(|()| "a BGP node cut off")
+            }
+            6 => self.restart_router(length).map(|()| "the router's daemon killed"),
             _ => self
                 .nodes
                 .iter()
@@ -166,12 +189,12 @@ impl<'a> Soak<'a> {
     }
 
     fn faults(&mut self, duration: Duration) -> Result<()> {
-        let (started, mut kinds) = (Instant::now(), vec![2, 0, 1, 4, 3]);
+        let (started, mut kinds) = (Instant::now(), vec![6, 5, 2, 0, 1, 4, 3]);
         // Every kind comes at least once, however short the run.
         while started.elapsed() < duration || !kinds.is_empty() {
             // A restart would hide a leak, so the agents live through the second half.
             let (kind, restarts) =
-                (kinds.pop().unwrap_or_else(|| self.rng.usize(..5)), started.elapsed() < duration / 2);
+                (kinds.pop().unwrap_or_else(|| self.rng.usize(..7)), started.elapsed() < duration / 2);
             let what = self.fault(kind, restarts)?;
             eprintln!("{:5} s  {what}", started.elapsed().as_secs());
             sleep(Duration::from_millis(self.rng.u64(..duration.as_millis().min(600_000) as u64 / 40)));
@@ -196,6 +219,13 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     let _ignored = lab.drop_frames(&[&nodes[1].host], &format!("ip saddr {IGNORED}"))?;
     let mut floaters = Floaters::launch(lab, &cluster.hosts(), FLOATING_VIP, Ok)?;
     floaters.settle()?;
+    let announcer = |name| {
+        let mut agent = lab.agent(&lab.node(name)?, &[], &backends)?.flag(&format!("--floating-vip={PACKET_VIP}"));
+        agent = agent.flag("--announce=bgp").flag(&format!("--bgp-asn={ANNOUNCERS_ASN}"));
+        agent = agent.flag(&format!("--bgp-peer=192.0.2.1,asn={}", Router::ASN));
+        agent.launch().map(|()| agent)
+    };
+    let (announcers, router) = (vec![announcer("bgp1")?, announcer("bgp2")?], Router::new(lab, &[])?);
 
     let mut rng = fastrand::Rng::with_seed(seed);
     let known = json!({"metadata": {"name": "known"}, "data": {"text": (0..200_000).map(|_| rng.alphanumeric()).collect::<String>()}});
@@ -204,8 +234,11 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     let expected = connection.get(&format!("{MAPS}/known"))?;
     let mut paths: Vec<_> = nodes.iter().map(|node| (node.host.clone(), node.vip(), Stream::default())).collect();
     paths.push((client, FLOATING_VIP, Stream::default()));
+    paths.push((router.client.clone(), PACKET_VIP, Stream::default()));
 
-    let (mut soak, mut list_rng) = (Soak { cluster, nodes, floaters, rng: rng.fork() }, rng.fork());
+    let (mut soak, mut list_rng) =
+        (Soak { cluster, nodes, floaters, announcers, router, speaker: None, rng: rng.fork() }, rng.fork());
+    soak.restart_router(Duration::ZERO)?;
     // An agent's watch may be older than its programs. It then has no flow until it carries a change.
     soak.cluster.list(&backends[..2]).and_then(|()| soak.cluster.list(&backends))?;
     sleep(Duration::from_secs(2));
@@ -230,7 +263,7 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
 
     soak.cluster.list(&backends)?;
     println!("\n| Path | Verified, MB | Connections cut by faults |\n| --- | --- | --- |");
-    for ((host, vip, stream), name) in paths.iter().zip(["socket", "packet", "proxy", "floating"]) {
+    for ((host, vip, stream), name) in paths.iter().zip(["socket", "packet", "proxy", "floating", "BGP"]) {
         eventually("the VIP to work again", || lab.connect(host, *vip)?.check())?;
         ensure!(stream.bytes.load(Relaxed) > 0, "nothing came through {name}");
         println!("| {name} | {} | {} |", stream.bytes.load(Relaxed) / 1_000_000, stream.cut.load(Relaxed));
@@ -255,5 +288,6 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
             after[2]
         );
     }
+    soak.wait_for_routes()?;
     soak.floaters.holder().map(drop)
 }

@@ -209,7 +209,7 @@ impl<'a> Cluster<'a> {
 
 /// Fails if anything of ours is left in a machine's kernel or on its disk.
 pub fn is_clean(machine: &SystemdMachine) -> Result<()> {
-    let left = "ls /sys/fs/bpf /var/lib; ip route show table all; bpftool net show
+    let left = "ls /sys/fs/bpf /var/lib; ip route show table all; ip rule; bpftool net show
         for root in /sys/fs/cgroup /sys/fs/cgroup/unified; do bpftool cgroup show $root 2>&1 || true; done";
     let left = machine.sh(left)?;
     require!(

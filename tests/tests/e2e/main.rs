@@ -1,6 +1,7 @@
 //! The manual's recipes on whole machines. They take minutes each, and `cargo xtask e2e NAME` runs one.
 
 mod adopt;
+mod bgp;
 mod cluster;
 mod kubeadm;
 mod selinux;
@@ -8,7 +9,7 @@ mod selinux;
 use std::{process::ExitCode, sync::LazyLock, time::Instant};
 
 use anyhow::Result;
-use lb_lab::Lab;
+use lb_lab::{Daemon, Lab};
 use libtest_mimic::{Arguments, Trial};
 
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -27,6 +28,12 @@ fn main() -> ExitCode {
     };
     // A process holds one lab at a time.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    let trials = vec![trial("adopt", adopt::run), trial("kubeadm", kubeadm::run), trial("selinux", selinux::run)];
+    let trials = vec![
+        trial("adopt", adopt::run),
+        trial("kubeadm", kubeadm::run),
+        trial("bgp", |lab| bgp::run(lab, Daemon::Bird, "masquerade")),
+        trial("bgp-local", |lab| bgp::run(lab, Daemon::Frr, "local")),
+        trial("selinux", selinux::run),
+    ];
     libtest_mimic::run(&arguments, trials).exit_code()
 }

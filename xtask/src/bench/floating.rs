@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use lb_lab::{Cluster, FLOATING_VIP, FLOATING_VIP6, Floaters, Host, Lab, Load, User};
 use nix::sys::signal::Signal;
 
@@ -79,8 +79,9 @@ pub fn run(lab: &Lab) -> Result<()> {
     throughput(lab)
 }
 
-/// Seconds from the start of a fault until a connection that began after it has finished its TLS handshake.
-fn outage<T>(lab: &Lab, client: &Host, vip: SocketAddr, fault: impl FnOnce() -> Result<T>) -> Result<f64> {
+/// Seconds from the start of a fault until a connection that began after it has finished its TLS handshake. It
+/// gives up after 20 s.
+pub fn outage<T>(lab: &Lab, client: &Host, vip: SocketAddr, fault: impl FnOnce() -> Result<T>) -> Result<f64> {
     lb_lab::eventually("the VIP to answer", || lab.connect_within(client, vip, Duration::from_secs(1)))?;
     let started = Instant::now();
     let _fault = fault()?;
@@ -94,7 +95,7 @@ fn outage<T>(lab: &Lab, client: &Host, vip: SocketAddr, fault: impl FnOnce() -> 
         thread::scope(|scope| {
             let mut tries =
                 (0..1000).map(|_| (scope.spawn(attempt), successes.recv_timeout(Duration::from_millis(20))));
-            Ok(tries.find_map(|(_, result)| result.ok()).context("the VIP did not come back")?.as_secs_f64())
+            Ok(tries.find_map(|(_, result)| result.ok()).map_or(f64::INFINITY, |took| took.as_secs_f64()))
         })
     })
 }

@@ -1,12 +1,14 @@
 //! `cargo xtask bench`. Each benchmark prints the tables that the docs hold.
 
 mod agent;
+mod bgp;
 mod chart;
 mod contestant;
 mod cost;
 mod failover;
 mod floating;
 mod health;
+mod keepalived;
 mod speed;
 mod table;
 
@@ -34,6 +36,10 @@ pub enum Bench {
     },
     /// How soon the floating VIP moves, and its throughput beside nftables
     Floating,
+    /// The floating VIP on unwell links, nodes and fabrics, beside keepalived
+    Keepalived,
+    /// How soon BIRD and FRR drop a node's route
+    Bgp,
     /// The agent's memory and CPU, and how soon it starts, falls back and repairs
     Agent,
     /// What each idle agent costs an apiserver, beside haproxy's checks
@@ -55,6 +61,8 @@ pub fn bench(which: Bench) -> Result<()> {
         Bench::Speed => in_lab(NEEDS, speed::run),
         Bench::Failover { rounds, leader_rounds } => in_lab(NEEDS, |lab| failover::run(lab, rounds, leader_rounds)),
         Bench::Floating => in_lab(NEEDS, floating::run),
+        Bench::Keepalived => in_lab(NEEDS, keepalived::run),
+        Bench::Bgp => in_lab(NEEDS, bgp::run),
         Bench::Agent => in_lab(NEEDS, agent::run),
         Bench::Cost => in_lab(NEEDS, cost::run),
         Bench::Fleet => run(cargo().args(["test", "--locked", "--workspace", "--lib", "a_fleet", "--", "--nocapture"])),

@@ -17,6 +17,10 @@ pub enum Name {
     Adopt,
     /// kubeadm's init, join, upgrade and reset on a floating VIP
     Kubeadm,
+    /// kubeadm's init, join and reset on a VIP that BIRD routes
+    Bgp,
+    /// The same with FRR and `--forward local`
+    BgpLocal,
     /// The unit and the static pod in a virtual machine, under SELinux and under AppArmor
     Selinux,
 }
