@@ -25,12 +25,12 @@ jobs:
       - run: rustup component add clippy rustfmt && git config --global --add safe.directory "$PWD"
       - run: .ci/run
 
-  # .ci/run has the third, adopt.
+  # .ci/run has the other, adopt.
   e2e:
     strategy:
       fail-fast: false
       matrix:
-        name: [kubeadm, selinux]
+        name: [kubeadm, bgp, bgp-local, selinux]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     container:
