@@ -17,7 +17,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
 /// These must pass without conntrack or IPVS ever being loaded.
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup neighbours::what_is_deleted \
-    fallback::four_capabilities proxy::bytes floating::it_moves";
+    fallback::four_capabilities proxy::bytes floating::it_moves vlans::";
 /// These need conntrack for the lab's own masquerading.
 const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind";
 
@@ -42,7 +42,7 @@ const ASSEMBLE: &str = r#"
     ldd tools/* lb/scenarios | grep -o '/[^ ]*\.so[^ ]*' | sort -u | xargs cp --parents -t .
     modules=$(echo "$2"/lib/modules/* "$2"/usr/lib/modules/* | tr ' ' '\n' | grep -v '\*'); to=lib/modules/${modules##*/}
     mkdir -p "$to"
-    (cd "$modules"; find . -name '*.ko*' | grep -E 'kernel/(lib|crypto|net/(sched|bridge|llc|802|netfilter|ipv[46]))/|veth|crc32c') |
+    (cd "$modules"; find . -name '*.ko*' | grep -E 'kernel/(lib|crypto|net/(sched|bridge|llc|802|8021q|netfilter|ipv[46]))/|veth|crc32c') |
         while read -r module; do cp "$modules/$module" "$to/"; done
     find "$to" -name '*.xz' -exec busybox unxz {} ';'
     busybox depmod -b . "${modules##*/}"
@@ -53,7 +53,7 @@ const PASSED: &str = "every scenario passed";
 fn init() -> String {
     format!(
         r#"#!/bin/sh
-export PATH=/tools:/bin:/sbin LB_BIN_DIR=/lb
+export PATH=/tools:/bin:/sbin LB_BIN_DIR=/lb LB_IN_VM=yes
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
 uname -r
 scenarios() {{ for name in "$@"; do /lb/scenarios --color=never --test-threads=1 "$name" > /tmp/out 2>&1; grep . /tmp/out; grep -q 'result: ok. [1-9]' /tmp/out || return; done; }}

@@ -19,13 +19,14 @@ pub struct Connection {
     settings: Settings,
     machine: fsm::Session,
     proposed_hold_time: u16,
-    next_hops: Vec<IpAddr>,
+    pub next_hops: Vec<IpAddr>,
     /// This is the start of a message, which is never as long as the longest whole one.
     unparsed: BytesMut,
     message_due_at: Option<Time>,
     hold_expires_at: Option<Time>,
     keepalive_at: Option<Time>,
-    sent: BTreeMap<IpAddr, Announcement>,
+    /// The router has these routes, each with its next hop.
+    sent: BTreeMap<IpAddr, (Announcement, IpAddr)>,
     /// The router has asked for the routes again.
     needs_refresh: bool,
     pub output: Vec<u8>,
@@ -193,12 +194,20 @@ impl Connection {
     }
 
     fn send_if_changed(&mut self, address: IpAddr, announcement: Announcement) {
-        let Ok(next_hop) = self.next_hop(address) else { return };
-        let before = self.sent.insert(address, announcement).unwrap_or_default();
-        let is_asked_for = self.needs_refresh && announcement != Announcement::Withdrawn;
-        if before == announcement && !is_asked_for {
+        let route = self
+            .next_hop(address)
+            .ok()
+            .filter(|_| announcement != Announcement::Withdrawn)
+            .map(|hop| (announcement, hop));
+        let before = match route {
+            Some(route) => self.sent.insert(address, route),
+            None => self.sent.remove(&address),
+        };
+        if route == before && !(self.needs_refresh && route.is_some()) {
             return;
         }
+        // A withdrawal has no next hop.
+        let (announcement, next_hop) = route.unwrap_or((Announcement::Withdrawn, address));
         let has_four_byte_asns = self.machine.negotiated().is_some_and(|agreed| agreed.four_octet_as);
         match updates::build(&self.settings, (address, next_hop), announcement, has_four_byte_asns) {
             Ok(update) => self.send(&Message::Update(update)),

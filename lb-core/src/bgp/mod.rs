@@ -49,6 +49,8 @@ pub struct Identity {
 pub enum Event<'a> {
     Connected(Identity),
     ConnectFailed(Problem),
+    /// The node's addresses are now these.
+    NextHops(Vec<IpAddr>),
     Received(&'a [u8]),
     Closed,
 }
@@ -110,6 +112,7 @@ impl Session {
             }
             (State::Connecting, Event::ConnectFailed(problem)) => self.wait_to_retry(problem, now),
             (State::Connected(connection), Event::Received(bytes)) => connection.handle_bytes(bytes, now),
+            (State::Connected(connection), Event::NextHops(next_hops)) => connection.next_hops = next_hops,
             (State::Connected(connection), Event::Closed) => connection.handle_close(),
             _ => {}
         }

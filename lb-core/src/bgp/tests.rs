@@ -131,6 +131,20 @@ fn each_change_is_sent_once_and_again_when_the_router_asks() {
 }
 
 #[test]
+fn a_route_follows_its_next_hop_as_that_goes_and_comes() {
+    let mut link = Link::new(OWN_ASN);
+    link.establish(90, &[Afi::Ipv4, Afi::Ipv6]);
+    let mut change = |hops: &[&str]| {
+        link.session.handle_event(Event::NextHops(hops.iter().copied().map(ip).collect()), link.now);
+        updates(link.poll()).into_iter().filter_map(|mut update| update.attributes.pop()).collect::<Vec<_>>()
+    };
+    assert_eq!(change(&["192.0.2.11", "2001:db8::11"]), []);
+    assert!(matches!(change(&["192.0.2.11"])[..], [PathAttribute::MpUnreachNlri(_)]));
+    let [PathAttribute::MpReachNlri(route)] = &change(&["192.0.2.11", "2001:db8::99"])[..] else { panic!("no route") };
+    assert_eq!(route.next_hop, ip("2001:db8::99"));
+}
+
+#[test]
 fn an_internal_peer_gets_an_empty_path_and_only_the_families_that_it_takes() {
     let mut link = Link::new(PEER_ASN);
     let [update] = &link.establish(90, &[Afi::Ipv4])[..] else { panic!("expected one update") };

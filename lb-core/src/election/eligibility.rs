@@ -48,3 +48,18 @@ impl Eligibility {
         }
     }
 }
+
+#[test]
+fn a_node_that_serves_half_of_a_pair_holds_it_only_while_none_serves_both() {
+    use Eligibility::*;
+    for (one, other, both) in [
+        (Eligible, Eligible, Eligible),
+        (Eligible, Ineligible, LastResort),
+        (Eligible, KeepOnly, LastResort),
+        (LastResort, Ineligible, LastResort),
+        (KeepOnly, Ineligible, KeepOnly),
+        (Ineligible, Ineligible, Ineligible),
+    ] {
+        assert_eq!([one.with(other), other.with(one)], [both; 2]);
+    }
+}

@@ -88,7 +88,8 @@ impl Pool {
         let is_reachable = backend.answers() && backend.silence.current.is_none();
         let has_failed = backend.is_unready()
             || backend.failing_since(now).is_some_and(|since| {
-                now >= since + if waiting_since.is_some() { SLOW_PROBE } else { KEEPALIVE_DETECTION }
+                let is_waited_for = waiting_since.is_some() || self.has_unseen_clients(index);
+                now >= since + if is_waited_for { SLOW_PROBE } else { KEEPALIVE_DETECTION }
             });
         if is_reachable && (has_waited || has_failed) {
             return Some(Comparison::FirstAsked { at: now });

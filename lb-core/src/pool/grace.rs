@@ -60,10 +60,9 @@ impl Pool {
     /// Whether a client is waiting for a backend that is alone in its trouble.
     pub(super) fn is_urgent(&self, index: usize, now: Time) -> bool {
         let backend = &self.backends[index];
-        let (Some(failing_since), Some(waiting)) = (backend.failing_since(now), backend.readiness.waiting) else {
-            return false;
-        };
-        waiting.reported_at + WAIT_MEMORY >= failing_since
+        let Some(failing_since) = backend.failing_since(now) else { return false };
+        let has_waited = backend.readiness.waiting.is_some_and(|wait| wait.reported_at + WAIT_MEMORY >= failing_since);
+        (has_waited || self.has_unseen_clients(index))
             && self.better_since(index).is_some_and(|since| since < failing_since)
             && !self.may_share_its_trouble(index, now)
     }

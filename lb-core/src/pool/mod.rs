@@ -93,6 +93,11 @@ impl Pool {
         }
     }
 
+    /// No dataplane sees the clients that routers bring, so they are taken to be waiting whenever a probe is.
+    fn has_unseen_clients(&self, index: usize) -> bool {
+        self.own_is_announced && self.backends[index].member.own
+    }
+
     /// Probes every backend soon. New credentials may change what each probe says.
     pub fn probe_all(&mut self, now: Time) {
         for backend in &mut self.backends {
@@ -168,6 +173,7 @@ impl Pool {
             return backend.probes.no_later_than(started + RETRY_INTERVAL - Duration::from_millis(self.rng.u64(..400)));
         }
         if self.own_is_announced && backend.member.own {
+            backend.new_connections.handle_hint(now);
             return backend.probes.no_later_than(now + ANNOUNCED_PROBE_INTERVAL);
         }
         // Without a probe connection there are no keepalives either, so only probes can find a backend silent.

@@ -55,7 +55,7 @@ impl fmt::Display for Reason {
         f.write_str(match self {
             Self::Starting => "this node has not yet been seen to serve it",
             Self::Unserved => "this node cannot serve it",
-            Self::FailsSelfTest => "its self-test fails",
+            Self::FailsSelfTest => "its self-test fails, or its flow table is full",
             Self::NoBackendAnswers => "no backend answers",
             Self::NoBackendIsReady => "no backend is ready, so no other node would do better",
             Self::MayBeCutOff => "no backend is ready, and this node may be cut off from those that are",
@@ -114,16 +114,16 @@ impl Route {
         let Situation { vip, dataplane, path, plan, own } = *situation;
         let is_usable = |entry: &&PlanEntry| entry.weight > 0 && dataplane.can_forward(vip, entry.address);
         let usable: Vec<_> = plan.iter().filter(is_usable).collect();
-        if usable.iter().any(|entry| entry.works()) {
-            match path {
-                Path::Working => Self::ANNOUNCED,
-                Path::FailsSelfTest => Self::last_resort(Reason::FailsSelfTest),
-                _ => self,
-            }
-        } else if usable.iter().any(|entry| entry.answers()) {
-            Self::while_none_is_ready(usable.into_iter().filter(|entry| !own.contains(&entry.address)))
-        } else {
+        if !usable.iter().any(|entry| entry.answers()) {
             Self::withdrawn(Reason::NoBackendAnswers)
+        } else if path == Path::FailsSelfTest {
+            Self::last_resort(Reason::FailsSelfTest)
+        } else if !usable.iter().any(|entry| entry.works()) {
+            Self::while_none_is_ready(usable.into_iter().filter(|entry| !own.contains(&entry.address)))
+        } else if path == Path::Working {
+            Self::ANNOUNCED
+        } else {
+            self
         }
     }
 
@@ -143,6 +143,7 @@ impl Route {
             }
             (Tier::Spared, _) => Self::last_resort(Reason::OwnApiserverIsSpared),
             _ if !another_is_ready => Self::while_none_is_ready(others.into_iter()),
+            (_, Some(BackendReason::NewConnectionsFail(_))) => Self::withdrawn(Reason::OwnApiserverIsUnready),
             _ if self.announcement == Announcement::Withdrawn => Self::withdrawn(Reason::OwnApiserverIsUnready),
             // The other's last pass may be from before an outage of etcd. The pool is finding that out.
             _ => self,

@@ -33,6 +33,7 @@ fn a_serving_node_withdraws_only_when_it_cannot_serve() {
         ("rrr", Announced, Announced),
         ("rdd", Announced, Announced),
         ("crr", Announced, Withdrawn),
+        ("frr", Announced, Withdrawn),
         ("srr", Announced, Withdrawn),
         ("suu", Announced, Announced),
         ("lrr", Announced, LastResort),
@@ -90,4 +91,5 @@ fn a_path_draws_clients_only_once_it_has_been_proved() {
     ] {
         assert_eq!(update(&mut route, Dataplane::Packet, path, "rrr"), expected, "{path:?}");
     }
+    assert_eq!(update(&mut route, Dataplane::Packet, Path::FailsSelfTest, "uuu"), LastResort);
 }

@@ -18,7 +18,9 @@ fn path_of(vip: &VipStatus) -> Path {
         VipState::Unserved | VipState::Shadowed => Path::Unserved,
         _ if !vip.installed => Path::Changing,
         VipState::Serving | VipState::Yielded => Path::Working,
-        _ if vip.reasons.iter().any(|reason| matches!(reason, VipReason::SelfTestFailed(_))) => Path::FailsSelfTest,
+        _ if vip.reasons.iter().any(|reason| matches!(reason, VipReason::SelfTestFailed(_) | VipReason::TableFull)) => {
+            Path::FailsSelfTest
+        }
         VipState::Unproven | VipState::Unattended => Path::Untested,
     }
 }
@@ -36,6 +38,8 @@ impl Agent {
             let (plan, dataplane) = (&self.plan.borrow(), vip.dataplane);
             address.other_owner =
                 self.host_state.as_ref().and_then(|host| host.address_owners.get(&vip.address.ip())).copied();
+            let is_pinned = dataplane == Dataplane::Packet && self.environment.pinning.writable().is_some();
+            address.ends_with_agent = dataplane != Dataplane::Local && !is_pinned;
             // While its dataplane is being loaded or changed, the node's part stays as it is.
             if vip.installed || vip.state == VipState::Unserved {
                 (address.dataplane, address.eligibility) =

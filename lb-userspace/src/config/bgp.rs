@@ -1,11 +1,13 @@
 //! The syntax of BGP's settings. An error says what was expected; the caller adds the flag and the value.
 
 use std::{
+    ffi::OsStr,
     fmt,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
 };
 
+use clap::{Arg, Command, builder::TypedValueParser, error::ErrorKind};
 use lb_core::model::address::is_unicast;
 
 pub const PORT: u16 = 179;
@@ -57,6 +59,21 @@ fn unicast(ip: IpAddr) -> Result<IpAddr, String> {
     const EXPECTED: &str =
         "expected a unicast address that is not IPv6 link-local; unnumbered BGP needs --announce route";
     Some(ip.to_canonical()).filter(|&ip| is_unicast(ip)).ok_or_else(|| EXPECTED.into())
+}
+
+/// clap's own error would quote the value, and one that is wrong may have a password in it.
+#[derive(Clone)]
+pub struct PeerParser;
+
+impl TypedValueParser for PeerParser {
+    type Value = BgpPeer;
+
+    fn parse_ref(&self, command: &Command, _: Option<&Arg>, value: &OsStr) -> Result<BgpPeer, clap::Error> {
+        peer(&value.to_string_lossy()).map_err(|why| {
+            clap::Error::raw(ErrorKind::ValueValidation, format!("invalid value for '--bgp-peer': {why}\n"))
+                .with_cmd(command)
+        })
+    }
 }
 
 pub fn peer(text: &str) -> Result<BgpPeer, String> {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, CommandFactory, Parser};
 use serde_json::Value;
 
-use super::{DirFlags, Flags, Settings};
+use super::{DirFlags, Flags, Settings, bgp};
 use crate::sys::read_small;
 
 #[derive(Parser)]
@@ -65,6 +65,11 @@ fn as_flags(arg: &Arg, value: &Value) -> Result<Vec<String>> {
     };
     let mut flags = Vec::new();
     for item in items {
+        // A peer that is wrong may have a password in it, and so is never quoted.
+        if arg.get_id() == "bgp_peer" && !item.is_null() {
+            let mut peers = item.as_str().unwrap_or_default().split(';');
+            peers.try_for_each(|peer| bgp::peer(peer).map(drop)).map_err(|why| anyhow!("invalid value: {why}"))?;
+        }
         let text = match item {
             Value::Null => continue,
             Value::String(text) => text.trim().to_owned(),
@@ -151,6 +156,8 @@ mod tests {
             ("dataplane: fast", "key 'dataplane': invalid value 'fast': expected one of auto, ebpf, proxy"),
             ("dataplane: [auto, ebpf]", "key 'dataplane': expected one value"),
             ("dead-after: 1s\ndead_after: 2s", "is given twice"),
+            ("bgp-peer: 192.0.2.1:64500:sesame", "key 'bgp-peer': invalid value: expected ADDR[:PORT],asn=N"),
+            ("bgp-peer: [{password: sesame}]", "key 'bgp-peer': invalid value: expected ADDR[:PORT],asn=N"),
             ("- a", "expected lines of `key: value`"),
             (&"#".repeat(1_000_001), "larger than the limit of 1 MB"),
         ] {

@@ -74,7 +74,7 @@ pub struct FloatingFlags {
     #[arg(long, env = "APISERVER_LB_BGP_ROUTER_ID", value_name = "ADDR", value_parser = bgp::router_id)]
     bgp_router_id: Option<Ipv4Addr>,
     /// A router, as ADDR[:PORT],asn=N[,password-file=FILE][,source=ADDR][,multihop]; repeatable, or with semicolons
-    #[arg(long, env = "APISERVER_LB_BGP_PEER", value_name = "PEER", value_delimiter = ';', value_parser = bgp::peer)]
+    #[arg(long, env = "APISERVER_LB_BGP_PEER", value_name = "PEER", value_delimiter = ';', value_parser = bgp::PeerParser)]
     bgp_peer: Vec<BgpPeer>,
     /// The routing table for `--announce route` [default: 198]
     #[arg(long, env = "APISERVER_LB_ROUTE_TABLE", value_name = "N", value_parser = route_table)]

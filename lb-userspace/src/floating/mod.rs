@@ -39,6 +39,8 @@ pub struct Candidacy {
 pub struct AddressState {
     pub vip: SocketAddr,
     pub dataplane: Dataplane,
+    /// Pinned programs and an apiserver go on serving without the agent. Nothing else does.
+    pub ends_with_agent: bool,
     pub other_owner: Option<AddressOwner>,
     /// An election goes by the first of these, and the other announcers by the second.
     pub eligibility: Eligibility,
@@ -50,6 +52,7 @@ impl Candidacy {
         let address = |&vip| AddressState {
             vip,
             dataplane: Dataplane::Local,
+            ends_with_agent: false,
             other_owner: None,
             eligibility: Eligibility::Ineligible,
             route: Route::default(),
@@ -86,8 +89,12 @@ pub fn start(
     api: Option<ApiAccess>,
     report: impl Fn(FloatingReport) + Send + 'static,
 ) -> io::Result<Option<RuntimeThread>> {
-    let Some(blank) = Floating::new(&config.floating) else { return Ok(None) };
     let (floating, reporter) = (config.floating.clone(), Reporter { report: Box::new(report), last: None });
+    let Some(blank) = Floating::new(&floating) else {
+        // An earlier agent may have had one.
+        tokio::task::spawn_blocking(move || presence::remove_leftovers(&floating));
+        return Ok(None);
+    };
     let thread = RuntimeThread::start("floating")?;
     match floating.announce {
         Announce::L2 => thread.handle.spawn(l2::Candidate::new(config, blank, candidacy, api, reporter).run()),

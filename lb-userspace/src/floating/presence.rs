@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// An address on the node outlives a killed agent by no more than this.
+/// An address on the node outlives a killed agent by no more than this, beside any hold time.
 const ADDRESS_LIFETIME: Duration = Duration::from_secs(2);
 /// [`Presence::set`] must be called this often.
 pub const RENEW_INTERVAL: Duration = Duration::from_millis(500);
@@ -39,6 +39,8 @@ pub enum Place {
 /// Dropping it takes the address off the node.
 pub struct Presence {
     address: VipAddress,
+    /// Routers go on sending clients for this long after the agent has stalled.
+    pub hold_time: Duration,
     /// The node's own speaker announces the route, and goes on doing so while the agent is stalled.
     outlasts_a_stall: bool,
     /// The address is then on this interface, and ends with the agent all the same.
@@ -70,6 +72,7 @@ impl Presence {
             address: VipAddress { ip },
             outlasts_a_stall: config.announce == Announce::Route,
             tun: None,
+            hold_time: Duration::ZERO,
             is_masqueraded: config.forward == Forward::Masquerade,
             renewed_at: None,
             routed: None,
@@ -108,7 +111,11 @@ impl Presence {
 
     fn set_address(&mut self, wanted: bool) -> io::Result<()> {
         if wanted && self.renewed_at.is_none_or(|at| at.elapsed() >= RENEW_INTERVAL / 2) {
-            if self.outlasts_a_stall { self.add_for_good() } else { self.address.add(Some(ADDRESS_LIFETIME)) }?;
+            if self.outlasts_a_stall {
+                self.add_for_good()
+            } else {
+                self.address.add(Some(self.hold_time + ADDRESS_LIFETIME))
+            }?;
             self.renewed_at = Some(Instant::now());
         } else if !wanted && self.renewed_at.is_some() {
             self.address.remove()?;

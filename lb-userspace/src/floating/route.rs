@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, io, net::IpAddr, time::Instant};
 
-use lb_core::model::{Announcement, Dataplane};
+use lb_core::model::Announcement;
 
 use super::{AddressState, presence::REPAIR_INTERVAL, routed::Announcer};
 use crate::{
@@ -62,9 +62,8 @@ impl KernelRoutes {
 
 impl Announcer for KernelRoutes {
     fn announce(&mut self, address: &AddressState, announcement: Announcement) -> Result<(), String> {
-        // Pinned programs and an apiserver go on serving without the agent, but the proxy does not.
-        let refusal = self.tun.as_ref().err().filter(|_| address.dataplane == Dataplane::Proxy);
-        let refusal = refusal.map(|why| format!("the route would outlive the proxy: {why}"));
+        let refusal = self.tun.as_ref().err().filter(|_| address.ends_with_agent);
+        let refusal = refusal.map(|why| format!("the route would outlive what serves it: {why}"));
         let announcement = if refusal.is_some() { Announcement::Withdrawn } else { announcement };
         self.write(address.vip.ip(), announcement).map_err(|error| {
             format!("cannot change routing table {}, which needs the capability NET_ADMIN: {error}", self.table)
@@ -86,7 +85,7 @@ impl Announcer for KernelRoutes {
 }
 
 pub fn outlives_the_agent(why: &str) -> String {
-    format!("{why}; a killed agent's route will stay, whatever then becomes of the apiservers")
+    format!("{why}; so the route is on lo, where FRR does not announce it, and a killed agent's route will stay")
 }
 
 impl Drop for KernelRoutes {

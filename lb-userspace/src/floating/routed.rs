@@ -59,6 +59,8 @@ impl Address {
         if is_wanted {
             self.announced_at = Some(Instant::now());
         }
+        let hold_times = announcer.sessions().into_iter().filter_map(|session| session.hold_time_seconds);
+        self.presence.hold_time = Duration::from_secs(hold_times.max().unwrap_or_default().into());
         let placed = self.presence.set(if self.announced_at.is_some() { Place::Here } else { Place::Unknown }, state);
         let announcement = if placed.is_ok() { state.route.announcement } else { Announcement::Withdrawn };
         let problem = placed.and(announcer.announce(state, announcement)).err();

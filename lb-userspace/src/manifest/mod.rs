@@ -54,6 +54,7 @@ impl Form {
         }
         match self.kind {
             Kind::StaticPod => {
+                static_pod::check_password_files(&config)?;
                 static_pod::warning(&config).iter().for_each(|warning| eprintln!("warning: {warning}"));
                 Ok(serde_saphyr::to_string(&static_pod::render(&config, &self.image))?)
             }
@@ -111,6 +112,16 @@ mod tests {
         let config = format!("--config={}", file.path().display());
         let words = ["run", &config, "--dataplane=auto", "--dead-after=2000ms"];
         assert_eq!(arguments::of(&parsed(words), settings(words).file().unwrap().as_ref()), words);
+    }
+
+    #[test]
+    fn a_pod_is_given_no_shared_directory_for_the_sake_of_a_password() {
+        for (path, is_allowed) in [("/etc/apiserver-lb/p", true), ("/etc/p", false), ("/etc/kubernetes/p", false)] {
+            let words = format!(
+                "run --floating-vip 192.0.2.9:1 --announce bgp --bgp-asn 1 --bgp-peer ::2,asn=2,password-file={path}"
+            );
+            assert_eq!(static_pod::check_password_files(&parsed(words.split(' '))).is_ok(), is_allowed, "{path}");
+        }
     }
 
     #[test]

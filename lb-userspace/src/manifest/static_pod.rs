@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::{Result, ensure};
 use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 
@@ -63,6 +64,19 @@ fn credentials(kubeconfig: &Path) -> Vec<Mount> {
     mounts
 }
 
+/// The pod sees the directory of each password file.
+pub fn check_password_files(config: &Config) -> Result<()> {
+    for path in config.floating.bgp_peers.iter().filter_map(|peer| peer.password_file.as_deref()) {
+        let dir = parent(path);
+        ensure!(
+            dir.components().count() > 2 && !dir.ends_with("etc/kubernetes") && !dir.join("ca.key").exists(),
+            "the pod would see all of {}: put the password in a directory of its own, such as /etc/apiserver-lb",
+            dir.display()
+        );
+    }
+    Ok(())
+}
+
 pub fn warning(config: &Config) -> Option<String> {
     let kubeconfig = config.kubeconfig.as_deref().filter(|path| !is_mounted_alone(path))?;
     let dir = parent(kubeconfig);
@@ -92,7 +106,9 @@ pub fn render(config: &Config, image: &str) -> Value {
         mounts.push(Mount::directory("tun", devices, devices, false));
     }
     let passwords = config.floating.bgp_peers.iter().filter_map(|peer| peer.password_file.as_deref());
-    let passwords = passwords.enumerate().map(|(index, path)| Mount::file(format!("bgp-password-{index}"), path));
+    // A file that is mounted alone is not seen to be replaced, and one that is missing keeps the pod from starting.
+    let directory = |(index, dir)| Mount::directory(&format!("bgp-password-{index}"), dir, dir, true);
+    let passwords = passwords.map(parent).enumerate().map(directory);
     for mount in config.kubeconfig.as_deref().into_iter().flat_map(credentials).chain(passwords) {
         if mounts.iter().all(|earlier| earlier.inside != mount.inside) {
             mounts.push(mount);

@@ -95,7 +95,7 @@ fn without_a_tun_device_only_what_outlives_the_agent_is_announced(lab: &Lab) -> 
 
     agent = agent.flag("--dataplane=proxy");
     agent.launch()?;
-    eventually("it to refuse", || has(&agent.http("/readyz")?.1, "the route would outlive the proxy"))?;
+    eventually("it to refuse", || has(&agent.http("/readyz")?.1, "the route would outlive what serves it"))?;
     ensure!(!routes()?.contains("table 300"), "the route is there");
     Ok(())
 }

@@ -35,6 +35,7 @@ mod takeover;
 mod translation;
 mod unwell_lan;
 mod usage;
+mod vlans;
 mod whole_address;
 
 use std::process::{Command, ExitCode};
@@ -92,6 +93,7 @@ fn main() -> ExitCode {
         fallback::ALL,
         neighbours::ALL,
         packets::ALL,
+        vlans::ALL,
     ]
     .concat();
     let all = all.into_iter().map(|(name, run)| (name.trim_start_matches("scenarios::"), run));
@@ -102,12 +104,13 @@ fn main() -> ExitCode {
             .map_or(ExitCode::FAILURE, |(_, run)| in_lab(run));
     }
     let has_lab = std::env::var_os("LB_BIN_DIR").is_some();
-    let trial = |(name, _)| {
+    let is_in_vm = std::env::var_os("LB_IN_VM").is_some();
+    let trial = |(name, _): (&'static str, _)| {
         Trial::test(name, move || {
             let output = Command::new(std::env::current_exe()?).env(CHILD, name).output()?;
             if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
         })
-        .with_ignored_flag(!has_lab)
+        .with_ignored_flag(!has_lab || (name.starts_with("vlans::") && !is_in_vm))
     };
     libtest_mimic::run(&Arguments::from_args(), all.map(trial).collect()).exit_code()
 }

@@ -29,7 +29,7 @@ fn bad_usage_exits_2_and_says_what_was_expected(lab: &Lab) -> Result<()> {
         ("--floating-vip=192.0.2.8:1,192.0.2.9:1", "expected one address of each family"),
         ("--announce=bgp", "--announce bgp needs --floating-vip"),
         ("--bgp-peer=192.0.2.1,asn=64500", "--bgp-peer need --announce bgp"),
-        ("--bgp-peer=192.0.2.1", "expected ADDR[:PORT],asn=N"),
+        ("--bgp-peer=192.0.2.1,password=x", "invalid value for '--bgp-peer': expected password-file=FILE"),
         (&config, "config.yaml: unknown key 'dead-aftr': expected one of"),
     ] {
         let mut agent = lab.agent(&node, &[], &[])?.flag(flag);

@@ -229,3 +229,32 @@ fn an_outage_of_etcd_resets_nothing_however_long_it_lasts() {
         assert_eq!(world.resets(), [], "seed {seed}");
     }
 }
+
+#[test]
+fn an_announced_apiserver_is_judged_as_if_clients_were_waiting_but_not_for_etcd() {
+    let announced = |seed| {
+        let mut world = World::watching(3, seed);
+        world.change_member(0, |member| member.own = true);
+        world.pool.set_own_is_announced(true, world.now);
+        world.run(ms(15_000 + seed * 37));
+        world
+    };
+    for seed in 0..30 {
+        for condition in [Unready, Hung] {
+            let mut world = announced(seed);
+            world.set(0, condition);
+            world.run(ms(6000));
+            assert_eq!(world.resets().len(), 1, "{condition:?}, seed {seed}");
+
+            let mut world = announced(seed);
+            (0..3).for_each(|index| world.set(index, condition));
+            world.run(ms(2000 + seed * 500));
+            (0..3).for_each(|index| world.set(index, Up));
+            world.run(ms(30_000));
+            assert_eq!(world.resets(), [], "{condition:?}, seed {seed}");
+        }
+        let mut world = announced(seed);
+        world.set(0, OutOfDescriptors);
+        assert!(until(&mut world, State::Suspect) < ms(19_000), "seed {seed}");
+    }
+}

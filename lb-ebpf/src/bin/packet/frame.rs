@@ -81,7 +81,20 @@ impl Skb {
         unsafe { (*self.0).pkt_type == PACKET_HOST }
     }
 
-    /// A tag that carries only a priority does not count.
+    #[inline(always)]
+    pub fn priority(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).priority }
+    }
+
+    #[inline(always)]
+    pub fn clear_priority(self) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).priority = 0 }
+    }
+
+    /// Such a frame is left to the hook on the VLAN's own interface, which sees it without its tag. A tag that carries
+    /// only a priority does not count.
     #[inline(always)]
     pub fn has_vlan(self) -> bool {
         // SAFETY: the pointer is the program's context.

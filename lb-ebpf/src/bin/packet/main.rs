@@ -18,10 +18,10 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use frame::{Frame, Skb, XdpFrame};
-use lb_common::Control;
+use lb_common::{Control, DIRECT_PRIORITY};
 use lb_ebpf::control;
 use nat::Verdict;
-use parse::{Header, Kind, RST, is_foreign, parse};
+use parse::{Header, Kind, is_foreign, parse};
 
 /// `bpf_redirect_neigh` runs tc egress a second time. This `tc_index` tells a packet that we have just translated from
 /// a direct connection with the same tuple. Unlike `mark` it plays no part in routing, and it survives a wait for ARP.
@@ -36,14 +36,13 @@ fn lb_egress(ctx: TcContext) -> i32 {
     }
     let Some(control) = concerns_us(skb) else { return TC_ACT_UNSPEC };
     let mut header = Header::default();
-    if !parse(skb, &mut header) {
+    if skb.has_vlan() || !parse(skb, &mut header) {
         return TC_ACT_UNSPEC;
     }
     let verdict = Verdict(nat::lb_leaving(skb.0, &header));
-    // A RST that the agent sends to a client of the floating VIP must take the way that the replies took.
-    let from = &header.tuple.src;
-    let is_our_reset = header.has(RST) && from.port == control.floating.port && control.is_floating(&from.ip);
-    if verdict == Verdict::PASS && is_our_reset {
+    // What the agent sends to a client in the floating VIP's name must take the way that the replies took.
+    if verdict == Verdict::PASS && skb.priority() == DIRECT_PRIORITY && control.is_floating(&header.tuple.src.ip) {
+        skb.clear_priority();
         return to_last_hop(skb).unwrap_or(TC_ACT_UNSPEC);
     }
     carry_out(verdict, skb, &header, control)
@@ -64,8 +63,7 @@ fn lb_ingress(ctx: TcContext) -> i32 {
 fn ingress<const FLOATING: bool>(skb: Skb) -> i32 {
     let Some(control) = concerns_us(skb) else { return TC_ACT_UNSPEC };
     let mut header = Header::default();
-    // A frame of a VLAN comes here again on the VLAN's own interface, without its tag.
-    if (FLOATING && skb.has_vlan()) || !parse(skb, &mut header) {
+    if skb.has_vlan() || !parse(skb, &mut header) {
         return TC_ACT_UNSPEC;
     }
     let to = &header.tuple.dst;

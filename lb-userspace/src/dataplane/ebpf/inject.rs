@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use etherparse::PacketBuilder;
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::sys::tolerate;
+use crate::sys::{direct, tolerate};
 
 #[derive(Clone, Copy)]
 pub enum Segment {
@@ -53,7 +53,12 @@ impl Injector {
                     Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                         return Err(error).context("cannot send a RST, which needs the capability NET_RAW");
                     }
-                    opened => empty.insert(opened.context("cannot open a raw socket")?),
+                    opened => {
+                        let socket = opened.context("cannot open a raw socket")?;
+                        // By this the packet dataplane knows it from the segments that it has translated.
+                        direct::exempt(&socket);
+                        empty.insert(socket)
+                    }
                 }
             }
         };

@@ -48,7 +48,7 @@ pub fn new_socket(neighbour: &Neighbour) -> Result<TcpSocket, String> {
     Ok(socket)
 }
 
-fn identify(own: IpAddr, router_id: Option<Ipv4Addr>) -> io::Result<Identity> {
+pub fn identify(own: IpAddr, router_id: Option<Ipv4Addr>) -> io::Result<Identity> {
     let mut addresses = NodeAddress::all()?;
     let ifindex = addresses.iter().find(|address| address.ip == own).map(|address| address.ifindex);
     addresses.sort_by_key(|address| (address.ip != own, Some(address.ifindex) != ifindex, !address.has_subnet));

@@ -12,7 +12,7 @@ use tokio::{
 
 use super::{
     Neighbour,
-    connect::{connect, new_socket},
+    connect::{connect, identify, new_socket},
 };
 
 /// A router that sends without end gets this much read after each pause, and so only a little of the processor.
@@ -59,6 +59,14 @@ impl Link {
     /// The kernel's name for the session's socket.
     pub fn own_cookie(&self) -> Option<u64> {
         self.cookie
+    }
+
+    /// The interface may get its address of the other family after the session has come up, or get another.
+    pub fn refresh_next_hops(&mut self) {
+        let Transport::Open(stream) = &self.transport else { return };
+        if let Ok(identity) = stream.local_addr().and_then(|own| identify(own.ip(), None)) {
+            self.session.handle_event(Event::NextHops(identity.next_hops), self.started.elapsed());
+        }
     }
 
     fn start_connecting(&mut self) {

@@ -23,8 +23,8 @@ use crate::{
     control::schema::BgpSession,
 };
 
-/// Looking for other speakers walks the kernel's table of sockets.
-const OTHER_SPEAKERS_INTERVAL: Duration = Duration::from_secs(10);
+/// The node's addresses and its other speakers are looked at this often.
+const HOST_POLL_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Everything that the session with one router needs.
 #[derive(Clone)]
@@ -49,7 +49,7 @@ impl Neighbour {
 pub struct Speaker {
     links: Vec<Link>,
     other_speakers: Vec<String>,
-    look_for_others_at: Instant,
+    poll_host_at: Instant,
 }
 
 fn describe(link: &Link) -> BgpSession {
@@ -68,14 +68,15 @@ fn describe(link: &Link) -> BgpSession {
 impl Speaker {
     pub fn start(config: &FloatingConfig) -> Self {
         let links = config.bgp_peers.iter().map(|peer| Link::new(Neighbour::new(peer, config))).collect();
-        Self { links, other_speakers: Vec::new(), look_for_others_at: Instant::now() }
+        Self { links, other_speakers: Vec::new(), poll_host_at: Instant::now() }
     }
 
-    fn look_for_other_speakers(&mut self) {
-        if Instant::now() < self.look_for_others_at {
+    fn poll_host_if_due(&mut self) {
+        if Instant::now() < self.poll_host_at {
             return;
         }
-        self.look_for_others_at = Instant::now() + OTHER_SPEAKERS_INTERVAL;
+        self.poll_host_at = Instant::now() + HOST_POLL_INTERVAL;
+        self.links.iter_mut().for_each(Link::refresh_next_hops);
         let ours: Vec<_> = self.links.iter().filter_map(Link::own_cookie).collect();
         let warnings = self.links.iter().map(|link| other_speakers::warning(&link.neighbour.peer, &ours));
         // Where sockets cannot be listed, what was last seen stands.
@@ -88,7 +89,7 @@ impl Speaker {
 impl Announcer for Speaker {
     fn announce(&mut self, address: &AddressState, announcement: Announcement) -> Result<(), String> {
         let ip = address.vip.ip();
-        self.look_for_other_speakers();
+        self.poll_host_if_due();
         for link in &mut self.links {
             link.session.set_announcement(ip, announcement);
             link.advance();
