@@ -243,7 +243,8 @@ fn an_announced_apiserver_is_judged_as_if_clients_were_waiting_but_not_for_etcd(
         for condition in [Unready, Hung] {
             let mut world = announced(seed);
             world.set(0, condition);
-            world.run(ms(6000));
+            // An apiserver that has lost etcd may go on passing for 2 s.
+            world.run(if condition == Hung { ms(5500) } else { ms(7000) });
             assert_eq!(world.resets().len(), 1, "{condition:?}, seed {seed}");
 
             let mut world = announced(seed);
