@@ -55,9 +55,9 @@ mount -t proc none proc
 mount --bind proc/sys/net proc/sys/net
 mount --rbind proc/sys proc/sys
 mount -o remount,bind,ro proc/sys
-# kubelet would write these. It finds plain files that already hold what it wants.
+# kubelet and kubespray would write these. They find plain files that already hold what they want.
 for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
-    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000 fs/inotify/max_user_instances=8192; do
     file=$(mktemp -p run)
     echo "${setting#*=}" > "$file"
     mount --bind "$file" "proc/sys/${setting%=*}"

@@ -14,6 +14,7 @@ for program in kubeadm kubelet kubectl helm; do
 done
 mkdir -p "$root/etc/kubernetes/manifests"
 systemctl --quiet --root "$root" enable kubelet
+systemctl --quiet --root "$root" disable ssh
 # These would change, or try to change, the kernel that all machines share.
 systemctl --quiet --root "$root" mask systemd-sysctl systemd-modules-load systemd-binfmt systemd-random-seed \
     systemd-pstore systemd-remount-fs systemd-journald-audit.socket console-getty getty-static \
@@ -67,4 +68,14 @@ layer kube-proxy $(chroot "$root" sh -c 'echo /sbin/ip*tables /sbin/ip*tables-sa
 printf '#!/bin/busybox sh\n[ $# = 0 ] || exit 0\ntrap exit TERM\n/bin/busybox sleep infinity &\nwait\n' > pause
 chmod +x pause
 layer pause /bin/busybox
-rm -r apt pause
+
+# kubespray's configuration expects the stream module to be built in, and an image that has the users and directories.
+cp "$(PATH=$PATH:/usr/sbin command -v nginx)" /usr/lib/nginx/modules/ngx_stream_module.so "$root/opt/"
+mkdir -p staged/var/lib/nginx staged/var/log/nginx
+cat > nginx <<'END'
+#!/bin/busybox sh
+exec /opt/nginx -e stderr -g 'load_module /opt/ngx_stream_module.so; daemon off;'
+END
+chmod +x nginx
+layer nginx /bin/busybox /opt/nginx /opt/ngx_stream_module.so /etc/passwd /etc/group
+rm -r apt pause nginx "$root/opt/nginx" "$root/opt/ngx_stream_module.so"

@@ -75,7 +75,14 @@ impl Need {
                 ("keepalived", "keepalived"),
             ],
             Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86")],
-            Self::Machines => &[("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs"), ("systemctl", "systemd")],
+            Self::Machines => &[
+                ("mmdebstrap", "mmdebstrap"),
+                ("mke2fs", "e2fsprogs"),
+                ("systemctl", "systemd"),
+                ("ssh", "openssh-client"),
+                ("nginx", "nginx-light"),
+                ("/usr/lib/nginx/modules/ngx_stream_module.so", "libnginx-mod-stream"),
+            ],
             Self::Lint => &[("shellcheck", "shellcheck"), ("ansible-lint", "ansible-lint")],
             Self::Ebpf => &[
                 ("/usr/lib/llvm-22/include/llvm-c/Core.h", "llvm-22-dev"),
