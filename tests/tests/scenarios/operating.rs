@@ -127,9 +127,10 @@ fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
         fs::read_to_string(source("docs/operations.md"))?,
     );
     let words = alerts.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    // It has no credentials, and so nothing to sync with, and it intercepts nothing.
+    // It has no credentials, and so nothing to sync with. It intercepts nothing, and announces no route.
+    let elsewhere = ["sync", "endpoint", "floating_vip_route", "bgp_session_up"];
     words
-        .filter(|word| word.starts_with("apiserver_lb_") && !word.contains("sync") && !word.contains("endpoint"))
+        .filter(|word| word.starts_with("apiserver_lb_") && !elsewhere.iter().any(|part| word.contains(part)))
         .try_for_each(|name| has(&metrics, name))?;
     let mut families = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE apiserver_lb_")?.split(' ').next());
     families.try_for_each(|name| has(&docs, &format!("`{name}`")))?;
