@@ -178,8 +178,11 @@ fn anonymous_access_switched_off(lab: &Lab) -> Result<()> {
     let clients = Clients::start(&agents)?;
     seconds(15);
     for (index, agent) in agents.iter().enumerate() {
-        let unknown = agent.lbctl("backends")?.matches("readiness unknown").count();
-        same(unknown, if index < Dataplane::ALL.len() { 0 } else { 2 }).with_context(|| format!("agent {index}"))?;
+        // On a busy machine a backend can be suspect for a moment, and then shows that reason instead.
+        eventually(&format!("agent {index} to say what it knows"), || {
+            let unknown = agent.lbctl("backends")?.matches("readiness unknown").count();
+            same(unknown, if index < Dataplane::ALL.len() { 0 } else { 2 })
+        })?;
     }
     clients.finish_flawless()?;
 

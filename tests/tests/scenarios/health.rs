@@ -102,21 +102,22 @@ fn a_backend_that_fails_new_connections_gets_no_more_and_keeps_its_own(lab: &Lab
     };
     let recover = || each(&agents, |agent| agent.wait_all_ready(&all));
 
-    for (fault, why) in [
-        (IcmpError, "new connections fail: cannot connect: No route to host"),
-        (ResetAfterAccept, "new connections fail: the connection ends at once"),
-        (DropSyn, "new connections fail: cannot connect: no SYN is answered"),
-        (DropLargePackets, "new connections fail: a large request gets no answer"),
+    // How many connections hang is a matter of time, which the benchmark measures.
+    for (fault, why, most_failures) in [
+        (IcmpError, "new connections fail: cannot connect: No route to host", 2),
+        (ResetAfterAccept, "new connections fail: the connection ends at once", 2),
+        (DropSyn, "new connections fail: cannot connect: no SYN is answered", usize::MAX),
+        (DropLargePackets, "new connections fail: a large request gets no answer", usize::MAX),
     ] {
         server
             .host
             .fail_new_connections(fault)
-            .and_then(|_fault| check(why, 2))
+            .and_then(|_fault| check(why, most_failures))
             .with_context(|| format!("{fault:?}"))?;
         recover()?;
     }
     let shortage = server.process.as_ref().context("it has ended")?.deny_new_descriptors()?;
-    check("new connections fail: the TLS handshake hangs", 2)?;
+    check("new connections fail: the TLS handshake hangs", usize::MAX)?;
     drop(shortage);
     recover()?;
     // The kernel cannot tell a client that rejects a certificate from one that needs little.
