@@ -30,6 +30,8 @@ const PROXY_LIMIT: usize = 500;
 const IGNORED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 249);
 /// Room for the allocator's moods.
 const MEMORY_SLACK: u64 = 2 << 20;
+/// [`footprint`] counts each direction, and the backend's connection.
+const ENTRIES_OF_A_FLOW: u64 = 3;
 
 #[derive(Default)]
 struct Stream {
@@ -188,8 +190,9 @@ impl<'a> Soak<'a> {
         }
     }
 
-    fn faults(&mut self, duration: Duration) -> Result<()> {
-        let (started, mut kinds) = (Instant::now(), vec![6, 5, 2, 0, 1, 4, 3]);
+    /// Gives the number of faults.
+    fn faults(&mut self, duration: Duration) -> Result<u64> {
+        let (started, mut kinds, mut count) = (Instant::now(), vec![6, 5, 2, 0, 1, 4, 3], 0);
         // Every kind comes at least once, however short the run.
         while started.elapsed() < duration || !kinds.is_empty() {
             // A restart would hide a leak, so the agents live through the second half.
@@ -198,8 +201,9 @@ impl<'a> Soak<'a> {
             let what = self.fault(kind, restarts)?;
             eprintln!("{:5} s  {what}", started.elapsed().as_secs());
             sleep(Duration::from_millis(self.rng.u64(..duration.as_millis().min(600_000) as u64 / 40)));
+            count += 1;
         }
-        Ok(())
+        Ok(count)
     }
 }
 
@@ -244,7 +248,7 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     sleep(Duration::from_secs(2));
     let baseline = soak.agents().map(footprint).collect::<Result<Vec<_>>>()?;
     let stop = AtomicBool::new(false);
-    thread::scope(|scope| {
+    let faults = thread::scope(|scope| {
         let streams: Vec<_> = paths
             .iter()
             .map(|(host, vip, stream)| scope.spawn(|| verify(lab, host, *vip, &expected, stream, &stop)))
@@ -256,7 +260,8 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
                 change_list(lab, &backends, &mut list_rng)
             })
         });
-        let result = soak.faults(duration).and(join(lists));
+        let result = soak.faults(duration);
+        let result = join(lists).and(result);
         stop.store(true, Relaxed);
         streams.into_iter().try_for_each(join).and(result)
     })?;
@@ -270,10 +275,14 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     }
     println!("\n| Agent | Heap and stack, kB | Descriptors | Flow entries |\n| --- | --- | --- | --- |");
     for (agent, before) in soak.agents().zip(baseline) {
+        // Each fault can have the router rehash the one routed connection twice. Its client's RST then goes to the other
+        // node, so its flow stays until it is given up.
+        let is_routed = soak.announcers.iter().any(|announcer| announcer.host.name == agent.host.name);
+        let stranded = if is_routed { 2 * faults * ENTRIES_OF_A_FLOW } else { 0 };
         // A flow whose client has vanished is looked into after five quiet minutes.
         let after = within(Duration::from_secs(420), &format!("{} to be as before", agent.host.name), || {
             let after = footprint(agent)?;
-            let is_back = after[0] <= before[0] + MEMORY_SLACK && after[1] <= before[1] && after[2] <= before[2];
+            let is_back = after[0] <= before[0] + MEMORY_SLACK && after[1] <= before[1] && after[2] <= before[2] + stranded;
             ensure!(is_back, "{before:?} became {after:?}\n{}", agent.lbctl("flows")?);
             Ok(after)
         })?;
