@@ -25,12 +25,12 @@ jobs:
       - run: rustup component add clippy rustfmt && git config --global --add safe.directory "$PWD"
       - run: .ci/run
 
-  # .ci/run has the other, adopt.
+  # These would take .ci/run past its 45 minutes. It has the other e2e, adopt.
   e2e:
     strategy:
       fail-fast: false
       matrix:
-        name: [kubeadm, bgp, bgp-local, selinux]
+        task: [e2e kubeadm, e2e bgp, e2e bgp-local, e2e selinux, vm 6.1, vm 6.12]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     container:
@@ -38,7 +38,7 @@ jobs:
       options: --privileged --init --cgroupns=host
     steps:
       - uses: actions/checkout@v4
-      - run: cargo xtask e2e --release ${{ matrix.name }}
+      - run: cargo xtask ${{ matrix.task }} --release
 
   package:
     strategy:

@@ -282,7 +282,8 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
         // A flow whose client has vanished is looked into after five quiet minutes.
         let after = within(Duration::from_secs(420), &format!("{} to be as before", agent.host.name), || {
             let after = footprint(agent)?;
-            let is_back = after[0] <= before[0] + MEMORY_SLACK && after[1] <= before[1] && after[2] <= before[2] + stranded;
+            let is_back =
+                after[0] <= before[0] + MEMORY_SLACK && after[1] <= before[1] && after[2] <= before[2] + stranded;
             ensure!(is_back, "{before:?} became {after:?}\n{}", agent.lbctl("flows")?);
             Ok(after)
         })?;

@@ -49,7 +49,7 @@ enum Task {
     Test {
         /// Run only the lab's scenarios whose names contain this
         filter: Option<String>,
-        /// Test the programs exactly as they ship, and on Linux 6.1 too, which takes minutes longer
+        /// Test the programs exactly as they ship, which takes minutes longer
         #[arg(long)]
         release: bool,
     },
@@ -70,6 +70,9 @@ enum Task {
     Vm {
         #[arg(value_parser = vm::KERNELS, default_values = vm::KERNELS)]
         kernels: Vec<String>,
+        /// Test the programs exactly as they ship
+        #[arg(long)]
+        release: bool,
     },
     /// Make the OCI image and the release tarball, in target/dist
     Image,
@@ -91,9 +94,9 @@ fn main() -> Result<()> {
         Task::Test { filter, release } => test::run_all(filter, profile(release)),
         Task::E2e { names, release } => e2e::run_all(&names, profile(release)),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
-        Task::Vm { kernels } => {
+        Task::Vm { kernels, release } => {
             setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
-            let bin_dir = shell::build_product(Profile::Quick)?;
+            let bin_dir = shell::build_product(profile(release))?;
             kernels.iter().try_for_each(|kernel| vm::test(kernel, &bin_dir))
         }
         Task::Image => package::dist(&shell::build_product(Profile::Release)?),

@@ -122,7 +122,9 @@ fn bpf_toolchain() -> Result<()> {
     }
     println!("Building bpf-linker into {}", tools().display());
     let flags = "install bpf-linker --version 0.13.0 --locked --no-default-features --features llvm-22 --root";
-    run(cargo().args(flags.split(' ')).arg(tools()))
+    // LLVM does its work, so optimising it would only cost minutes.
+    let unoptimised = [("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_DEBUG", "false")];
+    run(cargo().envs(unoptimised).args(flags.split(' ')).arg(tools()))
 }
 
 fn apt(packages: &[&str]) -> Result<()> {

@@ -9,7 +9,6 @@ use crate::{
     e2e, next, package, previous,
     setup::{self, Need},
     shell::{Profile, as_root, build_product, cargo, command, root, run, test_program},
-    vm,
 };
 
 /// The scenarios whose names start with one of these need something built beside the two programs.
@@ -19,9 +18,7 @@ const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
 const NEED_LAST_RELEASE: [&str; 1] = ["last_release::"];
 
 pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
-    // Emulation is slow, so only the full run on the shipped binaries includes the older kernel.
-    let uses_vm = filter.is_none() && matches!(profile, Profile::Release);
-    setup::ensure(if uses_vm { &[Need::Lab, Need::Scenarios, Need::Vm] } else { &[Need::Lab, Need::Scenarios] })?;
+    setup::ensure(&[Need::Lab, Need::Scenarios])?;
     if filter.is_none() {
         run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
         run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
@@ -32,7 +29,7 @@ pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
     ensure!(!names.is_empty(), "no scenario's name contains {:?}", filter.unwrap_or_default());
     build_for(&names, profile)?;
 
-    let (mut words, bin_dir) = (as_root(&profile.bin_dir()), profile.bin_dir());
+    let mut words = as_root(&profile.bin_dir());
     if names.iter().any(|name| name.starts_with(NEEDS_MACHINES)) {
         words.push(e2e::machine_variable()?);
     }
@@ -40,8 +37,7 @@ pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
     let threads = (thread::available_parallelism()?.get() + 4).min(12);
     let mut runner = command(&words[0]);
     runner.current_dir(root().join("tests")).args(&words[1..]).arg(scenarios);
-    run(runner.arg(format!("--test-threads={threads}")).args(&filter))?;
-    if uses_vm { vm::test(vm::KERNELS[0], &bin_dir) } else { Ok(()) }
+    run(runner.arg(format!("--test-threads={threads}")).args(&filter))
 }
 
 fn build_for(names: &[&str], profile: Profile) -> Result<()> {
