@@ -26,6 +26,8 @@ pub fn run(lab: &Lab, daemon: Daemon, forward: &str) -> Result<()> {
         on_control_plane.replace("masquerade", forward)
     );
 
+    // BIRD does not listen while its bridge has no port.
+    let mut cluster = Cluster::boot(lab)?;
     let router = Router::new(lab, &[])?;
     let neighbour =
         |number| Neighbour { ip: [192, 0, 2, number].into(), asn: 64_501, password: Some(PASSWORD), multihop: false };
@@ -37,7 +39,6 @@ pub fn run(lab: &Lab, daemon: Daemon, forward: &str) -> Result<()> {
         })
     };
 
-    let mut cluster = Cluster::boot(lab)?;
     in_parallel(&ALL, |&index| {
         cluster.machines[index].sh(if index == WORKER { &on_worker } else { &on_control_plane })
     })?;
