@@ -13,6 +13,7 @@
 //! time, because it moves itself into that cgroup; any number of processes can each hold one.
 
 mod agent;
+mod ansible;
 mod client;
 mod client_go;
 mod cluster;
@@ -42,6 +43,7 @@ use std::{
 };
 
 pub use agent::{Agent, Dataplane, Restriction, built};
+pub use ansible::{Ansible, merged};
 use anyhow::{Result, bail, ensure};
 pub use client::{Connection, http_get};
 pub use client_go::{Informers, KubectlProxy};
@@ -58,7 +60,7 @@ pub use process::{DescriptorShortage, Process, Usage, output};
 pub use router::{Daemon, Neighbour, ROUTED_VIPS, Router, Speaker};
 pub use stall::LoadStall;
 pub use stand_in::{StandIn, fill};
-pub use whole::{Console, Guest, SecurityModule, SystemdMachine};
+pub use whole::{Caller, Calls, Console, Guest, SecurityModule, SystemdMachine};
 
 pub const PORT: u16 = 6443;
 /// A small object that an apiserver cannot serve without etcd.

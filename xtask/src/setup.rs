@@ -67,6 +67,7 @@ impl Need {
                 ("runc", "runc"),
                 ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
                 ("ansible-playbook", "ansible-core"),
+                ("ssh-keygen", "openssh-client"),
                 ("promtool", "prometheus"),
                 ("systemd-analyze", "systemd"),
                 ("ping", "iputils-ping"),

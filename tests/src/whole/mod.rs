@@ -1,5 +1,6 @@
 //! Whole machines, which boot Debian with systemd and containerd, and can lose their power.
 
+mod caller;
 mod guest;
 mod namespaced;
 
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 pub use self::{
+    caller::{Caller, Calls},
     guest::{Guest, SecurityModule},
     namespaced::SystemdMachine,
 };
