@@ -1,14 +1,27 @@
 ---
 # Installs apiserver-lb, migrates from nginx, haproxy or kube-vip, upgrades, and follows changes to the inventory.
 # No play uses any_errors_fatal, which from ansible-core 2.17 would cut a failed node's rollback short.
-- name: Put the programs and the image on every node
+- name: Make kubespray's groups
+  ansible.builtin.import_playbook: playbooks/parts/groups.yml
+
+- name: Check every node before changing any
   hosts: kube_control_plane:kube_node:calico_rr
   become: true
-  gather_facts: true
+  gather_facts: false
   max_fail_percentage: 0
-  gather_subset: ["!all", "!min", network]
   tasks:
-    - name: Run the role
+    - name: Run the role's may_install.yml
+      ansible.builtin.import_role:
+        name: apiserver_lb
+        tasks_from: may_install
+
+- name: Put the programs on every node
+  hosts: kube_control_plane:kube_node:calico_rr
+  become: true
+  gather_facts: false
+  max_fail_percentage: 0
+  tasks:
+    - name: Run the role's prepare.yml
       ansible.builtin.import_role:
         name: apiserver_lb
         tasks_from: prepare
@@ -21,7 +34,7 @@
   vars:
     apiserver_lb_rights: apply
   tasks:
-    - name: Run the role
+    - name: Run the role's rights.yml
       ansible.builtin.import_role:
         name: apiserver_lb
         tasks_from: rights
@@ -33,7 +46,7 @@
   max_fail_percentage: 0
   serial: "{{ apiserver_lb_serial | default([1, '20%']) }}"
   tasks:
-    - name: Run the role
+    - name: Run the role's main.yml
       ansible.builtin.import_role:
         name: apiserver_lb
         tasks_from: main
@@ -45,7 +58,7 @@
   max_fail_percentage: 0
   serial: 1
   tasks:
-    - name: Run the role
+    - name: Run the role's main.yml
       ansible.builtin.import_role:
         name: apiserver_lb
         tasks_from: main
@@ -58,7 +71,7 @@
   vars:
     apiserver_lb_calico: publish
   tasks:
-    - name: Run the role
+    - name: Run the role's calico.yml
       ansible.builtin.import_role:
         name: apiserver_lb
         tasks_from: calico

@@ -72,6 +72,24 @@ pub struct Machine<'a> {
     processes: Vec<Process>,
 }
 
+impl Lab {
+    /// The paths and contents of the files that a node has once it has joined through `server`, and of `admin.conf`.
+    pub fn node_credentials(&self, name: &str, server: &str) -> Result<[(&'static str, String); 4]> {
+        let leaf = self.authority.issue(&format!("system:node:{name}"), "system:nodes", &[], false)?;
+        let (ca, pem) = ("/etc/kubernetes/ssl/ca.crt", "/var/lib/kubelet/pki/kubelet-client-current.pem");
+        let mut admin: Value = serde_json::from_slice(&fs::read(self.kubeconfig(User::Admin, crate::LOOPBACK_VIP)?)?)?;
+        admin["clusters"][0]["cluster"] = json!({"server": format!("https://{server}"), "certificate-authority": ca});
+        let mut kubelet = admin.clone();
+        kubelet["users"][0]["user"] = json!({"client-certificate": pem, "client-key": pem});
+        Ok([
+            (ca, self.authority.pem()),
+            (pem, leaf.certificate.pem() + &leaf.key.serialize_pem()),
+            ("/etc/kubernetes/admin.conf", admin.to_string()),
+            ("/etc/kubernetes/kubelet.conf", kubelet.to_string()),
+        ])
+    }
+}
+
 impl<'a> Machine<'a> {
     /// A machine that is on, with kubelet's credentials for `server`, and nothing running yet.
     pub fn new(lab: &'a Lab, host: Host, server: &str) -> Result<Self> {
@@ -81,15 +99,9 @@ impl<'a> Machine<'a> {
         let mut machine = Self { lab, host, cgroup, denies_bpf: false, disk, processes: Vec::new() };
         machine.power_on()?;
 
-        let leaf = lab.authority.issue(&format!("system:node:{}", machine.host.name), "system:nodes", &[], false)?;
-        let (ca, pem) = ("/etc/kubernetes/ssl/ca.crt", "/var/lib/kubelet/pki/kubelet-client-current.pem");
-        machine.write(ca, lab.authority.pem())?;
-        machine.write(pem, leaf.certificate.pem() + &leaf.key.serialize_pem())?;
-        let mut config: Value = serde_json::from_slice(&fs::read(lab.kubeconfig(User::Admin, crate::LOOPBACK_VIP)?)?)?;
-        config["clusters"][0]["cluster"] = json!({"server": format!("https://{server}"), "certificate-authority": ca});
-        machine.write("/etc/kubernetes/admin.conf", config.to_string())?;
-        config["users"][0]["user"] = json!({"client-certificate": pem, "client-key": pem});
-        machine.write("/etc/kubernetes/kubelet.conf", config.to_string())?;
+        for (path, contents) in lab.node_credentials(&machine.host.name, server)? {
+            machine.write(path, contents)?;
+        }
         Ok(machine)
     }
 
@@ -104,7 +116,7 @@ impl<'a> Machine<'a> {
         let script = format!("#!/bin/sh -e\necho $$ > {}\nexec nsenter -t {id} -m -n -u \"$@\"\n", procs.display());
         for (name, script) in [
             ("enter", script),
-            ("python", format!("#!/bin/sh\nexec {} /usr/bin/python3 \"$@\"\n", self.script("enter").display())),
+            ("ssh", format!("#!/bin/sh\nshift $(($# - 1))\nexec {} sh -c \"$1\"\n", self.script("enter").display())),
         ] {
             fs::write(self.script(name), script)?;
             fs::set_permissions(self.script(name), fs::Permissions::from_mode(0o755))?;
@@ -113,7 +125,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    /// `enter` runs its arguments on the machine, and `python` is an interpreter there for Ansible.
+    /// `enter` runs its arguments on the machine, and `ssh` its last argument, as ssh would for Ansible.
     pub fn script(&self, name: &str) -> PathBuf {
         self.disk.join(name)
     }

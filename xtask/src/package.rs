@@ -76,6 +76,7 @@ pub fn manifest(check: bool) -> Result<()> {
 fn everything_that_ships_names_this_version() {
     for (file, text) in [
         ("chart/Chart.yaml", format!("version: {VERSION}\nappVersion: {VERSION}\n")),
+        ("ansible/galaxy.yml", format!("version: {VERSION}\n")),
         ("cleanup.yaml", format!("apiserver-lb:{VERSION}\n")),
         ("ansible/roles/apiserver_lb/defaults/main.yml", format!("apiserver-lb:{VERSION}\n")),
     ] {

@@ -10,3 +10,9 @@ apiserver_lb_extra_args: []
 apiserver_lb_timeout: 120
 # Lets uninstall.yml take the VIP from a worker that has no former proxy to go back to.
 apiserver_lb_clients_moved: false
+# This is `systemd`, `static-pod` or `auto`, which keeps a node's form and gives a new node the unit.
+apiserver_lb_form: auto
+# A run may take these VIPs, each as ADDR:PORT, from a node that serves them.
+apiserver_lb_drop_vips: []
+# These settings of kubespray's have no counterpart, and may go without one.
+apiserver_lb_ignored_settings: []

@@ -2,16 +2,15 @@
 # An agent keeps the port free for its node's own apiserver, until that is drained while it does not run.
 - name: Tell the agent whether this node is to run an apiserver
   vars:
-    apiserver_lb_own: "{{ main_ip | default(ip) | default(ansible_default_ipv4.address) | default(ansible_host) }}"
-    apiserver_lb_seen: "{{ apiserver_lb_status.stdout | from_json }}"
-    apiserver_lb_address: "{{ ('[%s]' if ':' in apiserver_lb_own else '%s') % apiserver_lb_own }}:{{ apiserver_lb_backend_port }}"
-  when: apiserver_lb_written is changed and apiserver_lb_address in apiserver_lb_seen.backends | map(attribute='address')
+    apiserver_lb_address: "{{ apiserver_lb_addresses[inventory_hostname][0] }}:{{ apiserver_lb_backend_port }}"
+  when: apiserver_lb_differs and apiserver_lb_address in (apiserver_lb_status.stdout | from_json).backends | map(attribute='address')
   ansible.builtin.command:
     argv: ["{{ apiserver_lb_lbctl }}", "{{ 'undrain' if apiserver_lb_is_control_plane | bool else 'drain' }}", "{{ apiserver_lb_address }}"]
   changed_when: true
 
 - name: Wait for the agent to serve each VIP, or to leave it to this node's apiserver
-  ansible.builtin.command: "{{ apiserver_lb_lbctl }} status -o json"
+  ansible.builtin.command:
+    argv: ["{{ apiserver_lb_lbctl }}", status, -o, json]
   register: apiserver_lb_status
   changed_when: false
   retries: "{{ apiserver_lb_retries }}"

@@ -1,46 +1,32 @@
 ---
-# eBPF goes on forwarding without the agent, so the former proxy takes over without a gap.
-- name: Remove the static pod
-  ansible.builtin.file:
-    path: "{{ apiserver_lb_manifest }}"
-    state: absent
+# Stops the agent for the manifests in apiserver_lb_successors. eBPF goes on forwarding without the agent, so a proxy
+# takes over without a gap.
+- name: Bridge the gap
+  vars:
+    apiserver_lb_bridge: up
+  ansible.builtin.import_tasks: bridge.yml
 
-- name: Wait for the agent to stop
-  ansible.builtin.command:
-    argv: ["{{ apiserver_lb_lbctl }}", status, -o, json]
-    removes: "{{ apiserver_lb_lbctl }}"
-  register: apiserver_lb_status
-  changed_when: false
-  failed_when: "'uptime_seconds' in apiserver_lb_status.stdout"
-  retries: "{{ apiserver_lb_retries }}"
-  delay: 2
-  until: apiserver_lb_status is not failed
+- name: Stop the agent
+  ansible.builtin.import_tasks: stop.yml
 
-- name: Look at the node
-  ansible.builtin.import_tasks: look.yml
-
+# One that kubespray has written since is the newer.
 - name: Put back what was set aside
   ansible.builtin.command:
-    argv: [mv, "{{ item }}", "{{ apiserver_lb_manifests }}/"]
-  # A node that has since been promoted needs its port for the apiserver.
-  when: >-
-    item is search('kube-vip.yml$') or not apiserver_lb_is_control_plane | bool
-    or kube_apiserver_bind_address | default('0.0.0.0') not in ['0.0.0.0', '::']
-  loop: "{{ apiserver_lb_paths | select('match', apiserver_lb_aside ~ '/') }}"
-  changed_when: true
-
-- name: See whether a proxy is to take over
-  ansible.builtin.set_fact:
-    apiserver_lb_has_successor: >-
-      {{ apiserver_lb_live and not apiserver_lb_is_control_plane | bool
-         and apiserver_lb_paths | select('search', '(nginx-proxy|haproxy).yml$') | length > 0 }}
+    argv: [mv, "{{ apiserver_lb_aside }}/{{ item }}", "{{ apiserver_lb_manifests }}/"]
+    creates: "{{ apiserver_lb_manifests }}/{{ item }}"
+  loop: "{{ apiserver_lb_successors }}"
 
 # A connect would succeed through eBPF as well, so this looks for the listener. kubelet's back-off is up to five minutes.
 - name: Wait for that proxy to listen
-  when: apiserver_lb_has_successor | bool
-  ansible.builtin.command: ss -Hltn sport = :{{ apiserver_lb_port }}
+  when: apiserver_lb_node.kubelet_runs and apiserver_lb_successors | intersect(apiserver_lb_proxies) | length > 0 and not ansible_check_mode
+  ansible.builtin.command: ss -Hltn src 127.0.0.1:{{ apiserver_lb_port }}
   register: apiserver_lb_listeners
   changed_when: false
-  retries: 180
+  retries: "{{ [180, apiserver_lb_retries | int] | max }}"
   delay: 2
   until: apiserver_lb_listeners.stdout | length > 0
+
+- name: Give the proxy its clients
+  vars:
+    apiserver_lb_bridge: down
+  ansible.builtin.import_tasks: bridge.yml

@@ -1,10 +1,5 @@
 ---
-- name: Keep the static pod, to go back to
-  when: apiserver_lb_manifest in apiserver_lb_paths
-  ansible.builtin.slurp:
-    src: "{{ apiserver_lb_manifest }}"
-  register: apiserver_lb_before
-
+# may_uninstall.yml has run before.
 - name: Go back to what ran before apiserver-lb
   block:
     - name: Put it back
@@ -12,33 +7,40 @@
 
     # kubespray has not kept its list of backends up to date meanwhile.
     - name: Call the API through it
-      when: apiserver_lb_has_successor | bool
+      when: apiserver_lb_listeners is not skipped
+      vars:
+        apiserver_lb_called_port: "{{ apiserver_lb_port }}"
       ansible.builtin.import_tasks: call.yml
 
-  rescue:
-    - name: Write the static pod again
-      when: apiserver_lb_before.content is defined
-      ansible.builtin.copy:
-        content: "{{ apiserver_lb_before.content | b64decode }}"
-        dest: "{{ apiserver_lb_manifest }}"
-        mode: "0640"
+    - name: Check that the floating VIP is served without this agent
+      when: apiserver_lb_handed_over | length > 0 and apiserver_lb_node.kubelet_runs and not ansible_check_mode
+      block:
+        - name: Take eBPF out of its path
+          ansible.builtin.import_tasks: cleanup.yml
 
-    - name: Set the former proxy aside again
-      when: apiserver_lb_before.content is defined
-      ansible.builtin.command:
-        argv: [mv, "{{ apiserver_lb_manifests }}/{{ item }}", "{{ apiserver_lb_aside }}/"]
-        removes: "{{ apiserver_lb_manifests }}/{{ item }}"
-      loop: "{{ apiserver_lb_former }}"
+        - name: Call the API at the floating VIP
+          ansible.builtin.uri:
+            url: https://{{ item }}/readyz
+            validate_certs: false
+            use_proxy: false
+            timeout: 2
+            status_code: [200, 401, 403]
+          loop: "{{ apiserver_lb_handed_over }}"
+          register: apiserver_lb_answer
+          retries: "{{ apiserver_lb_retries }}"
+          delay: 2
+          until: apiserver_lb_answer is succeeded
+
+  rescue:
+    - name: Keep apiserver-lb
+      when: apiserver_lb_present_form | length > 0 and not ansible_check_mode
+      ansible.builtin.include_tasks: keep.yml
 
     - name: Stop
       ansible.builtin.fail:
-        msg: The former proxy does not reach the API, so this node keeps apiserver-lb. Check that proxy's backends.
+        msg: >-
+          The former proxy or kube-vip does not reach the API, so this node keeps apiserver-lb. revert.yml has kubespray
+          write it afresh, and install.yml fills Calico's ConfigMap again.
 
-- name: Take eBPF out of the path
-  ansible.builtin.import_tasks: cleanup.yml
-
-- name: Remove the programs and what is still set aside
-  ansible.builtin.file:
-    path: "{{ item }}"
-    state: absent
-  loop: ["{{ apiserver_lb_bin }}/apiserver-lb", "{{ apiserver_lb_lbctl }}", "{{ apiserver_lb_aside }}"]
+- name: Remove the rest
+  ansible.builtin.import_tasks: remove.yml

@@ -1,0 +1,17 @@
+---
+# Installs a cluster, or applies a change to the inventory, with apiserver-lb.
+- name: Serve every node first
+  ansible.builtin.import_playbook: parts/before.yml
+  tags: [always, apiserver-lb]
+
+- name: Run kubespray's cluster.yml
+  vars:
+    apiserver_lb_checkout: "{{ apiserver_lb_kubespray | default(lookup('ansible.builtin.env', 'PWD')) | realpath }}"
+  ansible.builtin.import_playbook: >-
+    {{ apiserver_lb_checkout ~ '/cluster.yml'
+       if apiserver_lb_kubespray is defined or (apiserver_lb_checkout ~ '/playbooks/boilerplate.yml') is file
+       else 'kubernetes_sigs.kubespray.cluster' }}
+
+- name: Finish
+  ansible.builtin.import_playbook: parts/after.yml
+  tags: [always, apiserver-lb]

@@ -1,0 +1,3 @@
+---
+- name: Install apiserver-lb
+  ansible.builtin.import_playbook: ../install.yml

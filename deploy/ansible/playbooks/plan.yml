@@ -1,0 +1,3 @@
+---
+- name: Plan the installation
+  ansible.builtin.import_playbook: ../plan.yml

@@ -1,0 +1,3 @@
+---
+- name: Uninstall apiserver-lb
+  ansible.builtin.import_playbook: ../uninstall.yml
