@@ -12,10 +12,10 @@ use crate::{
 };
 
 /// The scenarios whose names start with one of these need something built beside the two programs.
-const NEED_PACKAGES: [&str; 3] = ["kubelet::", "kubespray::", NEEDS_MACHINES];
-const NEEDS_MACHINES: &str = "systemd::";
+const NEED_PACKAGES: [&str; 4] = ["kubelet::", "kubespray::", "playbooks::", "systemd::"];
+const NEED_MACHINES: [&str; 2] = ["playbooks::", "systemd::"];
 const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
-const NEED_LAST_RELEASE: [&str; 1] = ["last_release::"];
+const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];
 
 pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
     setup::ensure(&[Need::Lab, Need::Scenarios])?;
@@ -30,7 +30,7 @@ pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
     build_for(&names, profile)?;
 
     let mut words = as_root(&profile.bin_dir());
-    if names.iter().any(|name| name.starts_with(NEEDS_MACHINES)) {
+    if names.iter().any(|name| NEED_MACHINES.iter().any(|prefix| name.starts_with(prefix))) {
         words.push(e2e::machine_variable()?);
     }
     // Scenarios mostly wait, so several more than there are cores can run at once.

@@ -18,6 +18,7 @@ mod forwarding;
 mod harmless;
 mod health;
 mod intercept;
+mod inventories;
 mod kernel_route;
 mod kubelet;
 mod kubespray;
@@ -26,6 +27,7 @@ mod neighbours;
 mod next_release;
 mod operating;
 mod packets;
+mod playbooks;
 mod proxy;
 mod resets;
 mod restarts;
@@ -61,7 +63,9 @@ fn main() -> ExitCode {
     // The longest come first, so that the run does not end with one of them alone.
     let all = [
         discovery::ALL,
+        playbooks::ALL,
         kubespray::ALL,
+        inventories::ALL,
         kubelet::ALL,
         translation::ALL,
         bgp::ALL,
