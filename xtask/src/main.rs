@@ -53,10 +53,13 @@ enum Task {
         #[arg(long)]
         release: bool,
     },
-    /// Follow the manual on whole machines, under the real kubeadm, systemd and SELinux
+    /// Follow the manual on whole machines, under the real kubeadm, kubespray, systemd and SELinux
     E2e {
         #[arg(required = true)]
         names: Vec<e2e::Name>,
+        /// A checkout of kubespray, for the names that need one
+        #[arg(long, value_name = "DIR")]
+        checkout: Option<std::path::PathBuf>,
         /// Test the programs exactly as they ship
         #[arg(long)]
         release: bool,
@@ -92,7 +95,7 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::build(),
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
         Task::Test { filter, release } => test::run_all(filter, profile(release)),
-        Task::E2e { names, release } => e2e::run_all(&names, profile(release)),
+        Task::E2e { names, checkout, release } => e2e::run_all(&names, checkout, profile(release)),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
         Task::Vm { kernels, release } => {
             setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
@@ -112,7 +115,7 @@ fn lint() -> Result<()> {
     run(cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]))?;
     run(ebpf::cargo(root(), "clippy")?.args(["--features=kernel", "--", "-Dwarnings"]))?;
     run(command("cargo-deny").args(["--locked", "--workspace", "check", "bans", "licenses", "sources"]))?;
-    run(command("sh").args(["-c", "shellcheck .ci/* tests/machines/*.sh"]))?;
+    run(command("sh").args(["-c", "shellcheck .ci/* tests/machines/*.sh deploy/ansible/roles/*/files/*.sh"]))?;
     run(command("ansible-lint").current_dir(root().join("deploy/ansible")).args(["--offline", "--strict", "-q"]))?;
     run(command("helm").args(["lint", "--quiet", "--strict", "deploy/chart", "--set", "backends={192.0.2.11}"]))?;
     run(&mut command("actionlint"))?;

@@ -4,6 +4,7 @@ mod adopt;
 mod bgp;
 mod cluster;
 mod kubeadm;
+mod kubespray;
 mod selinux;
 
 use std::{process::ExitCode, sync::LazyLock, time::Instant};
@@ -33,6 +34,8 @@ fn main() -> ExitCode {
         trial("kubeadm", kubeadm::run),
         trial("bgp", |lab| bgp::run(lab, Daemon::Bird, "masquerade")),
         trial("bgp-local", |lab| bgp::run(lab, Daemon::Frr, "local")),
+        trial("kubespray-nginx", kubespray::from_nginx),
+        trial("kubespray-kube-vip", kubespray::for_kube_vip),
         trial("selinux", selinux::run),
     ];
     libtest_mimic::run(&arguments, trials).exit_code()

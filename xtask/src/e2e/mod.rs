@@ -1,14 +1,16 @@
-//! `cargo xtask e2e`: the manual's recipes on whole machines, under the real kubeadm, systemd and SELinux.
+//! `cargo xtask e2e`: the manual's recipes on whole machines, under the real kubeadm, kubespray, systemd and SELinux.
 
 pub mod roots;
 
-use anyhow::Result;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use crate::{
     package,
     setup::{self, Need},
-    shell::{Profile, as_root, build_product, command, root, run, test_program},
+    shell::{Profile, as_root, build_product, command, root, run, test_program, tools},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -21,6 +23,12 @@ pub enum Name {
     Bgp,
     /// The same with FRR and `--forward local`
     BgpLocal,
+    /// Both of the next two
+    Kubespray,
+    /// kubespray's cluster with nginx moves to us, is scaled and upgraded, and goes back
+    KubesprayNginx,
+    /// kubespray's install in kube-vip's place, remove-node and reset
+    KubesprayKubeVip,
     /// The unit and the static pod in a virtual machine, under SELinux and under AppArmor
     Selinux,
 }
@@ -31,9 +39,25 @@ pub fn machine_variable() -> Result<String> {
     Ok(format!("LB_MACHINE_DIR={}", roots::machine()?.display()))
 }
 
-pub fn run_all(names: &[Name], profile: Profile) -> Result<()> {
-    setup::ensure(&[Need::Lab, Need::Scenarios])?;
+/// Installs the Ansible that a checkout of kubespray asks for, and tells a lab where both are.
+fn kubespray_variables(checkout: &Path) -> Result<[String; 2]> {
+    ensure!(checkout.join("playbooks/cluster.yml").is_file(), "{} is not a checkout of kubespray", checkout.display());
+    let (checkout, environment) = (checkout.canonicalize()?, tools().join("kubespray-python"));
+    run(command("python3").args(["-m", "venv"]).arg(&environment)).context("Debian has venv in python3-venv")?;
+    let bin = environment.join("bin");
+    run(command(bin.join("pip")).args(["install", "--quiet", "--requirement"]).arg(checkout.join("requirements.txt")))?;
+    Ok([format!("LB_KUBESPRAY={}", checkout.display()), format!("LB_KUBESPRAY_BIN={}", bin.display())])
+}
+
+pub fn run_all(names: &[Name], checkout: Option<PathBuf>, profile: Profile) -> Result<()> {
+    const KUBESPRAY: [Name; 2] = [Name::KubesprayNginx, Name::KubesprayKubeVip];
+    let parts = |&name: &Name| if name == Name::Kubespray { KUBESPRAY.to_vec() } else { vec![name] };
+    let names: Vec<_> = names.iter().flat_map(parts).collect();
     let mut words = as_root(&profile.bin_dir());
+    if names.iter().any(|name| KUBESPRAY.contains(name)) {
+        words.extend(kubespray_variables(&checkout.context("give a checkout of kubespray with --checkout DIR")?)?);
+    }
+    setup::ensure(&[Need::Lab, Need::Scenarios])?;
     words.push(machine_variable()?);
     if names.contains(&Name::Selinux) {
         setup::ensure(&[Need::Vm])?;
