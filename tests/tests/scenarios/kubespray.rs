@@ -11,6 +11,7 @@ use crate::{calico, common::*};
 crate::scenarios![
     a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone,
     a_fresh_install_cures_calico_with_bpf_denied_and_a_worker_is_promoted,
+    a_bgp_password_goes_to_a_file_and_never_to_the_output,
 ];
 
 const NGINX: &str = "/etc/kubernetes/manifests/nginx-proxy.yml";
@@ -209,4 +210,21 @@ fn a_fresh_install_cures_calico_with_bpf_denied_and_a_worker_is_promoted(lab: &L
     cluster.servers[promoted].stop(nix::sys::signal::Signal::SIGTERM)?;
     play(&ansible, "install.yml", &machines, 1, &variables)?;
     same(lab.connect(&worker.host, LOOPBACK_VIP)?.backend, 11)
+}
+
+fn a_bgp_password_goes_to_a_file_and_never_to_the_output(lab: &Lab) -> Result<()> {
+    let (ansible, machines) = (Ansible::new(lab)?, [Machine::new(lab, lab.host("cp1", 11)?, "localhost:6443")?]);
+    machines[0].sh("rm /etc/kubernetes/*.conf")?;
+    let variables = json!({"kube_vip_address": "198.51.100.1", "kube_vip_bgp_enabled": true, "kube_vip_bgppeers": ["192.0.2.1:64500:first-secret"],
+        "apiserver_lb_image_archive": "", "apiserver_lb_image": "lab.invalid/apiserver-lb:0"});
+    play(&ansible, "install.yml", &machines, 1, &variables)?;
+    let changed = json!({"kube_vip_bgppeers": ["192.0.2.1:64500:second-secret"]});
+    ansible.write("host_vars/cp1.json", &changed)?;
+    same(ansible.play("install.yml", &["-v", "--diff"])?.contains("-secret"), false)?;
+    let files = machines[0].sh("cd /etc/apiserver-lb/kube-vip; stat -c '%n %a' *; cat *")?;
+    same(files, "peer-1 600\nsecond-secret\n")?;
+    has(
+        &machines[0].sh("cat /etc/kubernetes/manifests/apiserver-lb.yml")?,
+        "password-file=/etc/apiserver-lb/kube-vip/peer-1",
+    )
 }
