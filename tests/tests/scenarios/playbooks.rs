@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use lb_lab::{Ansible, Caller, Cluster, Console, Lab, Machine, SystemdMachine, built, eventually, merged, oci, output};
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ use crate::{
 
 crate::scenarios![
     the_released_pod_becomes_a_unit_when_asked_and_outlives_a_failed_upgrade_and_a_failed_uninstall,
-    without_ebpf_a_failed_upgrade_and_the_way_back_cost_no_connect,
+    without_ebpf_a_new_form_a_failed_upgrade_and_the_way_back_cost_no_connect,
 ];
 
 const KUBELET: &str = "apiVersion: kubelet.config.k8s.io/v1beta1
@@ -68,6 +68,19 @@ impl<'a> Site<'a> {
         self.ansible.play(playbook, &[&["--limit", "worker"], arguments].concat())
     }
 
+    /// The last release's programs and static pod, as its role leaves them. The pod has today's image.
+    fn lay_out_the_released_pod(&self, more: &[&str]) -> Result<()> {
+        let flags = "manifest static-pod --vip=127.0.0.1:6443 --backend=192.0.2.11:6443 --calico-configmap=never \
+            --kubeconfig=/etc/kubernetes/kubelet.conf --health-addr=127.0.0.1:8081";
+        let pod = output(Command::new(built("previous/apiserver-lb")?).args(flags.split_whitespace()).args(more))?;
+        for name in ["apiserver-lb", "lbctl"] {
+            fs::copy(built("previous")?.join(name), self.worker.path("/usr/local/bin")?.join(name))?;
+        }
+        self.worker.import(&built(IMAGE)?)?;
+        fs::write(self.worker.path("/etc/kubernetes/manifests/apiserver-lb.yml")?, pod)?;
+        eventually("the worker to register", || self.cluster.kubectl("get node worker")).map(drop)
+    }
+
     /// The checksum of each file that the role might write.
     fn files(&self) -> Result<String> {
         self.worker.sh("find /etc/kubernetes /etc/systemd/system /usr/local /root -path /root/work -prune \
@@ -115,12 +128,7 @@ fn the_released_pod_becomes_a_unit_when_asked_and_outlives_a_failed_upgrade_and_
 ) -> Result<()> {
     let site = Site::start(lab, &json!({}))?;
     let worker = &site.worker;
-    let flags = "manifest static-pod --vip=127.0.0.1:6443 --backend=192.0.2.11:6443 --calico-configmap=never \
-        --kubeconfig=/etc/kubernetes/kubelet.conf --health-addr=127.0.0.1:8081";
-    let pod = output(Command::new(built("previous/apiserver-lb")?).args(flags.split_whitespace()))?;
-    worker.install_programs()?;
-    fs::write(worker.path("/etc/kubernetes/manifests/apiserver-lb.yml")?, pod)?;
-    eventually("the worker to register", || site.cluster.kubectl("get node worker"))?;
+    site.lay_out_the_released_pod(&[])?;
     let mut caller = Caller::start(worker, "localhost:6443", 10)?;
 
     let before = site.files()?;
@@ -148,10 +156,13 @@ fn the_released_pod_becomes_a_unit_when_asked_and_outlives_a_failed_upgrade_and_
     caller.ensure_all_connected().map(drop)
 }
 
-fn without_ebpf_a_failed_upgrade_and_the_way_back_cost_no_connect(lab: &Lab) -> Result<()> {
+fn without_ebpf_a_new_form_a_failed_upgrade_and_the_way_back_cost_no_connect(lab: &Lab) -> Result<()> {
     let site = Site::start(lab, &json!({"apiserver_lb_extra_args": ["--dataplane=proxy"]}))?;
-    site.play("install.yml", &[])?;
+    site.lay_out_the_released_pod(&["--dataplane=proxy"])?;
+    site.worker.wait_ready_on("proxy")?;
     let mut caller = Caller::start(&site.worker, "localhost:6443", 20)?;
+    let changed = site.play("install.yml", &["-e", "apiserver_lb_form=systemd"])?;
+    same(changed.contains("...ignoring"), false).context(changed)?;
     site.fails_to_upgrade("proxy")?;
     caller.ensure_all_connected()?;
     site.revert("192.0.2.11:6443")?;
