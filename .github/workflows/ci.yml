@@ -30,7 +30,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        task: [e2e kubeadm, e2e bgp, e2e bgp-local, e2e selinux, vm 6.1, vm 6.12]
+        task:
+          - e2e kubeadm
+          - e2e bgp
+          - e2e bgp-local
+          - e2e selinux
+          - vm 6.1
+          - vm 6.12
+          - "test kubespray::"
+          - test playbooks::without_ebpf
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     container:
@@ -38,6 +46,9 @@ jobs:
       options: --privileged --init --cgroupns=host
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: git config --global --add safe.directory "$PWD"
       - run: cargo xtask ${{ matrix.task }} --release
 
   package:

@@ -49,6 +49,9 @@ enum Task {
     Test {
         /// Run only the lab's scenarios whose names contain this
         filter: Option<String>,
+        /// Leave out the scenarios whose names contain this
+        #[arg(long, value_name = "FILTER")]
+        skip: Vec<String>,
         /// Test the programs exactly as they ship, which takes minutes longer
         #[arg(long)]
         release: bool,
@@ -94,7 +97,7 @@ fn main() -> Result<()> {
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::build(),
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
-        Task::Test { filter, release } => test::run_all(filter, profile(release)),
+        Task::Test { filter, skip, release } => test::run_all(filter, &skip, profile(release)),
         Task::E2e { names, checkout, release } => e2e::run_all(&names, checkout, profile(release)),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
         Task::Vm { kernels, release } => {

@@ -17,14 +17,15 @@ const NEED_MACHINES: [&str; 2] = ["playbooks::", "systemd::"];
 const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
 const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];
 
-pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
+pub fn run_all(filter: Option<String>, skip: &[String], profile: Profile) -> Result<()> {
     setup::ensure(&[Need::Lab, Need::Scenarios])?;
     if filter.is_none() {
         run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
         run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
     }
     let scenarios = test_program("scenarios")?;
-    let listed = output(command(&scenarios).arg("--list").args(&filter))?;
+    let chosen: Vec<_> = skip.iter().map(|part| format!("--skip={part}")).chain(filter.clone()).collect();
+    let listed = output(command(&scenarios).arg("--list").args(&chosen))?;
     let names: Vec<_> = listed.lines().filter_map(|line| line.strip_suffix(": test")).collect();
     ensure!(!names.is_empty(), "no scenario's name contains {:?}", filter.unwrap_or_default());
     build_for(&names, profile)?;
@@ -37,7 +38,7 @@ pub fn run_all(filter: Option<String>, profile: Profile) -> Result<()> {
     let threads = (thread::available_parallelism()?.get() + 4).min(12);
     let mut runner = command(&words[0]);
     runner.current_dir(root().join("tests")).args(&words[1..]).arg(scenarios);
-    run(runner.arg(format!("--test-threads={threads}")).args(&filter))
+    run(runner.arg(format!("--test-threads={threads}")).args(&chosen))
 }
 
 fn build_for(names: &[&str], profile: Profile) -> Result<()> {

@@ -108,7 +108,8 @@ fn helm(cluster: &Cluster, arguments: &str) -> Result<String> {
 }
 
 fn rolled_out(cluster: &Cluster, name: &str) -> Result<()> {
-    eventually("the DaemonSet to be ready", || {
+    // A rollout is several steps of the controller and of kubelet, each of which waits for its turn on a busy machine.
+    lb_lab::within(lb_lab::DEADLINE * 3, "the DaemonSet to be ready", || {
         cluster.kubectl(&format!("-n kube-system rollout status daemonset/{name} --timeout=5s"))?;
         same(cluster.kubectl(&format!("-n kube-system get daemonset/{name} -o jsonpath={{.status.numberReady}}"))?, "1")
     })
