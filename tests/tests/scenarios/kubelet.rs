@@ -113,6 +113,10 @@ fn rolled_out(cluster: &Cluster, name: &str) -> Result<()> {
         cluster.kubectl(&format!("-n kube-system rollout status daemonset/{name} --timeout=5s"))?;
         same(cluster.kubectl(&format!("-n kube-system get daemonset/{name} -o jsonpath={{.status.numberReady}}"))?, "1")
     })
+    .map_err(|error| {
+        let seen = cluster.kubectl("-n kube-system get daemonsets,pods,nodes --show-labels").unwrap_or_default();
+        error.context(format!("{name}, in this cluster:\n{seen}"))
+    })
 }
 
 /// The node plays the manual's third, which has settings of its own.
