@@ -11,6 +11,7 @@
 //! | [`membership`] | which addresses are backends |
 //! | [`pool`] | which backends get new connections, and whose connections are reset |
 //! | [`vip`] | which dataplane serves each VIP, and whether its path works |
+//! | [`interfaces`] | which interfaces the packet dataplane hooks |
 //! | [`intercept`] | whether the cluster's own endpoint is intercepted, and when its older connections are moved |
 //! | [`election`] | which node holds the floating VIP |
 //! | [`routing`] | whether this node announces a route to the floating VIP |
@@ -24,6 +25,7 @@ pub mod bgp;
 pub mod calico;
 pub mod election;
 pub mod intercept;
+pub mod interfaces;
 pub mod membership;
 pub mod model;
 pub mod pool;

@@ -2,7 +2,10 @@
 
 use std::net::SocketAddr;
 
-use super::layout::{Applied, Failure, Layout};
+use super::{
+    clients::ClientFailure,
+    layout::{Applied, Failure, Layout},
+};
 use crate::model::{Dataplane, PlanEntry};
 
 /// Ties a result to the action that asked for it. A later action has a greater number.
@@ -109,6 +112,11 @@ pub enum Event {
         result: Option<usize>,
     },
     FloatingResetFailed,
+    /// The packet dataplane repeats this every few seconds for as long as it holds.
+    ClientFails {
+        vip: SocketAddr,
+        failure: ClientFailure,
+    },
     /// A dataplane has found one of its hooks gone, or a port that it waited for free.
     NeedsApply(Dataplane),
     /// A route, a rule, an address or a filter that some dataplane put in place may be gone.

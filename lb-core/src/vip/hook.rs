@@ -1,4 +1,6 @@
-//! An intercepted endpoint's place in the connect hook. It has no fallback: without the hook, the endpoint itself serves.
+//! The place in the connect hook of an intercepted endpoint, or of a VIP that tc cannot serve.
+//!
+//! It needs no fallback: without the hook, the endpoint itself serves, or the proxy does.
 
 use std::time::Duration;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tracing::debug;
 
 use super::{
+    clients::{ClientFailure, FailingClients},
     event::{Action, ActionId, Leftovers, Outbox},
     input::DataplaneChoice,
     layout::{FailureKind, Problem},
@@ -32,7 +33,16 @@ impl Vip {
                 return Some(Cause::PathBroken { dataplane: self.ebpf(), why: format!("eBPF {why}") });
             }
         }
-        self.ebpf_blocker(context)
+        // The floating VIP has more to lose by leaving than one client has to gain.
+        let failing = self.failing_clients.confirmed().filter(|_| !self.is_floating());
+        self.ebpf_blocker(context).or(failing.cloned().map(Cause::ClientFails))
+    }
+
+    pub fn handle_client_failure(&mut self, failure: ClientFailure, now: Time) {
+        if matches!(self.phase, Phase::Ebpf { .. }) {
+            self.failing_clients.handle_report(failure, &self.test.last_result, now);
+            self.test.request(now);
+        }
     }
 
     /// With `--dataplane ebpf`, the reason for which the agent must exit. It never does once the dataplane has worked.
@@ -44,12 +54,13 @@ impl Vip {
         self.ebpf_fault(context).filter(|cause| match cause {
             Cause::Failed(failure) => failure.kind == FailureKind::Lasting || !ebpf.is_adopted(),
             Cause::PathBroken { .. } | Cause::HiddenPins => true,
-            Cause::NoBackendOfFamily { .. } | Cause::Cilium | Cause::SharedWithService => false,
+            Cause::ClientFails(_) | Cause::NoBackendOfFamily { .. } | Cause::Cilium | Cause::SharedWithService => false,
         })
     }
 
     pub fn leave_ebpf_if_it_fails(&mut self, context: &Context, now: Time) {
         let Phase::Ebpf { since } = self.phase else { return };
+        self.failing_clients.expire(now);
         let Some(cause) = self.ebpf_fault(context).filter(|_| context.choice == DataplaneChoice::Auto) else { return };
         if self.is_better_kept(&cause, context) {
             return;
@@ -66,6 +77,7 @@ impl Vip {
         };
         debug!(vip = %self.address, from = %self.ebpf(), %cause, ?method, "leaving eBPF");
         let retry = self.wait_to_retry(&cause, now);
+        self.failing_clients = FailingClients::default();
         self.phase = Phase::Fallback(Fallback { cause, method, ebpf_duty: EbpfDuty::HandingOver, retry });
     }
 

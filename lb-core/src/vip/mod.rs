@@ -5,6 +5,7 @@
 //! the dataplane's [`Layout`]. A VIP takes its next step only when the dataplanes have confirmed the last one, so it
 //! always has its new path before it loses the old.
 
+mod clients;
 mod dataplane_state;
 mod event;
 mod hook;
@@ -21,18 +22,20 @@ mod status;
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
-use self::{
-    dataplane_state::{DataplaneState, DataplaneStates},
-    event::Outbox,
-    hook::Hook,
-    phase::{Context, EbpfDuty, Fallback, LeftoverCheck, Phase, Retry, Vip},
-};
 pub use self::{
+    clients::ClientFailure,
     event::{Action, ActionId, Depth, Event, Leftovers, SelfTest, SelfTestOutcome},
     input::{DataplaneChoice, HostView, Inheritance, VipKind},
     layout::{Applied, Capture, Failure, FailureKind, Layout, LayoutEntry, Problem, Role, SELF_TEST_PORTS},
     phase::Cause,
     status::{VipReason, VipStatus},
+};
+use self::{
+    dataplane_state::{DataplaneState, DataplaneStates},
+    event::Outbox,
+    hook::Hook,
+    phase::{Context, EbpfDuty, Fallback, LeftoverCheck, Phase, Retry, Vip},
+    self_test::SelfTestState,
 };
 use crate::model::{Dataplane, HookState, Interception, PlanEntry, Time, VipState, back_off};
 
@@ -79,6 +82,11 @@ fn dataplanes(inheritance: impl Fn(Dataplane) -> Inheritance) -> DataplaneStates
         packet: state(Dataplane::Packet),
         proxy: state(Dataplane::Proxy),
     }
+}
+
+/// The intercepted endpoints' hooks, and those of the VIPs that tc cannot serve.
+fn all_hooks<'a>(hooks: &'a mut [Hook], vips: &'a mut [Vip]) -> impl Iterator<Item = &'a mut Hook> {
+    hooks.iter_mut().chain(vips.iter_mut().filter_map(|vip| vip.hook.as_mut()))
 }
 
 impl Lifecycle {
@@ -145,19 +153,23 @@ impl Lifecycle {
         match event {
             Event::Applied { id, dataplane, result } => {
                 if shared.dataplanes.get_mut(dataplane).handle_applied(id, result, now) {
-                    let tests =
-                        vips.iter_mut().map(|vip| &mut vip.test).chain(hooks.iter_mut().map(|hook| &mut hook.test));
-                    tests.filter(|test| test.dataplane == dataplane).for_each(|test| test.request(now));
+                    let request = |test: &mut SelfTestState| {
+                        if test.dataplane == dataplane {
+                            test.request(now);
+                        }
+                    };
+                    vips.iter_mut().for_each(|vip| request(&mut vip.test));
+                    all_hooks(hooks, vips).for_each(|hook| request(&mut hook.test));
                 }
             }
             Event::Removed { id, dataplane, ok } => shared.dataplanes.get_mut(dataplane).handle_removed(id, ok, now),
             Event::SelfTested { id, outcome } => {
-                for vip in vips {
+                for vip in vips.iter_mut() {
                     if let Some(dataplane) = vip.handle_self_test(id, &outcome, &shared.context(), now, outbox) {
                         shared.dataplanes.get_mut(dataplane).mark_proven();
                     }
                 }
-                if hooks.iter_mut().any(|hook| hook.handle_self_test(id, &outcome, now, outbox)) {
+                if all_hooks(hooks, vips).any(|hook| hook.handle_self_test(id, &outcome, now, outbox)) {
                     shared.dataplanes.socket.mark_proven();
                 }
             }
@@ -170,6 +182,11 @@ impl Lifecycle {
                 for vip in vips {
                     vip.handle_count(id, result, now, outbox);
                     vip.handle_recount(id, result, now);
+                }
+            }
+            Event::ClientFails { vip: address, failure } => {
+                if let Some(vip) = vips.iter_mut().find(|vip| vip.address == address) {
+                    vip.handle_client_failure(failure, now);
                 }
             }
             Event::NeedsApply(dataplane) => shared.dataplanes.get_mut(dataplane).request_apply(),
@@ -208,8 +225,9 @@ impl Lifecycle {
             vip.finish_handover(&context, now);
             vip.advance_retry(&context, now, outbox);
             vip.prepare_self_test(&context, now, outbox);
+            vip.update_hook(&context);
         }
-        self.hooks.iter_mut().for_each(|hook| hook.advance(&context, now));
+        all_hooks(&mut self.hooks, &mut self.vips).for_each(|hook| hook.advance(&context, now));
         for dataplane in DATAPLANES {
             self.reconcile(dataplane, now);
         }
@@ -219,7 +237,7 @@ impl Lifecycle {
             vip.start_trial_test(&context, now, outbox);
             vip.check_leftovers_if_due(&context, now, outbox);
         }
-        self.hooks.iter_mut().for_each(|hook| hook.start_self_test(&context, now, outbox));
+        all_hooks(&mut self.hooks, &mut self.vips).for_each(|hook| hook.start_self_test(&context, now, outbox));
         if let FloatingReset::Due { at, failures } = self.floating_reset
             && at <= now
         {
@@ -233,7 +251,8 @@ impl Lifecycle {
         let context = self.shared.context();
         let mut layout: Layout = self.vips.iter().flat_map(|vip| vip.layout_entries(dataplane, &context)).collect();
         if dataplane == Dataplane::Socket {
-            layout.extend(self.hooks.iter().filter_map(|hook| hook.layout_entry(&context)));
+            let hooks = self.hooks.iter().chain(self.vips.iter().flat_map(|vip| &vip.hook));
+            layout.extend(hooks.filter_map(|hook| hook.layout_entry(&context)));
         }
         let (handing_over, others): (Vec<_>, Vec<_>) =
             self.vips.iter().filter(|vip| vip.ebpf() == dataplane).partition(|vip| vip.is_handing_over());
@@ -253,6 +272,7 @@ impl Lifecycle {
         times.extend(self.hooks.iter().flat_map(Hook::deadlines));
         for vip in &self.vips {
             times.extend(vip.test.deadlines());
+            times.extend(vip.hook.iter().flat_map(Hook::deadlines));
             let Phase::Fallback(Fallback { ebpf_duty, retry, .. }) = &vip.phase else { continue };
             if let EbpfDuty::Connections { check: LeftoverCheck::Due(at), .. } = ebpf_duty {
                 times.push(Some(*at));

@@ -10,8 +10,10 @@
 use std::{fmt, net::SocketAddr};
 
 use super::{
+    clients::{ClientFailure, FailingClients},
     dataplane_state::{DataplaneState, DataplaneStates},
     event::ActionId,
+    hook::Hook,
     input::{DataplaneChoice, HostView, VipKind},
     layout::{Failure, FailureKind},
     self_test::SelfTestState,
@@ -43,6 +45,9 @@ pub struct Vip {
     pub test: SelfTestState,
     /// How often eBPF has failed this VIP, with no long good spell in between.
     pub recent_failures: u32,
+    pub failing_clients: FailingClients,
+    /// While tc cannot serve the VIP, the connect hook takes the host's connections ahead of the proxy.
+    pub hook: Option<Hook>,
 }
 
 #[derive(Debug)]
@@ -70,6 +75,7 @@ pub struct Fallback {
 pub enum Cause {
     Failed(Failure),
     PathBroken { dataplane: Dataplane, why: String },
+    ClientFails(ClientFailure),
     NoBackendOfFamily { ipv4: bool },
     Cilium,
     HiddenPins,
@@ -145,6 +151,7 @@ impl fmt::Display for Cause {
                     "{why}; look for a firewall rule, a routing rule or another program that takes the VIP's packets"
                 )
             }
+            Self::ClientFails(failure) => failure.fmt(f),
             Self::NoBackendOfFamily { ipv4 } => {
                 write!(f, "no backend is reachable over IPv{}", if *ipv4 { 4 } else { 6 })
             }
@@ -169,7 +176,8 @@ impl Vip {
             (_, DataplaneChoice::Proxy) => (Phase::Chosen { handed_over: false }, Dataplane::Proxy),
             _ => (Phase::Ebpf { since: Time::ZERO }, Dataplane::ebpf_for(address)),
         };
-        Self { address, kind, phase, test: SelfTestState::new(dataplane), recent_failures: 0 }
+        let (test, failing_clients) = (SelfTestState::new(dataplane), FailingClients::default());
+        Self { address, kind, phase, test, recent_failures: 0, failing_clients, hook: None }
     }
 
     pub fn ebpf(&self) -> Dataplane {

@@ -16,6 +16,9 @@ pub const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const FIRST_RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(300);
+/// No trial shows whether a client would still fail, so each return may cost it some seconds.
+const FIRST_RETRY_AFTER_CLIENT: Duration = Duration::from_secs(300);
+const LONGEST_RETRY_AFTER_CLIENT: Duration = Duration::from_secs(3600);
 /// Each pod's connection to the proxy keeps a routing rule of its own, and every route lookup walks those.
 const MOST_POD_CONNECTIONS: usize = 256;
 
@@ -40,7 +43,11 @@ impl Vip {
         if cause.is_lasting() {
             return Retry::after_refusal(self.recent_failures, now);
         }
-        Retry::Waiting { since: now, until: now + back_off(self.recent_failures, FIRST_RETRY, LONGEST_RETRY) }
+        let (first, longest) = match cause {
+            Cause::ClientFails(_) => (FIRST_RETRY_AFTER_CLIENT, LONGEST_RETRY_AFTER_CLIENT),
+            _ => (FIRST_RETRY, LONGEST_RETRY),
+        };
+        Retry::Waiting { since: now, until: now + back_off(self.recent_failures, first, longest) }
     }
 
     /// A change of the network may have mended a broken path. That is worth finding out only where a trial is possible.

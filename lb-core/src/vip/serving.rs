@@ -4,11 +4,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::{
     event::{ActionId, Outbox, SelfTestOutcome},
+    hook::Hook,
     layout::{Capture, LayoutEntry, Role},
-    phase::{CaptureMethod, Context, EbpfDuty, Fallback, Phase, Retry, Vip},
+    phase::{CaptureMethod, Cause, Context, EbpfDuty, Fallback, Phase, Retry, Vip},
     self_test::SelfTestState,
 };
-use crate::model::{Dataplane, Time};
+use crate::model::{Dataplane, Interception, Time};
 
 fn entry(address: SocketAddr, role: Role) -> LayoutEntry {
     LayoutEntry { address, role, capture: Capture::None }
@@ -69,6 +70,25 @@ impl Vip {
             entries.push(entry(target, Role::Spare));
         }
         entries
+    }
+
+    /// Gives the VIP the connect hook while tc cannot serve it. Pods pass no such hook, so the proxy is needed as well.
+    pub fn update_hook(&mut self, context: &Context) {
+        let is_wanted = matches!(
+            self.phase,
+            Phase::Fallback(Fallback {
+                cause: Cause::Failed(_) | Cause::PathBroken { .. } | Cause::ClientFails(_),
+                ..
+            })
+        ) && !self.needs_no_capture();
+        let usable = context.plan.iter().filter(|entry| Dataplane::Socket.can_forward(self.address, entry.address));
+        let backends = usable.map(|entry| entry.address).collect();
+        let interception = Interception { address: self.address, backends, has_moved: true };
+        match &mut self.hook {
+            _ if !is_wanted => self.hook = None,
+            Some(hook) => hook.interception = interception,
+            None => self.hook = Some(Hook::new(interception)),
+        }
     }
 
     /// Whether the VIP only needs its eBPF dataplane to stay as it is, until the replacement is in place.

@@ -8,7 +8,7 @@ use super::{
     phase::{CaptureMethod, Cause, Context, EbpfDuty, Phase, Vip},
     self_test::LastResult,
 };
-use crate::model::{AddressOwner, Dataplane, VipState};
+use crate::model::{AddressOwner, Dataplane, HookState, VipState};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VipStatus {
@@ -38,12 +38,14 @@ pub enum VipReason {
     SelfTestFailed(String),
     TableFull,
     ProxyCannotSharePort,
-    /// Why it is not on eBPF.
+    /// Why it is not on its own eBPF dataplane, or would not be if it could leave.
     Fallback(Cause),
     /// An earlier agent's programs still carry some of its connections.
     EarlierProgramsRemain,
     /// The host's new connections go to the proxy, but the pods' do not yet.
     PodsRemain,
+    /// The connect hook has the host's connections only.
+    PodsUseProxy,
 }
 
 impl fmt::Display for VipReason {
@@ -67,6 +69,7 @@ impl fmt::Display for VipReason {
             Self::PodsRemain => {
                 f.write_str("pods stay on eBPF, untested, while they may have working connections there")
             }
+            Self::PodsUseProxy => f.write_str("pods reach it through the proxy"),
             Self::EarlierProgramsRemain => {
                 f.write_str("the earlier agent's programs go on forwarding by its last plan")
             }
@@ -147,11 +150,15 @@ impl Vip {
         if dataplane == Dataplane::Local && self.kind == VipKind::FloatingMasquerade {
             reasons.push(VipReason::ProxyCannotSharePort);
         }
+        reasons.extend(self.failing_clients.confirmed().cloned().map(Cause::ClientFails).map(VipReason::Fallback));
+        let is_hooked = self.hook.as_ref().is_some_and(|hook| hook.state(context) == HookState::Proven);
         if let Phase::Fallback(fallback) = &self.phase {
             reasons.push(VipReason::Fallback(fallback.cause.clone()));
             let keeps_pods = matches!(fallback.ebpf_duty, EbpfDuty::Connections { may_have_pods: true, .. });
             if keeps_pods && fallback.method == CaptureMethod::Rules {
                 reasons.push(VipReason::PodsRemain);
+            } else if is_hooked {
+                reasons.push(VipReason::PodsUseProxy);
             }
         }
         let ebpf = self.ebpf_state(context);
@@ -159,6 +166,7 @@ impl Vip {
             reasons.push(VipReason::EarlierProgramsRemain);
         }
         let installed = dataplane == Dataplane::Local || context.dataplanes.get(dataplane).has_confirmed(self.address);
+        let dataplane = if is_hooked { Dataplane::Socket } else { dataplane };
         VipStatus { address: self.address, dataplane, state, reasons, installed, ready: self.is_ready(context) }
     }
 }

@@ -3,3 +3,4 @@
 mod node;
 mod properties;
 mod rules;
+mod stand_by;

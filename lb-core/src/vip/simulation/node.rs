@@ -130,8 +130,16 @@ impl Node {
         self.entry(ebpf, to).filter(serves).map(|_| ebpf)
     }
 
+    /// The same for any socket but the agent's own, which pass a connect hook that only stands in for tc.
+    pub fn clients_route(&self, to: SocketAddr, from_pod: bool) -> Option<Dataplane> {
+        let is_hooked =
+            self.entry(Dataplane::Socket, to).is_some_and(|entry| matches!(entry.role, Role::Intercept { .. }))
+                && !self.blocked.contains(&(to, Dataplane::Socket));
+        if is_hooked && !from_pod { Some(Dataplane::Socket) } else { self.route(to, from_pod, None) }
+    }
+
     pub fn connect(&mut self, vip: SocketAddr, from_pod: bool) {
-        if let Some(dataplane) = self.route(vip, from_pod, None)
+        if let Some(dataplane) = self.clients_route(vip, from_pod)
             && (from_pod || !self.blocked.contains(&(vip, dataplane)))
         {
             self.connections.insert(Connection { vip, dataplane, from_pod });
@@ -173,7 +181,10 @@ impl Node {
     }
 
     fn self_test(&mut self, test: &SelfTest) -> (Duration, SelfTestOutcome) {
-        let reached = self.route(test.target, false, test.source_ports);
+        let reached = match test.is_of_endpoint {
+            true => self.clients_route(test.target, false),
+            false => self.route(test.target, false, test.source_ports),
+        };
         if self.fails() || self.is_unjudgeable {
             (ms(1400), SelfTestOutcome::Inconclusive)
         } else if reached != Some(test.dataplane) || self.blocked.contains(&(test.target, test.dataplane)) {
@@ -207,7 +218,8 @@ impl Node {
                 (ms(1), Event::LeftoversChecked { id, result: (!self.fails()).then_some(leftovers) })
             }
             Action::CountConnections { id, vip, from_pods_only } => {
-                let count = self.connections.iter().filter(|c| c.vip == vip && (c.from_pod || !from_pods_only)).count();
+                let to_vip = self.connections.iter().filter(|c| c.vip == vip && c.dataplane != Dataplane::Socket);
+                let count = to_vip.filter(|connection| connection.from_pod || !from_pods_only).count();
                 (ms(1), Event::Counted { id, result: (!self.fails()).then_some(count) })
             }
             Action::ResetFloating if self.fails() => (ms(1), Event::FloatingResetFailed),

@@ -9,13 +9,17 @@ use crate::{
 };
 
 const LOOPBACK: &str = "127.0.0.1:6443";
-const ROUTED: &str = "198.51.100.1:6443";
+pub const ROUTED: &str = "198.51.100.1:6443";
 
-fn node(vips: &[&str], choice: DataplaneChoice) -> Node {
-    Node::new(&vips.iter().map(|vip| (address(vip), VipKind::NodeLocal)).collect::<Vec<_>>(), choice, 1)
+/// The connect hook does not work for a routed VIP here, so that only the proxy can stand in for tc.
+pub fn node(vips: &[&str], choice: DataplaneChoice) -> Node {
+    let vips: Vec<_> = vips.iter().map(|vip| (address(vip), VipKind::NodeLocal)).collect();
+    let mut node = Node::new(&vips, choice, 1);
+    node.blocked.extend(vips.iter().filter(|(vip, _)| !vip.ip().is_loopback()).map(|&(vip, _)| (vip, Socket)));
+    node
 }
 
-fn started(mut node: Node) -> Node {
+pub fn started(mut node: Node) -> Node {
     node.start();
     node.run(ms(3000));
     node
@@ -99,7 +103,7 @@ fn each_vip_has_its_own_fate() {
     assert_eq!(node.ready_on(), [Some(Proxy), Some(Packet)]);
     node.blocked = [(address("198.51.100.1:8443"), Packet)].into();
     node.run(ms(40_000));
-    assert_eq!(node.ready_on(), [Some(Packet), Some(Proxy)]);
+    assert_eq!(node.ready_on(), [Some(Packet), Some(Socket)]);
 }
 
 #[test]
