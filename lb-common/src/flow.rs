@@ -1,6 +1,6 @@
 //! One record per connection. Sequence numbers are in host byte order.
 
-use crate::{Endpoint, Tuple};
+use crate::{Endpoint, Ip, Tuple};
 
 /// Capacity of the socket dataplane's table. Entries are allocated as they are used.
 pub const SOCKET_FLOWS: u32 = 32_768;
@@ -124,4 +124,40 @@ impl PacketFlow {
         const FIN: u8 = 0x01;
         (self.client_flags | self.backend_fin) & FIN != 0
     }
+}
+
+/// An entry of the packet dataplane's table. Version 1 of the map held only `flow`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FlowEntry {
+    pub flow: PacketFlow,
+    pub route: FlowRoute,
+    /// When the backend's [`crate::Stats::heard_at`] was last written for this flow, in ticks of about 8 ms.
+    pub heard_tick: u16,
+    /// The part of the table that the flow counts against: see [`crate::may_open`].
+    pub share: u16,
+}
+
+/// How a flow's segments leave the node and how its replies enter. The client's segments keep it current.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FlowRoute {
+    /// What the last look at the routes decided for the client's segments, or zero to look again.
+    pub exit: u32,
+    /// The destination and the source of a frame to the next hop, if `has_macs` is not zero.
+    pub macs: [u32; 3],
+    /// The interface by which the client's routing rules lead to the VIP, or zero if it uses the VIP's own route.
+    pub home: u32,
+    pub home_mac: [u8; 6],
+    pub has_macs: u16,
+}
+
+/// A client as the programs see it, which for a masqueraded pod is by the node's address and the pod's interface.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct VipClient {
+    pub vip: Endpoint,
+    pub ip: Ip,
+    /// Where its packets enter the node; zero for the host's own.
+    pub ifindex: u32,
 }

@@ -11,17 +11,20 @@ mod choice;
 mod flow;
 mod plan;
 mod report;
+mod share;
 
 pub use address::{Be16, Endpoint, Ip, Tuple};
 pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key, tier_from_lan};
 pub use flow::{
-    Exchange, FlowKind, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow, SocketStage, TLS_ALERT,
+    Exchange, FlowEntry, FlowKind, FlowRoute, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow,
+    SocketStage, TLS_ALERT, VipClient,
 };
 pub use plan::{
     BACKEND_SLOTS, BackendInfo, Control, DIRECT_PRIORITY, Home, KNOCK, MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS,
     PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
 };
 pub use report::{Counter, CounterKind, Event, Stats, TroubleKind};
+pub use share::{HOST_SHARE, LAN_SHARE, SHARES, may_open, share_of_pod};
 
 // These are the names under which the same types were first released.
 pub use self::{BackendInfo as Note, CounterKind as Rare, TroubleKind as Sign};
@@ -48,4 +51,6 @@ map_types! {
     Event = 24,
     SocketFlow = 72,
     PacketFlow = 72,
+    FlowEntry = 104,
+    VipClient = 40,
 }

@@ -154,11 +154,12 @@ pub struct Home {
     /// The source address that the route gives to the node's own connections.
     pub source: Ip,
     pub mac: [u8; 6],
-    pub _pad: u16,
+    /// Not zero when the operator has named this interface as the only one to use.
+    pub is_only: u16,
 }
 
 impl Home {
-    pub const NONE: Self = Self { ifindex: 0, source: Ip([0; 4]), mac: [0; 6], _pad: 0 };
+    pub const NONE: Self = Self { ifindex: 0, source: Ip([0; 4]), mac: [0; 6], is_only: 0 };
 }
 
 /// The agent's half of a backend's record. The kernel's half is [`crate::Stats`]: with one writer each, neither

@@ -78,17 +78,19 @@ pub enum CounterKind {
     UnknownFlow,
     PortRewritten,
     Steered,
+    OverShare,
 }
 
 impl CounterKind {
     pub const SLOTS: u32 = 16;
-    pub const ALL: [(Self, &str); 6] = [
+    pub const ALL: [(Self, &str); 7] = [
         (Self::TableFull, "table_full"),
         (Self::NoBackend, "no_backend"),
         (Self::Shadowed, "shadowed"),
         (Self::UnknownFlow, "unknown_flow"),
         (Self::PortRewritten, "port_rewritten"),
         (Self::Steered, "steered"),
+        (Self::OverShare, "over_share"),
     ];
 }
 

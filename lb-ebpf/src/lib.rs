@@ -10,7 +10,7 @@
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::{
-    helpers::{bpf_get_prandom_u32, bpf_ktime_get_ns},
+    helpers::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns},
     macros::map,
     maps::{Array, HashMap, RingBuf},
 };
@@ -42,6 +42,13 @@ pub fn now() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
+/// The same clock as of the last timer tick, which is much cheaper to read.
+#[inline(always)]
+pub fn coarse_now() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_coarse_ns() }
+}
+
 #[inline(always)]
 pub fn random() -> u32 {
     // SAFETY: the helper takes no arguments.
@@ -59,9 +66,14 @@ pub fn entry<'m, K, V>(map: &'m HashMap<K, V>, key: &K) -> Option<&'m mut V> {
 
 /// A plain atomic add. One whose result is used would need Linux 5.12.
 #[inline(always)]
-pub fn increment(counter: &mut u64) {
+pub fn add(counter: &mut u64, amount: i64) {
     // SAFETY: the pointer comes from a reference to an aligned map value.
-    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, amount as u64) };
+}
+
+#[inline(always)]
+pub fn increment(counter: &mut u64) {
+    add(counter, 1);
 }
 
 #[inline(always)]
@@ -223,6 +235,14 @@ extern "C" fn lb_log_table_full() -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn lb_log_no_backend() -> u32 {
     aya_log_ebpf::warn!(&(), "a VIP has no backend of its family");
+    0
+}
+
+/// This is never loaded. Unless an object has a program of this kind, aya goes on when it fails to load the object's
+/// BTF, as it does for want of a descriptor. The verifier then knows of no exported function, and gives up after minutes.
+#[unsafe(link_section = "fentry/lb_needs_btf")]
+#[unsafe(no_mangle)]
+extern "C" fn lb_needs_btf() -> i32 {
     0
 }
 

@@ -1,4 +1,4 @@
-//! The flow table: who holds which tuple on the wire, and when a connection has finished.
+//! The flow table: who holds which tuple on the wire.
 //!
 //! Nothing is ever evicted. A flow leaves when TCP ends it, when its client reuses its tuple, or by the agent's sweep.
 //!
@@ -10,26 +10,20 @@ use aya_ebpf::{
     maps::HashMap,
 };
 use lb_common::{
-    Be16, CounterKind, Endpoint, Exchange, FlowKind, Ip, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, TLS_ALERT,
-    TroubleKind, Tuple,
+    Be16, CounterKind, Endpoint, Exchange, FlowEntry, FlowKind, FlowRoute, Ip, PACKET_FLOWS, PacketFlow, Tuple,
 };
-use lb_ebpf::{MILLISECOND, count, entry, increment, now, random, report, socket_state, stats};
+use lb_ebpf::{count, entry, increment, random, socket_state, stats};
 
-use crate::{
-    frame::Skb,
-    parse::{ACK, FIN, Header, RST, SYN},
-};
+use crate::{frame::Skb, parse::Header, shares};
 
 #[map(name = "lb_flows")]
-static FLOWS: HashMap<Tuple, PacketFlow> = HashMap::with_max_entries(PACKET_FLOWS, 0);
+static FLOWS: HashMap<Tuple, FlowEntry> = HashMap::with_max_entries(PACKET_FLOWS, 0);
 /// From the tuple of a backend's reply to the key of its flow. Holding an entry is what owns a tuple on the wire.
 #[map(name = "lb_replies")]
 static REPLIES: HashMap<Tuple, Tuple> = HashMap::with_max_entries(PACKET_FLOWS, 0);
 
 const PORT_ATTEMPTS: u32 = 8;
 const EEXIST: i32 = 17;
-/// A retransmission says nothing about a backend that was heard this recently.
-const QUIET: u64 = 150 * MILLISECOND;
 
 /// Linux 6.1 takes no key or value that an exported function reached through one of its arguments. The
 /// functions that copy are kept apart, since a whole chain of calls has only 512 bytes of stack.
@@ -39,7 +33,7 @@ pub fn on_stack<T: Copy>(value: &T) -> T {
 }
 
 #[inline(never)]
-pub fn get(key: &Tuple) -> Option<&'static mut PacketFlow> {
+pub fn get(key: &Tuple) -> Option<&'static mut FlowEntry> {
     entry(&FLOWS, &on_stack(key))
 }
 
@@ -48,38 +42,16 @@ pub fn key_of_reply(reply: &Tuple) -> Option<&'static Tuple> {
     entry(&REPLIES, &on_stack(reply)).map(|key| &*key)
 }
 
-/// Whether `a` comes after `b` in sequence space.
-#[inline(always)]
-fn after(a: u32, b: u32) -> bool {
-    (b.wrapping_sub(a) as i32) < 0
-}
-
-#[inline(always)]
-fn advance(mark: &mut u32, to: u32) {
-    if after(to, *mark) {
-        *mark = to;
-    }
-}
-
-#[inline(always)]
-fn within(seq: u32, from: u32, to: u32) -> bool {
-    seq.wrapping_sub(from) <= to.wrapping_sub(from)
-}
-
-/// Whether a segment from the backend has nothing that it has not sent before.
-#[inline(always)]
-pub fn is_sent_again(flow: &PacketFlow, header: &Header) -> bool {
-    !flow.is_connecting() && !after(header.seq.wrapping_add(header.span), flow.backend_end)
-}
-
 /// Starts a flow from `source` to `backend`, on the client's own port if that is free and on another if not.
 #[inline(always)]
 pub fn open(skb: Skb, header: &Header, source: &Ip, backend: &Endpoint, kind: FlowKind) -> bool {
     let mut reply = Tuple { src: *backend, dst: Endpoint::new(*source, header.tuple.src.port) };
     // Only a new connection can move to another port.
     let attempts = if header.opens() { PORT_ATTEMPTS } else { 1 };
-    lb_claim(skb.0, &header.tuple, &mut reply, attempts, (kind == FlowKind::Direct).into()) != 0
-        && insert(header, &reply, kind)
+    let share = shares::of(skb, header);
+    shares::has_room(share)
+        && lb_claim(skb.0, &header.tuple, &mut reply, attempts, (kind == FlowKind::Direct).into()) != 0
+        && insert(header, &reply, kind, share)
 }
 
 /// Takes `reply` for the flow `key`, changing its port if need be.
@@ -128,7 +100,7 @@ extern "C" fn lb_has_socket(skb: *mut __sk_buff, reply: *const Tuple) -> u32 {
 }
 
 #[inline(never)]
-fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
+fn insert(header: &Header, reply: &Tuple, kind: FlowKind, share: u32) -> bool {
     let flow = PacketFlow {
         wire: reply.reversed(),
         isn: header.seq,
@@ -142,10 +114,12 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
         backend_fin: 0,
         seen_at: 0,
     };
-    if FLOWS.insert(&on_stack(&header.tuple), &flow, BPF_NOEXIST.into()).is_err() {
+    let entry = FlowEntry { flow, route: FlowRoute::default(), heard_tick: 0, share: share as u16 };
+    if FLOWS.insert(&on_stack(&header.tuple), &entry, BPF_NOEXIST.into()).is_err() {
         let _ = REPLIES.remove(reply);
         return false;
     }
+    shares::count(share, 1);
     if kind != FlowKind::Direct
         && let Some(stats) = stats(&reply.src)
     {
@@ -157,146 +131,16 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind) -> bool {
 /// Frees a flow. Both directions and the agent may try at once; whoever removes the first entry does the rest.
 #[inline(never)]
 #[unsafe(no_mangle)]
-pub extern "C" fn lb_close(key: *const Tuple, flow: *const PacketFlow) -> u32 {
+pub extern "C" fn lb_close(key: *const Tuple, entry: *const FlowEntry) -> u32 {
     // SAFETY: both pointers come from references.
-    let (Some(key), Some(flow)) = (unsafe { (key.as_ref(), flow.as_ref()) }) else { return 0 };
-    let (reply, translated) = (flow.wire.reversed(), flow.is_translated());
+    let (Some(key), Some(entry)) = (unsafe { (key.as_ref(), entry.as_ref()) }) else { return 0 };
+    let (reply, translated, share) = (entry.flow.wire.reversed(), entry.flow.is_translated(), entry.share);
     if FLOWS.remove(&on_stack(key)).is_ok() {
         let _ = REPLIES.remove(&reply);
+        shares::count(share.into(), -1);
         if translated && let Some(stats) = stats(&reply.src) {
             increment(&mut stats.closed);
         }
     }
     0
-}
-
-/// Both sides have sent a FIN and had it acknowledged. One FIN alone is a half-close, which may last for ever.
-#[inline(always)]
-fn finished(flow: &PacketFlow) -> bool {
-    flow.client_flags & flow.backend_fin != 0
-        && !after(flow.client_end, flow.backend_ack)
-        && !after(flow.backend_end, flow.client_ack)
-}
-
-#[inline(always)]
-fn report_on(flow: &PacketFlow, sign: TroubleKind) {
-    if flow.is_translated() {
-        report(&on_stack(&flow.wire.dst), sign);
-    }
-}
-
-#[inline(always)]
-fn report_end(flow: &PacketFlow) {
-    if flow.answered == Exchange::Greeting as u8 {
-        report_on(flow, TroubleKind::Failure);
-    } else if flow.answered > Exchange::Greeting as u8 && flow.client_end.wrapping_sub(flow.isn) < SHORT_CONNECTION {
-        report_on(flow, TroubleKind::ShortConnection);
-    }
-}
-
-#[inline(always)]
-fn has_received_nothing(flow: &PacketFlow) -> bool {
-    flow.answered == Exchange::Unused as u8 || flow.answered == Exchange::Greeting as u8
-}
-
-/// Follows a segment from the client, and says whether it ends the flow.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_client_sent(flow: *mut PacketFlow, header: *const Header) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(flow), Some(header)) = (unsafe { (flow.as_mut(), header.as_ref()) }) else { return 0 };
-    let has_ended = client_sent(flow, header);
-    if has_ended {
-        report_end(flow);
-    }
-    has_ended.into()
-}
-
-#[inline(always)]
-fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
-    let now = now();
-    flow.seen_at = now;
-    if header.has(RST) {
-        // Before the handshake, a RST only clears the backend's TIME_WAIT, and the SYN comes again.
-        return !flow.is_connecting() && within(header.seq, flow.backend_ack, flow.client_end);
-    }
-    let end = header.seq.wrapping_add(header.span);
-    let repeated = header.span > 0 && !after(end, flow.client_end) && after(end, flow.backend_ack);
-    if repeated
-        && !flow.is_connecting()
-        && stats(&on_stack(&flow.wire.dst)).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
-    {
-        report_on(flow, TroubleKind::Retransmission);
-    }
-    if header.payload() > 0 && after(end, flow.client_end) && !flow.is_connecting() {
-        flow.answered = if has_received_nothing(flow) { Exchange::Greeting } else { Exchange::ClientSentLast } as u8;
-    }
-    advance(&mut flow.client_end, end);
-    if header.has(ACK) {
-        advance(&mut flow.client_ack, header.ack);
-    }
-    flow.client_flags |= header.flags;
-    finished(flow)
-}
-
-/// Follows a segment from the backend, and says whether it ends the flow.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_backend_sent(flow: *mut PacketFlow, header: *const Header) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(flow), Some(header)) = (unsafe { (flow.as_mut(), header.as_ref()) }) else { return 0 };
-    let has_ended = backend_sent(flow, header);
-    if has_ended {
-        report_end(flow);
-    }
-    has_ended.into()
-}
-
-#[inline(always)]
-fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
-    let end = header.seq.wrapping_add(header.span);
-    // A backend that cannot hear us still retransmits, and still sends keepalives.
-    if (after(end, flow.backend_end) || flow.is_connecting() || header.seq == flow.backend_end)
-        && let Some(stats) = stats(&on_stack(&flow.wire.dst))
-    {
-        let now = now();
-        // Written seldom, so that CPUs do not fight over the cache line.
-        if now > stats.heard_at.wrapping_add(10 * MILLISECOND) {
-            stats.heard_at = now;
-        }
-    }
-    if flow.is_connecting() {
-        if !header.has(ACK) || !within(header.ack, flow.isn.wrapping_add(1), flow.client_end) {
-            return false;
-        }
-        if header.has(RST) {
-            report_on(flow, TroubleKind::Refusal);
-            return true;
-        }
-        if !header.has(SYN) {
-            return false;
-        }
-        (flow.answered, flow.backend_end, flow.client_ack) = (Exchange::Unused as u8, end, end);
-    }
-    // A RST that the client would not believe must not end the flow either.
-    if header.has(RST) && !within(header.seq, flow.client_ack, flow.backend_end) {
-        return false;
-    }
-    let payload = header.payload();
-    let turns_down = payload == TLS_ALERT || (payload == 0 && header.has(FIN | RST) && flow.client_flags & FIN == 0);
-    if turns_down && has_received_nothing(flow) {
-        report_on(flow, TroubleKind::Failure);
-    } else if payload > 0 && within(flow.client_ack, header.seq, end.wrapping_sub(1)) {
-        // The client can read only the segment that it is waiting for, and nothing that comes after a gap.
-        flow.answered = Exchange::BackendSentLast as u8;
-    }
-    if header.has(RST) {
-        return true;
-    }
-    advance(&mut flow.backend_end, end);
-    if header.has(ACK) {
-        advance(&mut flow.backend_ack, header.ack);
-    }
-    flow.backend_fin |= header.flags & FIN;
-    finished(flow)
 }

@@ -1,4 +1,4 @@
-//! One view of a packet for both tc and XDP. Offsets count from the Ethernet header.
+//! One view of a packet for both tc and XDP. Offsets count from the link's header, if there is one.
 //!
 //! A store follows a successful load of the same bytes, so it fails only when memory runs out. The packet then has a
 //! wrong checksum and TCP sends it again, which is why stores return nothing.
@@ -6,15 +6,15 @@
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, xdp_md},
     helpers::{
-        bpf_l4_csum_replace, bpf_skb_change_tail, bpf_skb_load_bytes, bpf_skb_store_bytes, bpf_xdp_get_buff_len,
-        bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+        bpf_l4_csum_replace, bpf_skb_change_head, bpf_skb_change_tail, bpf_skb_load_bytes, bpf_skb_store_bytes,
+        bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
     },
 };
 
 use lb_common::Ip;
 
 use crate::{
-    parse::{Header, lb_skb_network, lb_xdp_network},
+    parse::{BARE, ETHERNET, ETHERTYPE, Header, lb_skb_network, lb_skb_plain, lb_xdp_network, lb_xdp_plain},
     rewrite::{Sum, lb_skb_addresses, lb_xdp_addresses},
 };
 
@@ -22,15 +22,30 @@ pub trait Frame: Copy {
     /// The start and end of the bytes that can be read without a helper.
     fn linear(self) -> (usize, usize);
     fn len(self) -> u32;
+    /// The same packet for what only tc can do.
+    fn skb(self) -> Option<Skb>;
+    /// Reads all headers of the usual kind of segment, and says whether it is one.
+    fn parse_plain(self, header: &mut Header) -> bool;
     /// `T` must be made of integers.
     fn load<T: Default>(self, offset: u32) -> Option<T>;
     fn store<T>(self, offset: u32, value: &T);
+    /// Writes bytes whose checksum is the same as that of those they replace.
+    fn store_neutral<T>(self, offset: u32, value: &T);
     /// Reads the IP header at `at`, and says whether it is well formed.
     fn network(self, at: u32, header: &mut Header) -> bool;
     /// Writes new addresses into the IP header at `at`, and returns what that adds to a pseudo-header.
     fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum;
-    /// Writes new ports, and corrects TCP's checksum for them and for a change of addresses.
-    fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum);
+    /// Corrects TCP's checksum for a change of addresses.
+    fn correct_pseudo_header(self, tcp: u32, change: Sum);
+    /// Writes new ports, and corrects TCP's checksum for them.
+    fn store_ports(self, tcp: u32, ports: u32, change: Sum);
+
+    /// The EtherType by the kernel's own record, for a packet that has no Ethernet header.
+    #[inline(always)]
+    fn protocol(self) -> Option<u16> {
+        // SAFETY: the pointer is the program's context.
+        self.skb().map(|skb| unsafe { (*skb.0).protocol } as u16)
+    }
 
     /// Reads at a constant offset, without a helper call.
     #[inline(always)]
@@ -73,6 +88,33 @@ impl Skb {
         unsafe { (*self.0).ifindex }
     }
 
+    /// Where the packet entered the node, or zero if it is the node's own.
+    #[inline(always)]
+    pub fn ingress_ifindex(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).ingress_ifindex }
+    }
+
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (*self.0).mark }
+    }
+
+    /// A redirect needs an Ethernet header, even between two devices that have none. Offsets are void afterwards.
+    #[inline(always)]
+    pub fn ensure_ethernet(self, header: &Header) -> bool {
+        if header.link != BARE {
+            return true;
+        }
+        // SAFETY: the pointer is the program's context.
+        let has_room = unsafe { bpf_skb_change_head(self.0, ETHERNET, 0) == 0 };
+        if has_room {
+            self.store_neutral(ETHERTYPE, &self.protocol().unwrap_or_default());
+        }
+        has_room
+    }
+
     /// Whether the frame was addressed to this machine. A switch floods others' frames too.
     #[inline(always)]
     pub fn is_for_us(self) -> bool {
@@ -109,12 +151,9 @@ impl Skb {
 
     /// The kernel knows whether the checksum is finished or left to the NIC, and so which parts of a change apply.
     #[inline(always)]
-    pub fn correct_tcp(self, tcp: u32, pseudo_header: Sum, segment: Sum) {
+    pub fn correct_tcp(self, tcp: u32, change: Sum, flags: u32) {
         // SAFETY: the pointer is the program's context.
-        unsafe {
-            bpf_l4_csum_replace(self.0, tcp + TCP_CHECKSUM, 0, pseudo_header.fold().into(), BPF_F_PSEUDO_HDR.into());
-            bpf_l4_csum_replace(self.0, tcp + TCP_CHECKSUM, 0, segment.fold().into(), 0);
-        }
+        unsafe { bpf_l4_csum_replace(self.0, tcp + TCP_CHECKSUM, 0, change.fold().into(), flags.into()) };
     }
 
     #[inline(always)]
@@ -125,6 +164,16 @@ impl Skb {
 }
 
 impl Frame for Skb {
+    #[inline(always)]
+    fn skb(self) -> Option<Skb> {
+        Some(self)
+    }
+
+    #[inline(always)]
+    fn parse_plain(self, header: &mut Header) -> bool {
+        lb_skb_plain(self.0, header) != 0
+    }
+
     #[inline(always)]
     fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum {
         Sum::of(&[lb_skb_addresses(self.0, at, old, src, dst)])
@@ -163,10 +212,20 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum) {
+    fn store_neutral<T>(self, offset: u32, value: &T) {
+        self.store_with(offset, value, 0);
+    }
+
+    #[inline(always)]
+    fn correct_pseudo_header(self, tcp: u32, change: Sum) {
+        self.correct_tcp(tcp, change, BPF_F_PSEUDO_HDR);
+    }
+
+    #[inline(always)]
+    fn store_ports(self, tcp: u32, ports: u32, change: Sum) {
         // The ports and their share of the checksum cancel out in the NIC's sum.
-        self.store_with(tcp, &ports, 0);
-        self.correct_tcp(tcp, address_change, port_change);
+        self.store_neutral(tcp, &ports);
+        self.correct_tcp(tcp, change, 0);
     }
 }
 
@@ -174,6 +233,16 @@ impl Frame for Skb {
 pub struct XdpFrame(pub *mut xdp_md);
 
 impl Frame for XdpFrame {
+    #[inline(always)]
+    fn skb(self) -> Option<Skb> {
+        None
+    }
+
+    #[inline(always)]
+    fn parse_plain(self, header: &mut Header) -> bool {
+        lb_xdp_plain(self.0, header) != 0
+    }
+
     #[inline(always)]
     fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum {
         Sum::of(&[lb_xdp_addresses(self.0, at, old, src, dst)])
@@ -211,8 +280,18 @@ impl Frame for XdpFrame {
     }
 
     #[inline(always)]
-    fn store_ports(self, tcp: u32, ports: u32, address_change: Sum, port_change: Sum) {
+    fn store_neutral<T>(self, offset: u32, value: &T) {
+        self.store(offset, value);
+    }
+
+    #[inline(always)]
+    fn correct_pseudo_header(self, tcp: u32, change: Sum) {
+        self.correct(tcp + TCP_CHECKSUM, change);
+    }
+
+    #[inline(always)]
+    fn store_ports(self, tcp: u32, ports: u32, change: Sum) {
         self.store(tcp, &ports);
-        self.correct(tcp + TCP_CHECKSUM, address_change + port_change);
+        self.correct(tcp + TCP_CHECKSUM, change);
     }
 }

@@ -8,7 +8,7 @@ use lb_common::{Endpoint, PACKET_FLOWS};
 use crate::{
     flows::on_stack,
     frame::{Frame, Skb},
-    parse::{Header, parse},
+    parse::{ETHERNET, Header, parse},
 };
 
 #[repr(C)]
@@ -46,13 +46,18 @@ pub extern "C" fn lb_remember_hop(skb: *mut __sk_buff, client: *const Endpoint) 
 #[inline(never)]
 #[unsafe(no_mangle)]
 pub extern "C" fn lb_address_to_hop(skb: *mut __sk_buff) -> u32 {
-    let (skb, mut header) = (Skb(skb), Header::default());
-    if !parse(skb, &mut header) {
+    let (skb, mut header) = (Skb(skb), Header::after(ETHERNET));
+    if !parse::<ETHERNET>(skb, &mut header) {
         return 0;
     }
     // SAFETY: a map value stays allocated until the program returns.
-    let Some(&Hop { ifindex, macs: [a, b, c] }) = (unsafe { HOPS.get(&header.tuple.dst) }) else { return 0 };
-    // Each address takes a word and a half, and BPF targets are little-endian here.
-    skb.store(0, &[b >> 16 | c << 16, c >> 16 | a << 16, a >> 16 | b << 16]);
+    let Some(&Hop { ifindex, macs }) = (unsafe { HOPS.get(&header.tuple.dst) }) else { return 0 };
+    skb.store_neutral(0, &swapped(macs));
     ifindex
+}
+
+/// Two Ethernet addresses in the other order. Each takes a word and a half, and BPF targets are little-endian here.
+#[inline(always)]
+pub fn swapped([a, b, c]: [u32; 3]) -> [u32; 3] {
+    [b >> 16 | c << 16, c >> 16 | a << 16, a >> 16 | b << 16]
 }

@@ -10,60 +10,86 @@ mod hops;
 mod nat;
 mod parse;
 mod rewrite;
+mod routes;
+mod shares;
+mod stalls;
+mod tcp;
+mod verdict;
 
 use aya_ebpf::{
-    bindings::{BPF_F_INGRESS, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action::XDP_PASS},
-    helpers::{bpf_redirect, bpf_redirect_neigh},
+    bindings::{TC_ACT_UNSPEC, xdp_action::XDP_PASS},
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
 use frame::{Frame, Skb, XdpFrame};
 use lb_common::{Control, DIRECT_PRIORITY};
 use lb_ebpf::control;
-use nat::Verdict;
-use parse::{Header, Kind, is_foreign, parse};
-
-/// `bpf_redirect_neigh` runs tc egress a second time. This `tc_index` tells a packet that we have just translated from
-/// a direct connection with the same tuple. Unlike `mark` it plays no part in routing, and it survives a wait for ARP.
-const TRANSLATED: u32 = 0x6400;
+use parse::{BARE, ETHERNET, Header, Kind, is_foreign, parse};
+use verdict::{ARRIVED, LEFT, Verdict, to_last_hop};
 
 #[classifier]
 fn lb_egress(ctx: TcContext) -> i32 {
-    let skb = Skb(ctx.skb.skb);
-    if skb.tc_index() == TRANSLATED {
-        skb.set_tc_index(0);
-        return TC_ACT_UNSPEC;
-    }
-    let Some(control) = concerns_us(skb) else { return TC_ACT_UNSPEC };
-    let mut header = Header::default();
-    if skb.has_vlan() || !parse(skb, &mut header) {
-        return TC_ACT_UNSPEC;
-    }
-    let verdict = Verdict(nat::lb_leaving(skb.0, &header));
-    // What the agent sends to a client in the floating VIP's name must take the way that the replies took.
-    if verdict == Verdict::PASS && skb.priority() == DIRECT_PRIORITY && control.is_floating(&header.tuple.src.ip) {
-        skb.clear_priority();
-        return to_last_hop(skb).unwrap_or(TC_ACT_UNSPEC);
-    }
-    carry_out(verdict, skb, &header, control)
+    egress::<ETHERNET>(Skb(ctx.skb.skb))
+}
+
+#[classifier]
+fn lb_ingress(ctx: TcContext) -> i32 {
+    ingress::<ETHERNET, false>(Skb(ctx.skb.skb))
 }
 
 /// Takes the place of [`lb_ingress`] on a node with a floating VIP. Other nodes are spared its loading time.
 #[classifier]
 fn lb_floating(ctx: TcContext) -> i32 {
-    ingress::<true>(Skb(ctx.skb.skb))
+    ingress::<ETHERNET, true>(Skb(ctx.skb.skb))
+}
+
+/// This and the next are for devices without an Ethernet header, and are loaded when the node has one.
+#[classifier]
+fn lb_egress_l3(ctx: TcContext) -> i32 {
+    egress::<BARE>(Skb(ctx.skb.skb))
 }
 
 #[classifier]
-fn lb_ingress(ctx: TcContext) -> i32 {
-    ingress::<false>(Skb(ctx.skb.skb))
+fn lb_ingress_l3(ctx: TcContext) -> i32 {
+    ingress::<BARE, false>(Skb(ctx.skb.skb))
 }
 
 #[inline(always)]
-fn ingress<const FLOATING: bool>(skb: Skb) -> i32 {
-    let Some(control) = concerns_us(skb) else { return TC_ACT_UNSPEC };
-    let mut header = Header::default();
-    if skb.has_vlan() || !parse(skb, &mut header) {
+fn egress<const LINK: u32>(skb: Skb) -> i32 {
+    let Some(control) = concerns_us::<LINK>(skb) else { return TC_ACT_UNSPEC };
+    if matches!(skb.tc_index(), LEFT | ARRIVED) {
+        // Beyond a veth, another node's programs must not take it for one that they have seen arrive.
+        skb.set_tc_index(LEFT);
+        return TC_ACT_UNSPEC;
+    }
+    let mut header = Header::after(LINK);
+    if skb.has_vlan() || !parse::<LINK>(skb, &mut header) {
+        return TC_ACT_UNSPEC;
+    }
+    let verdict = Verdict(nat::lb_leaving(skb.0, &header));
+    // What the agent sends to a client in the floating VIP's name must take the way that the replies took.
+    if verdict == Verdict::PASS
+        && LINK == ETHERNET
+        && skb.priority() == DIRECT_PRIORITY
+        && control.is_floating(&header.tuple.src.ip)
+    {
+        skb.clear_priority();
+        return to_last_hop(skb).unwrap_or(TC_ACT_UNSPEC);
+    }
+    verdict.carry_out(skb, &header, control, LEFT)
+}
+
+#[inline(always)]
+fn ingress<const LINK: u32, const FLOATING: bool>(skb: Skb) -> i32 {
+    let Some(control) = concerns_us::<LINK>(skb) else { return TC_ACT_UNSPEC };
+    match skb.tc_index() {
+        ARRIVED => return TC_ACT_UNSPEC,
+        // It has come over a veth from another node's programs.
+        LEFT => skb.set_tc_index(0),
+        _ => {}
+    }
+    let mut header = Header::after(LINK);
+    if skb.has_vlan() || !parse::<LINK>(skb, &mut header) {
         return TC_ACT_UNSPEC;
     }
     let to = &header.tuple.dst;
@@ -81,49 +107,16 @@ fn ingress<const FLOATING: bool>(skb: Skb) -> i32 {
     } else {
         nat::arriving(skb, &header)
     };
-    if verdict == Verdict::TO_NODE && skb.ifindex() == control.home(header.v4).ifindex {
-        return TC_ACT_UNSPEC;
-    }
-    carry_out(verdict, skb, &header, control)
-}
-
-#[inline(always)]
-fn carry_out(verdict: Verdict, skb: Skb, header: &Header, control: &Control) -> i32 {
-    match verdict {
-        Verdict::PASS => TC_ACT_UNSPEC,
-        Verdict::DROP => TC_ACT_SHOT,
-        Verdict::TO_NODE => deliver(skb, header, control),
-        Verdict::TO_CLIENT => to_last_hop(skb).unwrap_or_else(|| route(skb, control.toward_clients(header.v4))),
-        Verdict::TO_CLIENT_BY_ROUTE => route(skb, control.toward_clients(header.v4)),
-        Verdict(ifindex) => route(skb, ifindex),
-    }
-}
-
-#[inline(always)]
-fn route(skb: Skb, ifindex: u32) -> i32 {
-    skb.set_tc_index(TRANSLATED);
-    // SAFETY: a null next hop asks the kernel to look it up.
-    unsafe { bpf_redirect_neigh(ifindex, core::ptr::null_mut(), 0, 0) as i32 }
-}
-
-#[inline(always)]
-fn to_last_hop(skb: Skb) -> Option<i32> {
-    let ifindex = hops::lb_address_to_hop(skb.0);
-    if ifindex == 0 {
-        return None;
-    }
-    skb.set_tc_index(TRANSLATED);
-    // SAFETY: the helper takes no pointers.
-    Some(unsafe { bpf_redirect(ifindex, 0) as i32 })
+    verdict.carry_out(skb, &header, control, ARRIVED)
 }
 
 /// Runs only on the interface of the VIP's route, where a reply needs no redirect.
 #[xdp(frags)]
 fn lb_xdp(ctx: XdpContext) -> u32 {
     let frame = XdpFrame(ctx.ctx);
-    if concerns_us(frame).is_some() {
-        let mut header = Header::default();
-        if parse(frame, &mut header) {
+    if concerns_us::<ETHERNET>(frame).is_some() {
+        let mut header = Header::after(ETHERNET);
+        if parse::<ETHERNET>(frame, &mut header) {
             nat::arriving(frame, &header);
         }
     }
@@ -131,15 +124,6 @@ fn lb_xdp(ctx: XdpContext) -> u32 {
 }
 
 #[inline(always)]
-fn concerns_us(frame: impl Frame) -> Option<&'static Control> {
-    control().filter(|control| !is_foreign(frame, control))
-}
-
-/// Hands a packet to the node as if it had arrived on the interface of the VIP's route.
-#[inline(always)]
-fn deliver(skb: Skb, header: &Header, control: &Control) -> i32 {
-    let home = control.home(header.v4);
-    skb.store(0, &home.mac);
-    // SAFETY: the helper takes no pointers.
-    unsafe { bpf_redirect(home.ifindex, BPF_F_INGRESS.into()) as i32 }
+fn concerns_us<const LINK: u32>(frame: impl Frame) -> Option<&'static Control> {
+    control().filter(|control| !is_foreign::<LINK>(frame, control))
 }

@@ -1,30 +1,16 @@
 //! Decides what happens to each packet.
 
 use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
-use lb_common::{Control, CounterKind, FlowKind, Ip, KNOCK, PacketFlow, TroubleKind};
+use lb_common::{Control, CounterKind, FlowEntry, FlowKind, Ip, KNOCK, PacketFlow, TroubleKind};
 use lb_ebpf::{Families, MILLISECOND, backend_info, choose, control, count, is_vip, now, random, report};
 
 use crate::{
     flows,
     frame::{Frame, Skb},
-    parse::{self, ETHERNET, FIN, Header, Kind, RST},
-    rewrite,
+    parse::{self, ACK, FIN, Header, Kind, RST},
+    rewrite, routes, stalls, tcp,
+    verdict::Verdict,
 };
-
-/// One of the constants, or else the index of the interface to send the packet out of. It fits in a register.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Verdict(pub u32);
-
-impl Verdict {
-    pub const DROP: Self = Self(0);
-    pub const PASS: Self = Self(u32::MAX);
-    /// The packet now comes from a VIP and is for this node, or for a pod behind it.
-    pub const TO_NODE: Self = Self(u32::MAX - 1);
-    /// It is for a client of the floating VIP, and goes back the way that the client's packets come.
-    pub const TO_CLIENT: Self = Self(u32::MAX - 2);
-    pub const TO_CLIENT_BY_ROUTE: Self = Self(u32::MAX - 3);
-}
 
 #[repr(C)]
 struct Datagram {
@@ -67,7 +53,8 @@ fn leaving(skb: Skb, header: &Header, control: &Control) -> Verdict {
         Kind::TooBig => too_big_for_backend(skb, header),
         Kind::Segment => {
             // This node's own apiserver replies to the VIP, so its replies leave instead of arriving.
-            let reply = if control.has_port(header.tuple.src.port) { from_backend(skb, header) } else { Verdict::PASS };
+            let may_be_reply = control.has_port(header.tuple.src.port) && skb.ingress_ifindex() == 0;
+            let reply = if may_be_reply { from_backend(skb, header) } else { Verdict::PASS };
             if reply == Verdict::PASS && control.has_port(header.tuple.dst.port) {
                 from_client(skb, header)
             } else {
@@ -88,39 +75,50 @@ pub fn arriving(frame: impl Frame, header: &Header) -> Verdict {
 
 #[inline(always)]
 fn from_client(skb: Skb, header: &Header) -> Verdict {
-    let flow = match flows::get(&header.tuple) {
-        Some(flow) if !header.opens() || !close_for_new_syn(header, flow) => flow,
+    let entry = match flows::get(&header.tuple) {
+        Some(entry) if !header.opens() || !close_for_new_syn(skb, header, entry) => entry,
         _ => {
             let verdict = Verdict(lb_admit(skb.0, header));
-            let Some(flow) = flows::get(&header.tuple) else { return verdict };
-            flow
+            let Some(entry) = flows::get(&header.tuple) else { return verdict };
+            entry
         }
     };
-    let ends = flows::lb_client_sent(flow, header) != 0;
-    let verdict = toward_backend(flow);
+    let flow = &mut entry.flow;
+    if header.flags & (ACK | RST) & !flow.client_flags == ACK && flow.is_translated() {
+        stalls::lb_note_handshake(skb.0, header);
+    }
+    let seen_before = flow.seen_at;
+    let ends = tcp::lb_client_sent(flow, header) != 0;
     if flow.wire != header.tuple {
         rewrite::segment(skb, header, &flow.wire.src, &flow.wire.dst);
         if header.fragmented {
-            remember_fragment(header, &flow.wire.src.ip, &flow.wire.dst.ip, verdict);
+            remember_fragment(header, &flow.wire.src.ip, &flow.wire.dst.ip, by_agents_route(flow));
         }
     }
+    let verdict =
+        if flow.is_translated() { routes::toward_backend(skb, header, entry, seen_before) } else { Verdict::GO_ON };
     if ends {
-        flows::lb_close(&header.tuple, flow);
+        flows::lb_close(&header.tuple, entry);
     }
     verdict
 }
 
 /// Closes the flow that a SYN found, if it is a new connection on an old tuple, or one that its backend ignored.
 #[inline(never)]
-fn close_for_new_syn(header: &Header, flow: &PacketFlow) -> bool {
+fn close_for_new_syn(skb: Skb, header: &Header, entry: &FlowEntry) -> bool {
+    let flow = &entry.flow;
     if header.seq == flow.isn {
-        if !flow.is_connecting() || !flow.is_translated() || now() < flow.seen_at.wrapping_add(SYN_TIMEOUT) {
+        if !flow.is_translated() || now() < flow.seen_at.wrapping_add(SYN_TIMEOUT) {
+            return false;
+        }
+        stalls::lb_note_handshake(skb.0, header);
+        if !flow.is_connecting() {
             return false;
         }
         report(&flow.wire.dst, TroubleKind::Retransmission);
         count(CounterKind::Steered);
     }
-    flows::lb_close(&header.tuple, flow);
+    flows::lb_close(&header.tuple, entry);
     true
 }
 
@@ -162,7 +160,7 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
         let source = if info.local != 0 {
             // A packet from the node to itself would never come back to tc. One from the VIP does.
             &tuple.dst.ip
-        } else if info.ifindex != 0 && is_masqueraded(header, control) {
+        } else if info.ifindex != 0 && routes::is_masqueraded(header, control) {
             &info.source
         } else {
             &tuple.src.ip
@@ -174,26 +172,14 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
     } else {
         count(CounterKind::NoBackend);
     }
-    if rewrite::into_reset(skb, header) { toward_client(header.from_lan) } else { Verdict::DROP }
+    if rewrite::into_reset(skb, header) { routes::back_to_sender(skb, header, control) } else { Verdict::DROP }
 }
 
-/// A routed client that arrives on an interface without our hook is forwarded here by the kernel, as a pod is.
-#[inline(always)]
-fn is_masqueraded(header: &Header, control: &Control) -> bool {
-    header.from_lan
-        || header.tuple.src.ip == control.home(header.v4).source
-        || (control.lan == Control::ANY_INTERFACE && control.is_floating(&header.tuple.dst.ip))
-}
-
-#[inline(always)]
-fn toward_client(on_lan: bool) -> Verdict {
-    if on_lan { Verdict::TO_CLIENT } else { Verdict::TO_NODE }
-}
-
-#[inline(always)]
-fn toward_backend(flow: &PacketFlow) -> Verdict {
+/// The way to a flow's backend for the rare packets that are not whole segments.
+#[inline(never)]
+fn by_agents_route(flow: &PacketFlow) -> Verdict {
     if !flow.is_translated() {
-        return Verdict::PASS;
+        return Verdict::GO_ON;
     }
     match backend_info(&flow.wire.dst) {
         Some(info) if info.local != 0 => Verdict::TO_NODE,
@@ -206,20 +192,29 @@ fn toward_backend(flow: &PacketFlow) -> Verdict {
 #[inline(never)]
 fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
     let Some(&key) = flows::key_of_reply(&header.tuple) else { return Verdict::PASS };
-    let Some(flow) = flows::get(&key) else { return Verdict::PASS };
+    let Some(entry) = flows::get(&key) else { return Verdict::PASS };
+    let flow = &entry.flow;
     if flow.wire.dst != header.tuple.src || flow.wire.src != header.tuple.dst {
         return Verdict::PASS;
     }
-    let verdict = Verdict(lb_reply_verdict(flow, header));
-    let ends = flows::lb_backend_sent(flow, header) != 0;
+    let mut verdict = if flow.kind == FlowKind::Translated as u8 {
+        Verdict::TO_NODE
+    } else {
+        Verdict(lb_reply_verdict(flow, header))
+    };
     if flow.wire != key {
         rewrite::segment(frame, header, &key.dst, &key.src);
         if header.fragmented {
             remember_fragment(header, &key.dst.ip, &key.src.ip, verdict);
         }
     }
-    if ends {
-        flows::lb_close(&key, flow);
+    if entry.route.home != 0
+        && let Some(skb) = frame.skb()
+    {
+        verdict = Verdict(routes::lb_toward_own_home(skb.0, header, entry));
+    }
+    if tcp::lb_backend_sent(entry, header) != 0 {
+        flows::lb_close(&key, entry);
     }
     verdict
 }
@@ -230,14 +225,13 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
 extern "C" fn lb_reply_verdict(flow: *const PacketFlow, header: *const Header) -> u32 {
     // SAFETY: both pointers come from references.
     let (Some(flow), Some(header)) = (unsafe { (flow.as_ref(), header.as_ref()) }) else { return Verdict::PASS.0 };
-    if !flow.is_translated() {
-        return Verdict::PASS.0;
+    if !flow.is_floating() {
+        return Verdict::GO_ON.0;
     }
     // The router that a quiet client last came through may have failed. So half of what the backend sends again follows
     // the node's routes, and the client's acknowledgement then shows the new way.
-    let may_be_stale =
-        flow.is_floating() && flows::is_sent_again(flow, header) && now() > flow.seen_at.wrapping_add(QUIET_CLIENT);
-    if may_be_stale && random() & 1 == 0 { Verdict::TO_CLIENT_BY_ROUTE } else { toward_client(flow.is_floating()) }.0
+    let may_be_stale = tcp::is_sent_again(flow, header) && now() > flow.seen_at.wrapping_add(QUIET_CLIENT);
+    if may_be_stale && random() & 1 == 0 { Verdict::TO_CLIENT_BY_ROUTE } else { Verdict::TO_CLIENT }.0
 }
 
 #[inline(always)]
@@ -256,7 +250,7 @@ fn later_fragment<F: Frame>(frame: F, header: &Header) -> Verdict {
     // SAFETY: a map value stays allocated until the program returns.
     match unsafe { FRAGMENTS.get(&datagram(header)) } {
         Some(first) if now() < first.at.wrapping_add(FRAGMENT_LIFETIME) => {
-            frame.set_addresses(ETHERNET, header, &first.src, &first.dst);
+            frame.set_addresses(header.link, header, &first.src, &first.dst);
             first.verdict
         }
         _ => Verdict::PASS,
@@ -271,9 +265,8 @@ fn too_big_for_client<F: Frame>(frame: F, header: &Header) -> Verdict {
         && let Some(key) = flows::key_of_reply(&inner.tuple.reversed())
     {
         rewrite::too_big(frame, header, &inner, &header.tuple.src.ip, &key.src, &key.dst);
-        if flows::get(key).is_some_and(|flow| flow.is_floating()) {
-            return toward_client(true);
-        }
+        let is_floating = flows::get(key).is_some_and(|entry| entry.flow.is_floating());
+        return if is_floating { Verdict::TO_CLIENT } else { Verdict::GO_ON };
     }
     Verdict::PASS
 }
@@ -283,9 +276,9 @@ fn too_big_for_client<F: Frame>(frame: F, header: &Header) -> Verdict {
 fn too_big_for_backend(skb: Skb, header: &Header) -> Verdict {
     let mut inner = Header::default();
     if parse::quoted(skb, header, &mut inner).is_some()
-        && let Some(flow) = flows::get(&inner.tuple.reversed())
+        && let Some(FlowEntry { flow, .. }) = flows::get(&inner.tuple.reversed())
     {
-        let verdict = toward_backend(flow);
+        let verdict = by_agents_route(flow);
         // The error's own source was chosen for the way to the VIP, and may not pass the backend's `rp_filter`.
         let sender = if flow.is_translated() { &flow.wire.src.ip } else { &header.tuple.src.ip };
         rewrite::too_big(skb, header, &inner, sender, &flow.wire.dst, &flow.wire.src);

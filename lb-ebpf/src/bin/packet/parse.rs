@@ -5,8 +5,10 @@ use lb_common::{Be16, Control, Endpoint, Ip, Tuple};
 
 use crate::frame::{Frame, Skb, XdpFrame};
 
+/// The length of the link's header: Ethernet's, or that of a device such as WireGuard's.
 pub const ETHERNET: u32 = 14;
-const ETHERTYPE: u32 = 12;
+pub const BARE: u32 = 0;
+pub const ETHERTYPE: u32 = 12;
 const IPV4: u16 = 0x0800_u16.to_be();
 const IPV6: u16 = 0x86dd_u16.to_be();
 
@@ -49,6 +51,10 @@ pub struct Header {
     pub ack: u32,
     /// The sequence numbers that the segment takes up, SYN and FIN included.
     pub span: u32,
+    /// IPv4's time to live, protocol and checksum, as they are on the wire.
+    pub third_word: u32,
+    /// Where the IP header starts.
+    pub link: u32,
     pub flags: u8,
     pub protocol: u8,
     pub kind: Kind,
@@ -60,6 +66,11 @@ pub struct Header {
 }
 
 impl Header {
+    #[inline(always)]
+    pub fn after(link: u32) -> Self {
+        Self { link, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
@@ -79,37 +90,80 @@ impl Header {
 
 /// The fast exit for nearly all of a node's traffic: no helper call and no hash lookup.
 #[inline(always)]
-pub fn is_foreign(frame: impl Frame, control: &Control) -> bool {
+pub fn is_foreign<const LINK: u32>(frame: impl Frame, control: &Control) -> bool {
+    let ip = LINK as usize;
     let other_ports = |offset| {
         frame
             .peek::<u32>(offset)
             .is_some_and(|ports| !control.has_port(Be16(ports as u16)) && !control.has_port(Be16((ports >> 16) as u16)))
     };
-    match frame.peek::<u16>(ETHERTYPE as usize) {
-        Some(IPV4) => match frame.peek::<u8>(23) {
+    match if LINK == BARE { frame.protocol() } else { frame.peek::<u16>(ETHERTYPE as usize) } {
+        Some(IPV4) => match frame.peek::<u8>(ip + 9) {
             Some(TCP) => {
-                let first = frame.peek::<u16>(20).is_some_and(|word| u16::from_be(word) & 0x1fff == 0);
-                first && frame.peek::<u8>(14) == Some(0x45) && other_ports(34)
+                let first = frame.peek::<u16>(ip + 6).is_some_and(|word| u16::from_be(word) & 0x1fff == 0);
+                first && frame.peek::<u8>(ip) == Some(0x45) && other_ports(ip + 20)
             }
             Some(ICMP) | None => false,
             Some(_) => true,
         },
-        Some(IPV6) => match frame.peek::<u8>(20) {
-            Some(TCP) => other_ports(54),
+        Some(IPV6) => match frame.peek::<u8>(ip + 6) {
+            Some(TCP) => other_ports(ip + 40),
             protocol => protocol == Some(UDP),
         },
         ethertype => ethertype.is_some(),
     }
 }
 
+/// Fills in a header that has only its `link`.
+#[inline(always)]
+pub fn parse<const LINK: u32>(frame: impl Frame, header: &mut Header) -> bool {
+    (LINK == ETHERNET && frame.parse_plain(header)) || parse_any(frame, header)
+}
+
+// Exported, so that the verifier checks each once.
 #[inline(never)]
-pub fn parse<F: Frame>(frame: F, header: &mut Header) -> bool {
-    header.v4 = match frame.load::<u16>(ETHERTYPE) {
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_skb_plain(skb: *mut __sk_buff, header: *mut Header) -> u32 {
+    plain(Skb(skb), header).is_some().into()
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+pub extern "C" fn lb_xdp_plain(xdp: *mut xdp_md, header: *mut Header) -> u32 {
+    plain(XdpFrame(xdp), header).is_some().into()
+}
+
+/// Reads the usual segment, which has no IP options and is no fragment, without a helper call.
+#[inline(always)]
+fn plain(frame: impl Frame, header: *mut Header) -> Option<()> {
+    const IP: usize = ETHERNET as usize;
+    // SAFETY: the pointer comes from a reference.
+    let header = unsafe { header.as_mut() }?;
+    let tcp = match frame.peek::<u16>(ETHERTYPE as usize)? {
+        IPV4 => {
+            let (ip, tcp) = (frame.peek(IP)?, frame.peek(IP + 20)?);
+            ipv4(ETHERNET, ip, header)?;
+            header.v4 = true;
+            (header.l4 == ETHERNET + 20 && !header.fragmented).then_some(tcp)?
+        }
+        IPV6 => {
+            (header.tuple.src.ip, header.tuple.dst.ip) = (frame.peek(IP + 8)?, frame.peek(IP + 24)?);
+            ipv6(ETHERNET, frame.peek(IP)?, header)?;
+            frame.peek(IP + 40)?
+        }
+        _ => return None,
+    };
+    (header.protocol == TCP && header.end <= frame.len()).then(|| segment(tcp, header))?
+}
+
+#[inline(never)]
+fn parse_any<F: Frame>(frame: F, header: &mut Header) -> bool {
+    header.v4 = match if header.link == BARE { frame.protocol() } else { frame.load::<u16>(ETHERTYPE) } {
         Some(IPV4) => true,
         Some(IPV6) => false,
         _ => return false,
     };
-    if !frame.network(ETHERNET, header) {
+    if !frame.network(header.link, header) {
         return false;
     }
     // BIG TCP leaves the length at zero.
@@ -120,7 +174,8 @@ pub fn parse<F: Frame>(frame: F, header: &mut Header) -> bool {
         return false;
     }
     if header.protocol == TCP {
-        return header.kind == Kind::LaterFragment || segment(frame, header).is_some();
+        return header.kind == Kind::LaterFragment
+            || frame.load(header.l4).and_then(|tcp| segment(tcp, header)).is_some();
     }
     header.kind = Kind::TooBig;
     let Some([kind, code]) = frame.load::<[u8; 2]>(header.l4) else { return false };
@@ -145,7 +200,9 @@ pub fn quoted<F: Frame>(frame: F, outer: &Header, inner: &mut Header) -> Option<
 fn network(frame: impl Frame, at: u32, header: *mut Header) -> u32 {
     // SAFETY: the pointer comes from a reference.
     let Some(header) = (unsafe { header.as_mut() }) else { return 0 };
-    if header.v4 { ipv4(frame, at, header) } else { ipv6(frame, at, header) }.is_some().into()
+    let parsed =
+        if header.v4 { frame.load(at).and_then(|ip| ipv4(at, ip, header)) } else { extended_ipv6(frame, at, header) };
+    parsed.is_some().into()
 }
 
 // Exported, so that the verifier checks each once.
@@ -162,8 +219,7 @@ pub extern "C" fn lb_xdp_network(xdp: *mut xdp_md, at: u32, header: *mut Header)
 }
 
 #[inline(always)]
-fn ipv4(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
-    let [first, second, third, src, dst] = frame.load::<[u32; 5]>(at)?;
+fn ipv4(at: u32, [first, second, third, src, dst]: [u32; 5], header: &mut Header) -> Option<()> {
     let (first, second) = (u32::from_be(first), u32::from_be(second));
     let header_len = (first >> 24 & 0xf) * 4;
     if first >> 28 != 4 || header_len < 20 {
@@ -173,6 +229,7 @@ fn ipv4(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
     header.l4 = at + header_len;
     header.end = if first & 0xffff == 0 { 0 } else { at + (first & 0xffff) };
     header.protocol = (u32::from_be(third) >> 16) as u8;
+    header.third_word = third;
     header.fragment_id = second >> 16;
     header.fragmented = second & 0x3fff != 0;
     if second & 0x1fff != 0 {
@@ -181,11 +238,10 @@ fn ipv4(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
     Some(())
 }
 
+/// The addresses are in `header` already.
 #[inline(always)]
-fn ipv6(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
-    let [first, second] = frame.load::<[u32; 2]>(at)?.map(u32::from_be);
-    header.tuple.src.ip = frame.load(at + 8)?;
-    header.tuple.dst.ip = frame.load(at + 24)?;
+fn ipv6(at: u32, words: [u32; 2], header: &mut Header) -> Option<()> {
+    let [first, second] = words.map(u32::from_be);
     // A v4-mapped address on the wire would alias an IPv4 flow.
     if first >> 28 != 6 || header.tuple.src.ip.is_v4() || header.tuple.dst.ip.is_v4() {
         return None;
@@ -193,6 +249,13 @@ fn ipv6(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
     header.end = if second >> 16 == 0 { 0 } else { at + 40 + (second >> 16) };
     header.protocol = (second >> 8) as u8;
     header.l4 = at + 40;
+    Some(())
+}
+
+#[inline(always)]
+fn extended_ipv6(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
+    (header.tuple.src.ip, header.tuple.dst.ip) = (frame.load(at + 8)?, frame.load(at + 24)?);
+    ipv6(at, frame.load(at)?, header)?;
     for _ in 0..MAX_EXTENSION_HEADERS {
         if !matches!(header.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS) {
             break;
@@ -219,8 +282,7 @@ fn ipv6(frame: impl Frame, at: u32, header: &mut Header) -> Option<()> {
 }
 
 #[inline(always)]
-fn segment(frame: impl Frame, header: &mut Header) -> Option<()> {
-    let [ports, seq, ack, control, _checksum] = frame.load::<[u32; 5]>(header.l4)?;
+fn segment([ports, seq, ack, control, _checksum]: [u32; 5], header: &mut Header) -> Option<()> {
     let control = u32::from_be(control);
     let header_len = (control >> 28) * 4;
     if header_len < 20 || header.l4 + header_len > header.end {

@@ -5,7 +5,7 @@ use lb_common::{Endpoint, Ip};
 
 use crate::{
     frame::{Frame, Skb, XdpFrame},
-    parse::{ACK, ETHERNET, Header, RST, TCP},
+    parse::{ACK, Header, RST, TCP},
 };
 
 /// A ones' complement sum of words in network byte order, not yet folded.
@@ -90,27 +90,28 @@ fn addresses(frame: impl Frame, at: u32, header: *const Header, src: *const Ip, 
     };
     let change = Sum::ip_change(&header.tuple.src.ip, src) + Sum::ip_change(&header.tuple.dst.ip, dst);
     if header.v4 {
-        frame.store(at + 12, &[src.0[3], dst.0[3]]);
-        frame.correct(at + 10, change);
+        let checksum = change.applied_to((header.third_word >> 16) as u16);
+        frame.store_neutral(at + 8, &[header.third_word & 0xffff | u32::from(checksum) << 16, src.0[3], dst.0[3]]);
     } else {
-        frame.store(at + 8, src);
-        frame.store(at + 24, dst);
+        frame.store(at + 8, &[*src, *dst]);
     }
     change.fold().into()
 }
 
 #[inline(always)]
 pub fn segment(frame: impl Frame, header: &Header, src: &Endpoint, dst: &Endpoint) {
-    let address_change = frame.set_addresses(ETHERNET, header, &src.ip, &dst.ip);
+    frame.correct_pseudo_header(header.l4, frame.set_addresses(header.link, header, &src.ip, &dst.ip));
     let (old, new) = (ports(&header.tuple.src, &header.tuple.dst), ports(src, dst));
-    frame.store_ports(header.l4, new, address_change, Sum::change(old, new));
+    if old != new {
+        frame.store_ports(header.l4, new, Sum::change(old, new));
+    }
 }
 
 /// Makes an ICMP error quote a packet from `src` to `dst`, and sends it from `sender` to that packet's source.
 /// The quoted TCP checksum stays as it is: it may be cut off, and no receiver reads it.
 #[inline(always)]
 pub fn too_big(frame: impl Frame, outer: &Header, inner: &Header, sender: &Ip, src: &Endpoint, dst: &Endpoint) {
-    let outer_change = frame.set_addresses(ETHERNET, outer, sender, &src.ip);
+    let outer_change = frame.set_addresses(outer.link, outer, sender, &src.ip);
     let inner_change = frame.set_addresses(outer.l4 + 8, inner, &src.ip, &dst.ip);
     let new = ports(src, dst);
     frame.store(inner.l4, &new);
@@ -127,20 +128,21 @@ pub fn into_reset(skb: Skb, header: &Header) -> bool {
         return false;
     }
     let (src, dst) = (&header.tuple.dst, &header.tuple.src);
-    skb.set_addresses(ETHERNET, header, &src.ip, &dst.ip);
-    let ip_len = (header.l4 + LEN - ETHERNET) as u16;
+    skb.set_addresses(header.link, header, &src.ip, &dst.ip);
+    let ip_len = (header.l4 + LEN - header.link) as u16;
     if header.v4 {
-        let Some(old) = skb.load::<u16>(ETHERNET + 2) else { return false };
-        skb.store(ETHERNET + 2, &ip_len.to_be());
-        skb.correct(ETHERNET + 10, Sum::change(old.into(), ip_len.to_be().into()));
+        let Some(old) = skb.load::<u16>(header.link + 2) else { return false };
+        skb.store(header.link + 2, &ip_len.to_be());
+        skb.correct(header.link + 10, Sum::change(old.into(), ip_len.to_be().into()));
     } else {
-        skb.store(ETHERNET + 4, &ip_len.wrapping_sub(40).to_be());
+        skb.store(header.link + 4, &ip_len.wrapping_sub(40).to_be());
     }
     let (seq, ack, flags) =
         if header.has(ACK) { (header.ack, 0, RST) } else { (0, header.seq.wrapping_add(header.span), RST | ACK) };
     let tcp = [ports(src, dst), seq.to_be(), ack.to_be(), (5 << 28 | u32::from(flags) << 16).to_be(), 0];
     skb.store(header.l4, &tcp);
     let both = if header.v4 { Sum::of(&[src.ip.0[3], dst.ip.0[3]]) } else { Sum::of(&src.ip.0) + Sum::of(&dst.ip.0) };
-    skb.correct_tcp(header.l4, both + Sum::of(&[(u32::from(TCP) + LEN).to_be()]), Sum::of(&tcp));
+    skb.correct_pseudo_header(header.l4, both + Sum::of(&[(u32::from(TCP) + LEN).to_be()]));
+    skb.correct_tcp(header.l4, Sum::of(&tcp), 0);
     true
 }
