@@ -136,7 +136,9 @@ impl Agent {
         self.journal.record_warnings(self.warnings(vips));
         self.update_unit(vips);
         if vips.iter().all(|vip| vip.ready) {
-            let proxied = vips.iter().any(|vip| vip.dataplane == Dataplane::Proxy);
+            // Where the connect hook stands in for tc, pods still use the proxy.
+            let is_stand_in = |vip: &VipStatus| vip.dataplane == Dataplane::Socket && !vip.address.ip().is_loopback();
+            let proxied = vips.iter().any(|vip| vip.dataplane == Dataplane::Proxy || is_stand_in(vip));
             let proven = Some(ProvenVips { vips: vips.iter().map(|vip| vip.address).collect(), proxied });
             self.proven_vips.send_if_modified(|current| std::mem::replace(current, proven.clone()) != proven);
         }

@@ -244,8 +244,14 @@ impl Agent {
                 }
                 self.host_state = Some(state);
             }
-            HostEvent::Changed(HostChange::Network) => self.lifecycle.handle_event(vip::Event::NetworkChanged, now),
-            HostEvent::Changed(HostChange::Deletion) => self.lifecycle.handle_event(vip::Event::SomethingDeleted, now),
+            HostEvent::Changed(change) => {
+                self.dataplanes.forget_network();
+                let event = match change {
+                    HostChange::Network => vip::Event::NetworkChanged,
+                    HostChange::Deletion => vip::Event::SomethingDeleted,
+                };
+                self.lifecycle.handle_event(event, now);
+            }
         }
     }
 

@@ -67,6 +67,8 @@ impl Inventory {
             let counts = maps.connections().unwrap_or_default();
             inventory.connected.extend(counts.into_iter().filter(|&(_, count)| count > 0).map(|(backend, _)| backend));
         }
+        // The connect hook has a VIP that tc cannot serve in the same way as an endpoint.
+        inventory.intercepted.retain(|interception| !environment.config.vips().contains(&interception.address));
         inventory
     }
 

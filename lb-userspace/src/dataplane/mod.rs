@@ -152,6 +152,11 @@ impl Dataplanes {
         self.workers.send_all(|| Job::SendKeepalives(backend));
     }
 
+    /// Call this before the lifecycle hears that the network has changed.
+    pub fn forget_network(&self) {
+        self.workers.send(Dataplane::Packet, Job::ForgetNetwork);
+    }
+
     pub fn watch_connects(&self) {
         let _ = self.connects.send(());
     }

@@ -147,7 +147,7 @@ async fn connect(test: &SelfTest, source_port: u16, inspector: &Inspector) -> Re
                 || overflows(test.dataplane, inspector) > overflows_before
         }
         Some(Flows::Packet { flows, .. }) => stream.local_addr().is_ok_and(|client| {
-            flows.get(&Tuple { src: client.into(), dst: test.target.into() }, 0).is_ok_and(|flow| flow.is_translated())
+            flows.get(&Tuple { src: client.into(), dst: test.target.into() }).is_some_and(|flow| flow.is_translated())
         }),
         None => false,
     };

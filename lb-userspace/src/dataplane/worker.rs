@@ -88,6 +88,8 @@ pub trait Driver: Send + 'static {
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()>;
     /// Has each connection to `backend` send it an empty segment.
     fn send_keepalives(&mut self, backend: SocketAddr) -> Result<()>;
+    /// Drops what it remembers of the node's interfaces and rules.
+    fn forget_network(&mut self) {}
     /// Does the periodic work. Returns true if something that the kernel does not announce calls for a repair.
     fn maintain(&mut self) -> Result<bool>;
     /// Takes away whatever must not outlive this process.
@@ -109,6 +111,7 @@ pub enum Job {
     },
     ClearPassOver(SocketAddr),
     SendKeepalives(SocketAddr),
+    ForgetNetwork,
     /// This is answered once every job before it is done.
     Flush(oneshot::Sender<()>),
     Stop {
@@ -183,6 +186,7 @@ impl<D: Driver> Worker<D> {
                     debug!(%backend, "cannot send keepalives on the {dataplane} dataplane: {error:#}");
                 }
             }
+            Job::ForgetNetwork => self.driver.forget_network(),
             Job::Flush(reply) | Job::Stop { reply, .. } => drop(reply.send(())),
         }
     }

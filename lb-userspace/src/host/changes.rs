@@ -4,10 +4,10 @@
 
 use std::{collections::BTreeSet, io, net::IpAddr};
 
-use lb_core::model::address::common_prefix_len;
+use lb_core::{interfaces::Kind, model::address::common_prefix_len};
 use netlink_packet_core::NetlinkPayload;
 use netlink_packet_route::{
-    RouteNetlinkMessage as Message,
+    AddressFamily, RouteNetlinkMessage as Message,
     address::AddressMessage,
     link::{LinkAttribute, LinkMessage},
     route::RouteMessage,
@@ -16,7 +16,7 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::sys::{
-    address, netlink,
+    address, link, netlink,
     network::{PROTOCOL, VipNeighbour, route_destination},
     raw,
     rules::Rule,
@@ -40,8 +40,8 @@ pub struct Interests {
     pub interfaces: BTreeSet<u32>,
     /// Interfaces with these names matter even before they exist.
     pub interface_names: Vec<String>,
-    /// The floating VIP's clients may arrive on any interface that gets a subnet.
-    pub every_subnet: bool,
+    /// The packet dataplane may be in use, and wants to hook each new interface.
+    pub every_interface: bool,
 }
 
 impl Interests {
@@ -53,13 +53,22 @@ impl Interests {
 
     fn is_affected_by_link(&self, link: &LinkMessage) -> bool {
         let is_named = |name: &String| link.attributes.contains(&LinkAttribute::IfName(name.clone()));
-        self.interfaces.contains(&link.header.index) || self.interface_names.iter().any(is_named)
+        let may_need_hooks = || {
+            // A bridge announces each change of a port's state in a family of its own.
+            link.header.interface_family != AddressFamily::Bridge && {
+                let interface = link::parse(link);
+                interface.kind != Kind::Internal && !interface.is_probably_a_pods()
+            }
+        };
+        self.interfaces.contains(&link.header.index)
+            || self.interface_names.iter().any(is_named)
+            || (self.every_interface && may_need_hooks())
     }
 
     fn is_affected_by_address(&self, message: &AddressMessage) -> bool {
         self.interfaces.contains(&message.header.index)
             || address::ip_of(message).is_some_and(|ip| self.vips.contains(&ip))
-            || (self.every_subnet && address::NodeAddress::parse(message).is_some_and(|address| address.has_subnet))
+            || (self.every_interface && address::NodeAddress::parse(message).is_some_and(|address| address.has_subnet))
     }
 
     fn classify(&self, message: &Message) -> Option<HostChange> {

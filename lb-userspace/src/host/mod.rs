@@ -31,7 +31,7 @@ use self::{
     own::OwnObjects,
 };
 use crate::{
-    config::{Announce, Config},
+    config::Config,
     sys::{address, network, thread::RuntimeThread},
 };
 
@@ -81,7 +81,7 @@ impl HostMonitor {
         let interests = Interests {
             vips: config.vips().iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()).collect(),
             interface_names: config.interface.iter().cloned().chain([cilium::INTERFACE.into()]).collect(),
-            every_subnet: config.floating.announce != Announce::L2,
+            every_interface: config.vips().iter().any(|vip| !vip.ip().is_loopback()),
             ..Interests::default()
         };
         let (floating, cgroup) = (config.floating.ips(), config.cgroup.clone());

@@ -5,6 +5,7 @@ pub mod bpf;
 pub mod diag;
 pub mod direct;
 pub mod filter;
+pub mod link;
 pub mod netlink;
 pub mod network;
 pub mod other_ports;

@@ -1,17 +1,17 @@
-//! Interfaces, routes and neighbours. What we add carries a mark, and only marked things are ever removed.
+//! Routes and neighbours. What we add carries a mark, and only marked things are ever removed.
 
 use std::{io, net::IpAddr};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
-    link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
     route::{
         RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
     },
 };
 
+pub use super::link::{Interface, interface, interfaces, set_up};
 use super::{
     netlink::{execute, query},
     tolerate,
@@ -48,56 +48,6 @@ pub fn has_ipv6() -> bool {
     std::net::UdpSocket::bind("[::1]:0").is_ok()
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Interface {
-    pub index: u32,
-    pub name: String,
-    /// This is None unless the interface carries Ethernet frames.
-    pub mac: Option<[u8; 6]>,
-    pub mtu: u32,
-    /// It is up, and has a carrier.
-    pub running: bool,
-}
-
-pub fn interfaces() -> io::Result<Vec<Interface>> {
-    links(LinkMessage::default(), NLM_F_DUMP)
-}
-
-pub fn interface(index: u32) -> io::Result<Interface> {
-    let mut message = LinkMessage::default();
-    message.header.index = index;
-    links(message, 0)?.pop().ok_or_else(|| io::Error::from_raw_os_error(libc::ENODEV))
-}
-
-pub fn set_up(index: u32) -> io::Result<()> {
-    let mut message = LinkMessage::default();
-    (message.header.index, message.header.flags, message.header.change_mask) = (index, LinkFlags::Up, LinkFlags::Up);
-    execute(Message::SetLink(message), 0)
-}
-
-fn links(message: LinkMessage, flags: u16) -> io::Result<Vec<Interface>> {
-    let parse = |reply| {
-        let Message::NewLink(link) = reply else { return None };
-        let mut interface = Interface {
-            index: link.header.index,
-            running: link.header.flags.contains(LinkFlags::Running),
-            ..Interface::default()
-        };
-        for attribute in link.attributes {
-            match attribute {
-                LinkAttribute::IfName(name) => interface.name = name,
-                LinkAttribute::Mtu(mtu) => interface.mtu = mtu,
-                LinkAttribute::Address(mac) if link.header.link_layer_type == LinkLayerType::Ether => {
-                    interface.mac = mac.try_into().ok();
-                }
-                _ => {}
-            }
-        }
-        Some(interface)
-    };
-    Ok(query(Message::GetLink(message), flags)?.into_iter().filter_map(parse).collect())
-}
-
 /// How this node reaches an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
@@ -108,9 +58,10 @@ pub struct Path {
 }
 
 /// Returns None when the kernel says that there is no route, and an error when it could not be asked.
-fn lookup(to: IpAddr, through: Option<u32>, flags: RouteFlags) -> io::Result<Option<RouteMessage>> {
-    // The last three are the answers for a blackhole, a prohibited and a thrown route.
-    const NO_ROUTE: [i32; 7] = [
+fn lookup(to: IpAddr, selectors: Vec<RouteAttribute>, flags: RouteFlags) -> io::Result<Option<RouteMessage>> {
+    // The first is `rp_filter`'s answer. The last three are those for a blackhole, a prohibited and a thrown route.
+    const NO_ROUTE: [i32; 8] = [
+        libc::EXDEV,
         libc::ENETUNREACH,
         libc::EHOSTUNREACH,
         libc::ENODEV,
@@ -123,7 +74,10 @@ fn lookup(to: IpAddr, through: Option<u32>, flags: RouteFlags) -> io::Result<Opt
     (message.header.address_family, message.header.destination_prefix_length) = family(to);
     message.header.flags = flags;
     message.attributes.push(RouteAttribute::Destination(to.into()));
-    message.attributes.extend(through.map(RouteAttribute::Oif));
+    if selectors.iter().any(|selector| matches!(selector, RouteAttribute::Source(_))) {
+        message.header.source_prefix_length = family(to).1;
+    }
+    message.attributes.extend(selectors);
     match query(Message::GetRoute(message), 0).map(|mut replies| replies.pop()) {
         Ok(Some(Message::NewRoute(route))) => Ok(Some(route)),
         Ok(_) => Ok(None),
@@ -134,7 +88,9 @@ fn lookup(to: IpAddr, through: Option<u32>, flags: RouteFlags) -> io::Result<Opt
 
 /// Returns None when there is no route.
 pub fn path(to: IpAddr, through: Option<u32>) -> io::Result<Option<Path>> {
-    let Some(route) = lookup(to, through, RouteFlags::empty())? else { return Ok(None) };
+    let Some(route) = lookup(to, Vec::from_iter(through.map(RouteAttribute::Oif)), RouteFlags::empty())? else {
+        return Ok(None);
+    };
     let mut path = Path { ifindex: 0, source: to, local: route.header.kind == RouteType::Local };
     for attribute in &route.attributes {
         match attribute {
@@ -146,18 +102,25 @@ pub fn path(to: IpAddr, through: Option<u32>) -> io::Result<Option<Path>> {
     Ok((path.local || path.source != to).then_some(path))
 }
 
+/// The interface by which a packet from `from` to `to` would leave. `entry` is where it came in, unless it is the node's.
+pub fn exit_for(from: IpAddr, entry: Option<u32>, to: IpAddr) -> io::Result<Option<u32>> {
+    let selectors = [RouteAttribute::Source(from.into())].into_iter().chain(entry.map(RouteAttribute::Iif)).collect();
+    let attributes = lookup(to, selectors, RouteFlags::empty())?.map(|route| route.attributes).unwrap_or_default();
+    Ok(attributes.into_iter().find_map(|a| if let RouteAttribute::Oif(index) = a { Some(index) } else { None }))
+}
+
 pub fn is_local(ip: IpAddr) -> io::Result<bool> {
     Ok(path(ip, None)?.is_some_and(|path| path.local))
 }
 
 pub fn is_behind_gateway(ip: IpAddr) -> io::Result<bool> {
-    let attributes = lookup(ip, None, RouteFlags::empty())?.map(|route| route.attributes).unwrap_or_default();
+    let attributes = lookup(ip, Vec::new(), RouteFlags::empty())?.map(|route| route.attributes).unwrap_or_default();
     Ok(attributes.iter().any(|attribute| matches!(attribute, RouteAttribute::Gateway(_) | RouteAttribute::Via(_))))
 }
 
 /// The interfaces of the route to an address, where it has several: replies may come back by any of them.
 pub fn multipath(to: IpAddr) -> io::Result<Vec<u32>> {
-    let attributes = lookup(to, None, RouteFlags::FibMatch)?.map(|route| route.attributes).unwrap_or_default();
+    let attributes = lookup(to, Vec::new(), RouteFlags::FibMatch)?.map(|route| route.attributes).unwrap_or_default();
     let hops = attributes.into_iter().filter_map(|a| if let RouteAttribute::MultiPath(h) = a { Some(h) } else { None });
     Ok(hops.flatten().map(|hop| hop.interface_index).collect())
 }
@@ -225,7 +188,7 @@ impl VipRoute {
     pub fn of(vip: IpAddr) -> io::Result<Option<Self>> {
         // IPv4 names the route's table only when it is asked to, and IPv6 refuses to be asked.
         let flags = RouteFlags::FibMatch | if vip.is_ipv4() { RouteFlags::LookupTable } else { RouteFlags::empty() };
-        Ok(lookup(vip, None, flags)?.as_ref().and_then(Self::parse))
+        Ok(lookup(vip, Vec::new(), flags)?.as_ref().and_then(Self::parse))
     }
 
     pub fn all() -> io::Result<Vec<Self>> {

@@ -119,6 +119,19 @@ impl Rule {
 
 /// Every rule that has our mark, whatever it is for.
 pub(super) fn ours() -> io::Result<Vec<RuleMessage>> {
+    Ok(every_rule()?.into_iter().filter(Rule::is_ours).collect())
+}
+
+/// The prefixes that other programs' rules route by their source, each as an address and a length.
+pub fn source_prefixes() -> io::Result<BTreeSet<(IpAddr, u8)>> {
+    let prefix = |rule: &RuleMessage| {
+        let source = |attribute: &_| if let &RuleAttribute::Source(ip) = attribute { Some(ip) } else { None };
+        Some((rule.attributes.iter().find_map(source)?, rule.header.src_len))
+    };
+    Ok(every_rule()?.iter().filter(|rule| !Rule::is_ours(rule)).filter_map(prefix).collect())
+}
+
+fn every_rule() -> io::Result<Vec<RuleMessage>> {
     let mut rules = Vec::new();
     for family in [AddressFamily::Inet, AddressFamily::Inet6] {
         let mut message = RuleMessage::default();
@@ -129,7 +142,7 @@ pub(super) fn ours() -> io::Result<Vec<RuleMessage>> {
             replies => replies?,
         };
         let rule = |reply| if let Message::NewRule(rule) = reply { Some(rule) } else { None };
-        rules.extend(replies.into_iter().filter_map(rule).filter(Rule::is_ours));
+        rules.extend(replies.into_iter().filter_map(rule));
     }
     Ok(rules)
 }

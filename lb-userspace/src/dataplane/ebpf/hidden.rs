@@ -87,7 +87,7 @@ pub fn find(dataplane: Dataplane) -> Result<Option<Hidden>> {
     let egress = if dataplane == Dataplane::Packet { egress_programs()? } else { BTreeMap::new() };
     let cookie = raw::namespace_cookie().ok();
     let is_ours = |program: &&Program| match dataplane {
-        Dataplane::Packet => program.name == "lb_egress" && egress.contains_key(&program.id),
+        Dataplane::Packet => program.name.starts_with("lb_egress") && egress.contains_key(&program.id),
         _ => program.name == "lb_connect4" && cookie.is_some_and(|cookie| program.serves_namespace(cookie)),
     };
     for anchor in programs.iter().filter(is_ours) {
@@ -132,16 +132,16 @@ impl Hidden {
         let opened = self.open_maps()?;
         for &(name, version) in pins::versions(self.dataplane) {
             let Some(map) = opened.get(name) else { continue };
-            // Only a pin's name holds the version. A map of another size gets version 0, which is then migrated.
-            let size = map.info()?.value_size() as usize;
-            let is_current = maps::value_size(self.dataplane, name).is_none_or(|expected| expected == size);
-            map.pin(dir.join(pins::file_name(name, if is_current { version } else { 0 })))?;
+            // Only a pin's name holds the version. A map of any but the current one is then migrated.
+            map.pin(dir.join(pins::file_name(name, maps::version_of(self.dataplane, (name, version), map)?)))?;
         }
         let pins = Links::new(Some(dir));
         for (program, target, link) in &self.links {
             let name = match program.as_str() {
-                "lb_egress" => links::tc_name(Filter { ifindex: *target as u32, ingress: false }),
-                "lb_ingress" | "lb_floating" => links::tc_name(Filter { ifindex: *target as u32, ingress: true }),
+                "lb_egress" | "lb_egress_l3" => links::tc_name(Filter { ifindex: *target as u32, ingress: false }),
+                "lb_ingress" | "lb_ingress_l3" | "lb_floating" => {
+                    links::tc_name(Filter { ifindex: *target as u32, ingress: true })
+                }
                 "lb_xdp" => links::xdp_name(*target as u32, ingress_hook == IngressHook::XdpGeneric),
                 _ => program.clone(),
             };

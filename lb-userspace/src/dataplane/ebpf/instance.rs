@@ -116,7 +116,7 @@ impl SweepTimer {
 
     /// Returns true if a sweep is due, and then counts it as done.
     pub fn start_if_due(&mut self, maps: &Maps) -> bool {
-        let overflows = maps.count(CounterKind::TableFull);
+        let overflows = maps.count(CounterKind::TableFull) + maps.count(CounterKind::OverShare);
         let is_due = overflows != self.overflows || self.last.elapsed() >= SWEEP_INTERVAL;
         if is_due {
             *self = Self { last: Instant::now(), overflows };

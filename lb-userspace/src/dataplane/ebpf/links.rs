@@ -39,6 +39,11 @@ pub fn xdp_name(ifindex: u32, is_generic: bool) -> String {
     format!("lb_xdp_{}{ifindex}", if is_generic { "generic_" } else { "" })
 }
 
+/// The interface that a link of either of those names is on.
+pub fn ifindex_in(name: &str) -> Option<u32> {
+    name.rsplit('_').next()?.parse().ok()
+}
+
 fn target_of(link: &Link) -> u64 {
     link.info().map_or(0, |info| info.target)
 }

@@ -47,8 +47,14 @@ impl Programs {
         Ok(self.get(name)?.info()?.id())
     }
 
-    /// Each gets a thread of its own, because the verifier takes most of the time that the agent needs to start.
-    fn load(&mut self, names: &[&str]) -> Result<()> {
+    /// Takes a map that is not pinned. It must be kept for as long as more programs may be loaded.
+    pub fn take_map<T: TryFrom<Map, Error = MapError>>(&mut self, name: &str) -> Result<T> {
+        Ok(self.0.take_map(name).with_context(|| format!("the object has no map {name}"))?.try_into()?)
+    }
+
+    /// Loads those that are not loaded yet. Each gets a thread of its own, because the verifier takes most of the time
+    /// that the agent needs to start.
+    pub fn load(&mut self, names: &[&str]) -> Result<()> {
         let load = |name: &str, program: &mut Program| {
             match program {
                 Program::CgroupSockAddr(program) => program.load(),
@@ -60,7 +66,7 @@ impl Programs {
             .with_context(|| format!("cannot load {name}"))
         };
         thread::scope(|scope| {
-            let wanted = self.0.programs_mut().filter(|(name, _)| names.contains(name));
+            let wanted = self.0.programs_mut().filter(|(name, program)| names.contains(name) && program.fd().is_err());
             let threads =
                 wanted.map(|(name, program)| thread::Builder::new().spawn_scoped(scope, move || load(name, program)));
             let threads = threads.collect::<Result<Vec<_>, _>>()?;
@@ -86,7 +92,9 @@ fn probe_features() -> Result<(), Failure> {
         Err(MapError::CreateError { io_error, .. }) => Err(io_error).during(Step::MapCreation)?,
         trial => drop(trial.during(Step::MapCreation)?),
     }
-    if aya::features().bpf_global_data() {
+    if aya::features().bpf_global_data()
+        && aya::features().btf().is_some_and(|btf| btf.btf_func() && btf.btf_func_global())
+    {
         return Ok(());
     }
     let failure = Failure::new(Step::Load, &anyhow!("the kernel's features could not be confirmed"));

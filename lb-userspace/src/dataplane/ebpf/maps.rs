@@ -12,35 +12,38 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use lb_common::{
-    BackendInfo, Control, Counter, CounterKind, Endpoint, PACKET_FLOWS, PacketFlow, Plan, SOCKET_FLOWS, SocketFlow,
-    SocketStage, Stats, Tuple,
+    BackendInfo, Control, Counter, CounterKind, Endpoint, FlowEntry, PACKET_FLOWS, PacketFlow, Plan, SOCKET_FLOWS,
+    SocketFlow, SocketStage, Stats, Tuple,
 };
 use lb_core::model::Dataplane;
 
-use super::{failure, pins};
+use super::{failure, flow_table::FlowTable, pins};
 use crate::{
     control::schema::{CounterRow, Flow, MapRow, TableUse},
     sys::bpf::entries,
 };
 
-/// The size of a map's values in this release, where the agent reads them.
-pub fn value_size(dataplane: Dataplane, name: &str) -> Option<usize> {
-    Some(match name {
+/// The version of a map's layout, by the size of its values. It is zero for one that this release does not know.
+pub fn version_of(dataplane: Dataplane, (name, current): (&str, u32), map: &MapData) -> Result<u32> {
+    let size = map.info()?.value_size() as usize;
+    let expected = match name {
         "lb_control" => size_of::<Control>(),
         "lb_plans" => size_of::<Plan>(),
         "lb_notes" => size_of::<BackendInfo>(),
         "lb_stats" => size_of::<Stats>(),
         "lb_counters" => size_of::<Counter>(),
         "lb_flows" if dataplane == Dataplane::Socket => size_of::<SocketFlow>(),
-        "lb_flows" => size_of::<PacketFlow>(),
+        "lb_flows" if size == size_of::<PacketFlow>() => return Ok(1),
+        "lb_flows" => size_of::<FlowEntry>(),
         "lb_replies" => size_of::<Tuple>(),
-        _ => return None,
-    })
+        _ => size,
+    };
+    Ok(if size == expected { current } else { 0 })
 }
 
 pub enum Flows {
     Socket(HashMap<MapData, u64, SocketFlow>),
-    Packet { flows: HashMap<MapData, Tuple, PacketFlow>, replies: HashMap<MapData, Tuple, Tuple> },
+    Packet { flows: FlowTable, replies: HashMap<MapData, Tuple, Tuple> },
 }
 
 type ByName = BTreeMap<&'static str, MapData>;
@@ -81,7 +84,9 @@ impl Maps {
             counters: typed(&all, "lb_counters")?,
             flows: match dataplane {
                 Dataplane::Packet => {
-                    Flows::Packet { flows: typed(&all, "lb_flows")?, replies: typed(&all, "lb_replies")? }
+                    let earlier = |error| typed(&all, "lb_flows").map(FlowTable::Version1).map_err(|_| error);
+                    let flows = typed(&all, "lb_flows").map(FlowTable::Current).or_else(earlier)?;
+                    Flows::Packet { flows, replies: typed(&all, "lb_replies")? }
                 }
                 _ => Flows::Socket(typed(&all, "lb_flows")?),
             },
@@ -106,7 +111,8 @@ impl Maps {
         }
         let mut all = BTreeMap::new();
         for &(name, version) in pins::versions(dataplane) {
-            let path = dir.join(pins::file_name(name, version));
+            let path_of = |version| dir.join(pins::file_name(name, version));
+            let path = (1..=version).rev().map(path_of).find(|path| path.exists()).unwrap_or_else(|| path_of(version));
             all.insert(
                 name,
                 MapData::from_pin(&path).with_context(|| format!("cannot open the pinned map {}", path.display()))?,
@@ -183,7 +189,7 @@ impl Maps {
                         .into(),
                 })
                 .collect(),
-            Flows::Packet { flows, .. } => (entries(flows)?.into_iter())
+            Flows::Packet { flows, .. } => (flows.list()?.into_iter())
                 .map(|(key, flow)| Flow {
                     dataplane,
                     client: key.src.into(),
@@ -204,7 +210,7 @@ impl Maps {
     pub fn table_use(&self) -> Result<TableUse> {
         let (used, capacity) = match &self.flows {
             Flows::Socket(flows) => (entries(flows)?.len(), SOCKET_FLOWS),
-            Flows::Packet { flows, .. } => (entries(flows)?.len(), PACKET_FLOWS),
+            Flows::Packet { flows, .. } => (flows.list()?.len(), PACKET_FLOWS),
         };
         Ok(TableUse { dataplane: self.dataplane, used: used as u64, capacity: capacity.into() })
     }
@@ -224,7 +230,7 @@ impl Maps {
             rows.push(MapRow {
                 dataplane,
                 name: name.into(),
-                version,
+                version: version_of(dataplane, (name, version), data)?,
                 id: info.id(),
                 entries,
                 capacity: info.max_entries(),

@@ -1,6 +1,7 @@
 //! What the socket and packet dataplanes share: loading, pinning, the maps, and injecting segments.
 
 pub mod failure;
+pub mod flow_table;
 pub mod hidden;
 pub mod inject;
 pub mod instance;

@@ -15,7 +15,7 @@ use crate::{state::lock::create_private_dir, sys::tolerate};
 /// Each pinned map, and the version of its layout. A pin's name ends in that version, so a release never reads
 /// bytes that it does not understand.
 pub fn versions(dataplane: Dataplane) -> &'static [(&'static str, u32)] {
-    const ALL: [(&str, u32); 9] = [
+    const SOCKET: &[(&str, u32)] = &[
         ("lb_control", 1),
         ("lb_plans", 1),
         ("lb_notes", 1),
@@ -23,10 +23,19 @@ pub fn versions(dataplane: Dataplane) -> &'static [(&'static str, u32)] {
         ("lb_counters", 1),
         ("lb_events", 1),
         ("lb_flows", 1),
+    ];
+    const PACKET: &[(&str, u32)] = &[
+        ("lb_control", 1),
+        ("lb_plans", 1),
+        ("lb_notes", 1),
+        ("lb_stats", 1),
+        ("lb_counters", 1),
+        ("lb_events", 1),
+        ("lb_flows", 2),
         ("lb_replies", 1),
         ("lb_fragments", 1),
     ];
-    if dataplane == Dataplane::Packet { &ALL } else { &ALL[..7] }
+    if dataplane == Dataplane::Packet { PACKET } else { SOCKET }
 }
 
 pub fn dir(root: &Path, dataplane: Dataplane) -> PathBuf {

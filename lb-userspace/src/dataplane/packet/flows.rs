@@ -6,20 +6,17 @@ use anyhow::Result;
 use lb_common::{Exchange, PacketFlow, Tuple};
 use lb_core::pool::Sample;
 
-use crate::{
-    dataplane::{
-        ebpf::{
-            inject::{self, Injector, Segment},
-            maps::{Flows, Maps},
-        },
-        worker::{FlowSelector, ResetOutcome},
+use crate::dataplane::{
+    ebpf::{
+        inject::{self, Injector, Segment},
+        maps::{Flows, Maps},
     },
-    sys::bpf::entries,
+    worker::{FlowSelector, ResetOutcome},
 };
 
 pub fn list(maps: &Maps) -> Result<Vec<(Tuple, PacketFlow)>> {
     let Flows::Packet { flows, .. } = &maps.flows else { return Ok(Vec::new()) };
-    Ok(entries(flows)?)
+    Ok(flows.list()?)
 }
 
 pub fn samples(maps: &Maps) -> Result<Vec<Sample>> {
@@ -36,14 +33,14 @@ pub fn samples(maps: &Maps) -> Result<Vec<Sample>> {
 /// The flow as it is now, unless it has ended or its tuple has been reused since it was `seen`.
 pub fn reread(maps: &Maps, key: &Tuple, seen: &PacketFlow) -> Option<PacketFlow> {
     let Flows::Packet { flows, .. } = &maps.flows else { return None };
-    flows.get(key, 0).ok().filter(|flow| flow.isn == seen.isn && flow.wire == seen.wire)
+    flows.get(key).filter(|flow| flow.isn == seen.isn && flow.wire == seen.wire)
 }
 
 /// Removes a flow, and returns it as it last was. The programs answer its client's next segment with an exact RST.
 pub fn reap(maps: &mut Maps, key: &Tuple, seen: &PacketFlow) -> Result<Option<PacketFlow>> {
     let last = reread(maps, key, seen);
     let Flows::Packet { flows, replies } = &mut maps.flows else { return Ok(None) };
-    if last.is_none() || flows.remove(key).is_err() {
+    if last.is_none() || !flows.remove(key) {
         return Ok(None);
     }
     replies.remove(&seen.wire.reversed()).ok();

@@ -1,91 +1,123 @@
-//! Putting the packet dataplane in the path: hooks on the interfaces toward the backends, and a route for each VIP.
+//! Attaching the packet dataplane's programs to the node's interfaces.
 
-use std::{collections::BTreeSet, io, net::IpAddr};
+use std::{collections::BTreeSet, io};
 
 use anyhow::{Context, Result};
 use aya_obj::generated::{BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
+use lb_core::interfaces::{Framing, Sides};
+use tracing::warn;
 
-use super::paths::Paths;
+use super::{paths::Paths, survey::Survey};
 use crate::{
     config::IngressHook,
-    dataplane::{
-        ebpf::{
-            links::{self, Links, Target},
-            load::Programs,
-        },
-        worker::Scope,
+    dataplane::ebpf::{
+        links::{self, Links, Target},
+        load::Programs,
     },
     sys::{
         bpf::Hook,
         filter::Filter,
-        network::{self, Interface, VipNeighbour, VipRoute},
-        other_ports,
+        network::{self, Interface},
     },
 };
+
+/// These are for egress and for ingress.
+const BARE_PROGRAMS: [&str; 2] = ["lb_egress_l3", "lb_ingress_l3"];
 
 pub struct Hooks {
     ingress_hook: IngressHook,
     ingress_program: &'static str,
-    scope: Scope,
     /// These classic filters run this agent's programs.
     filters: BTreeSet<Filter>,
-    /// This was applied last, and so has had its leftovers removed.
-    applied: Option<Paths>,
+    /// An earlier agent left these.
+    inherited: BTreeSet<Filter>,
+    /// These hooks could not be had, and the log has said so.
+    refused: BTreeSet<Filter>,
 }
 
 impl Hooks {
-    pub fn new(ingress_hook: IngressHook, ingress_program: &'static str, scope: Scope) -> Self {
-        Self { ingress_hook, ingress_program, scope, filters: BTreeSet::new(), applied: None }
+    pub fn new(ingress_hook: IngressHook, ingress_program: &'static str) -> io::Result<Self> {
+        let (filters, refused) = Default::default();
+        Ok(Self { ingress_hook, ingress_program, filters, inherited: classic_filters()?, refused })
     }
 
-    pub fn is_in_place(&self) -> bool {
-        self.applied.is_some()
-    }
-
-    /// Returns true if anything had to be attached or added.
-    pub fn apply(&mut self, paths: &Paths, programs: &Programs, links: &mut Links) -> Result<bool> {
-        let mut changed = false;
-        let (mut names, mut filters) = (Vec::new(), Vec::new());
+    /// Afterwards no other programs of ours are attached. Returns true if an interface that is in use lacked a hook.
+    pub fn apply(
+        &mut self,
+        paths: &Paths,
+        survey: &Survey,
+        programs: &mut Programs,
+        links: &mut Links,
+    ) -> Result<bool> {
+        let wanted = self.wanted(paths, survey, links);
+        let (mut changed, mut names, mut filters) = (false, Vec::new(), BTreeSet::new());
         // Egress goes first. During a migration it is what drops the RST that answers a reply with no flow yet.
         for ingress in [false, true] {
-            for interface in paths.interfaces.values() {
-                // XDP cannot hand a reply to another interface, so it serves only where every VIP's route leads.
-                let has_every_route = paths.routes.iter().all(|route| route.ifindex == interface.index);
-                if ingress && has_every_route && self.ingress_hook != IngressHook::Tc {
+            for &(interface, _) in wanted.iter().filter(|(_, sides)| ingress || *sides == Sides::Both) {
+                if ingress && self.uses_xdp(interface, paths, links) {
                     changed |= self.attach_xdp(interface, programs, links)?;
                     names.push(links::xdp_name(interface.index, self.ingress_hook == IngressHook::XdpGeneric));
-                } else {
-                    let filter = Filter { ifindex: interface.index, ingress };
-                    let attached = self.attach_tc(filter, programs, links);
-                    changed |= attached.with_context(|| format!("cannot attach to tc on {}", interface.name))?;
-                    names.push(links::tc_name(filter));
-                    filters.push(filter);
+                    continue;
                 }
+                let filter = Filter { ifindex: interface.index, ingress };
+                let attached = self.attach_tc(filter, interface.framing, programs, links);
+                let is_in_use = paths.interfaces.contains_key(&interface.index);
+                match attached.with_context(|| format!("cannot attach to tc on {}", interface.name)) {
+                    Ok(is_new) => changed |= is_new && is_in_use,
+                    Err(error) if is_in_use => return Err(error),
+                    Err(error) => {
+                        // An interface that has gone since the survey is no news.
+                        if network::interface(interface.index).is_ok() && self.refused.insert(filter) {
+                            warn!("{error:#}; a VIP's connections cannot use that interface");
+                        }
+                        continue;
+                    }
+                }
+                names.push(links::tc_name(filter));
+                filters.insert(filter);
             }
         }
-        changed |= add_routes(paths)?;
-        if changed || self.applied.as_ref() != Some(paths) {
-            // With no route to any backend just now, the hooks stay: the link may be back in a moment.
-            if paths.has_interfaces() {
-                links.retain(&names)?;
-                self.filters.retain(|filter| filters.contains(filter));
-                remove_filters(|filter| self.filters.contains(&filter))?;
-            }
-            remove_routes(&paths.routes, |vip, ifindex| {
-                let has_moved = paths.routes.iter().any(|route| route.vip == vip && route.ifindex != ifindex);
-                !self.scope.contains(vip) || (paths.vips.contains(&vip) && !has_moved)
-            })?;
+        links.retain(&names)?;
+        let kept: BTreeSet<_> = self.filters.intersection(&filters).copied().collect();
+        for filter in self.filters.union(&self.inherited).filter(|filter| !kept.contains(filter) && filter.exists()) {
+            filter.remove()?;
         }
-        self.applied = Some(paths.clone());
+        (self.filters, self.inherited) = (kept, BTreeSet::new());
         Ok(changed)
     }
 
-    fn attach_tc(&mut self, filter: Filter, programs: &Programs, links: &mut Links) -> Result<bool> {
-        let (program, hook) = match filter.ingress {
-            true => (self.ingress_program, Hook::BPF_TCX_INGRESS),
-            false => ("lb_egress", Hook::BPF_TCX_EGRESS),
-        };
-        let program = programs.fd(program)?;
+    fn wanted<'a>(&self, paths: &'a Paths, survey: &'a Survey, links: &Links) -> Vec<(&'a Interface, Sides)> {
+        let by_rules = survey.exits.iter().filter(|_| paths.only.is_none());
+        let in_use = paths.interfaces.keys().chain(by_rules).copied().chain(paths.only).collect();
+        let filtered = self.filters.union(&self.inherited).map(|filter| filter.ifindex);
+        let hooked = links.names().iter().filter_map(|name| links::ifindex_in(name)).chain(filtered).collect();
+        let others = survey.node.hooks(&in_use, &hooked, paths.only.is_some()).into_iter();
+        let others = others.filter(|(index, _)| !paths.interfaces.contains_key(index));
+        let others = others.filter_map(|(index, sides)| Some((survey.node.interfaces.get(&index)?, sides)));
+        paths.interfaces.values().map(|interface| (interface, Sides::Both)).chain(others).collect()
+    }
+
+    /// XDP cannot hand a reply to another interface, so it serves only where every VIP's route leads.
+    fn uses_xdp(&self, interface: &Interface, paths: &Paths, links: &Links) -> bool {
+        let has_it =
+            || links.names().contains(&links::xdp_name(interface.index, self.ingress_hook == IngressHook::XdpGeneric));
+        self.ingress_hook != IngressHook::Tc
+            && interface.framing == Framing::Ethernet
+            && paths.routes.iter().all(|route| route.ifindex == interface.index)
+            && (!paths.routes.is_empty() || has_it())
+    }
+
+    fn attach_tc(
+        &mut self,
+        filter: Filter,
+        framing: Framing,
+        programs: &mut Programs,
+        links: &mut Links,
+    ) -> Result<bool> {
+        let names = if framing == Framing::Bare { BARE_PROGRAMS } else { ["lb_egress", self.ingress_program] };
+        programs.load(&names)?;
+        let program = programs.fd(names[usize::from(filter.ingress)])?;
+        let hook = if filter.ingress { Hook::BPF_TCX_INGRESS } else { Hook::BPF_TCX_EGRESS };
         if !self.filters.contains(&filter) {
             // Ours goes first: a CNI's program may end the chain, and should see replies as its clients know them.
             let target = Target { handle: filter.ifindex, id: filter.ifindex.into(), hook, flags: BPF_F_BEFORE };
@@ -103,12 +135,12 @@ impl Hooks {
         Ok(!existed)
     }
 
-    fn attach_xdp(&mut self, interface: &Interface, programs: &Programs, links: &mut Links) -> Result<bool> {
+    fn attach_xdp(&mut self, interface: &Interface, programs: &mut Programs, links: &mut Links) -> Result<bool> {
         let (index, is_generic) = (interface.index, self.ingress_hook == IngressHook::XdpGeneric);
         let other_mode = links::xdp_name(index, !is_generic);
         if links.names().contains(&other_mode) {
             // The two modes exclude each other, so tc takes the replies in between.
-            self.attach_tc(Filter { ifindex: index, ingress: true }, programs, links)?;
+            self.attach_tc(Filter { ifindex: index, ingress: true }, Framing::Ethernet, programs, links)?;
             links.remove(&other_mode)?;
         }
         let flags = if is_generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE };
@@ -118,52 +150,13 @@ impl Hooks {
     }
 }
 
-/// Returns true if anything was missing.
-fn add_routes(paths: &Paths) -> Result<bool> {
-    let mut changed = false;
-    for route in &paths.routes {
-        let neighbour = paths.neighbour(route);
-        if !neighbour.exists() {
-            neighbour.add().with_context(|| format!("cannot add a neighbour entry for {}", route.vip))?;
-            changed = true;
-        }
-        // The quick lookup misses our route while another one takes precedence.
-        if VipRoute::of(route.vip)?.as_ref() != Some(route) && !VipRoute::all()?.contains(route) {
-            route.add().with_context(|| format!("cannot add a route to {}", route.vip))?;
-            changed = true;
-        }
-    }
-    Ok(changed)
+/// Ours, on every interface.
+fn classic_filters() -> io::Result<BTreeSet<Filter>> {
+    let both = |interface: Interface| [true, false].map(|ingress| Filter { ifindex: interface.index, ingress });
+    Ok(network::interfaces()?.into_iter().flat_map(both).filter(|filter| filter.exists()).collect())
 }
 
-/// Removes our classic filters, except those to keep, and returns how many went.
-fn remove_filters(keep: impl Fn(Filter) -> bool) -> io::Result<usize> {
-    let mut removed = 0;
-    for interface in network::interfaces()? {
-        for filter in [true, false].map(|ingress| Filter { ifindex: interface.index, ingress }) {
-            if !keep(filter) && filter.exists() && filter.remove()? {
-                removed += 1;
-            }
-        }
-    }
-    Ok(removed)
-}
-
-/// Removes our routes and neighbour entries, except those to keep, and returns how many went. A route goes all the same
-/// if `wanted` has it in another table.
-fn remove_routes(wanted: &[VipRoute], keep: impl Fn(IpAddr, u32) -> bool) -> io::Result<usize> {
-    let is_misplaced = |route: &VipRoute| wanted.iter().any(|new| new.vip == route.vip && new.table != route.table);
-    let mut routes = VipRoute::all()?;
-    routes.retain(|route| !keep(route.vip, route.ifindex) || is_misplaced(route));
-    routes.iter().try_for_each(VipRoute::remove)?;
-    let neighbours: Vec<_> = VipNeighbour::all()?.into_iter().filter(|entry| !keep(entry.vip, entry.ifindex)).collect();
-    neighbours.iter().try_for_each(VipNeighbour::remove)?;
-    Ok(routes.len() + neighbours.len())
-}
-
-/// Removes our routes, rules, neighbour entries and classic filters, and returns how many went.
-pub fn remove_everything(scope: &Scope) -> Result<usize> {
-    let routes = remove_routes(&[], |vip, _| !scope.contains(vip)).context("cannot remove a VIP's route")?;
-    let rules = other_ports::reconcile(&[], &[], |vip| scope.contains(vip)).context("cannot remove a routing rule")?;
-    Ok(routes + rules + remove_filters(|_| false).context("cannot remove a tc filter")?)
+/// Removes our classic filters, and returns how many went.
+pub fn remove_filters() -> io::Result<usize> {
+    classic_filters()?.into_iter().map(|filter| filter.remove().map(usize::from)).sum()
 }

@@ -1,9 +1,12 @@
 //! The packet dataplane: a route leads a VIP to tc egress, which translates it, and tc ingress or XDP undoes that.
 
+mod clients;
 mod floating;
 mod flows;
 mod hooks;
 mod paths;
+mod routes;
+mod survey;
 mod sweep;
 mod triage;
 
@@ -16,7 +19,7 @@ use lb_core::{
 };
 use tracing::{info, warn};
 
-use self::{floating::Arrivals, hooks::Hooks, paths::Paths, sweep::Sweeper};
+use self::{clients::Clients, hooks::Hooks, paths::Paths, survey::Survey, sweep::Sweeper};
 pub use self::{
     flows::samples,
     triage::{Triage, triage},
@@ -32,11 +35,11 @@ use super::{
         plan::Update,
     },
     environment::Environment,
-    worker::{Driver, FlowSelector, ResetOutcome, Scope},
+    worker::{DataplaneReport, Driver, FlowSelector, ResetOutcome, Scope},
 };
 use crate::{
-    config::{Config, IngressHook},
-    sys::{diag, network::VipRoute},
+    config::IngressHook,
+    sys::{diag, network::VipRoute, other_ports},
 };
 
 /// A node without a floating VIP is spared the time that loading the program for one takes.
@@ -53,6 +56,12 @@ struct Loaded {
     instance: Instance,
     hooks: Hooks,
     sweeper: Sweeper,
+    clients: Clients,
+    survey: Option<Survey>,
+    /// This was applied last, and so has had its leftovers removed.
+    applied: Option<Paths>,
+    /// These VIPs take new connections, and have a route.
+    served: Vec<SocketAddr>,
     /// These are the VIPs that the flows were last compared with. All flows to other VIPs have been reset.
     checked_vips: Option<Vec<SocketAddr>>,
 }
@@ -62,23 +71,20 @@ pub struct PacketDriver {
     loaded: Option<Loaded>,
 }
 
-fn find_paths(config: &Config, layout: &Layout, backends: &[SocketAddr]) -> Result<Paths> {
-    // With an election, `--interface` names the LAN, which need not be the way to the backends.
-    let only = config.interface.as_deref().filter(|_| !config.floating.has_election());
-    Paths::find(layout, backends, only, Arrivals::find(config, layout)?)
-}
-
 impl PacketDriver {
     pub fn new(environment: Environment) -> Self {
         Self { environment, loaded: None }
     }
 
     fn load(&self) -> Result<Loaded, Failure> {
-        let Environment { config, scope, .. } = &self.environment;
+        let config = &self.environment.config;
         let floating = !config.floating.masqueraded().is_empty();
-        let instance = Instance::load(&object(floating, config.ingress_hook != IngressHook::Tc), &self.environment)?;
-        let hooks = Hooks::new(config.ingress_hook, ingress_program(floating), scope.clone());
-        Ok(Loaded { instance, hooks, sweeper: Sweeper::new(), checked_vips: None })
+        let hooks = Hooks::new(config.ingress_hook, ingress_program(floating)).during(Step::Attach)?;
+        let mut instance =
+            Instance::load(&object(floating, config.ingress_hook != IngressHook::Tc), &self.environment)?;
+        let clients = Clients::new(&mut instance.programs).during(Step::MapCreation)?;
+        let (sweeper, served) = (Sweeper::new(), Vec::new());
+        Ok(Loaded { instance, hooks, sweeper, clients, survey: None, applied: None, served, checked_vips: None })
     }
 
     fn try_apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, Failure> {
@@ -86,7 +92,7 @@ impl PacketDriver {
             Some(loaded) => loaded,
             None => self.load()?,
         };
-        let Loaded { instance, hooks, checked_vips, .. } = self.loaded.insert(loaded);
+        let Loaded { instance, hooks, clients, survey, applied, served, checked_vips, .. } = self.loaded.insert(loaded);
         let vips: Vec<_> = layout.iter().map(|entry| entry.address).collect();
         let former_vips = FlowSelector::OtherVipsThan(vips.clone());
         let in_force = instance.maps.plan().during(Step::MapCreation)?;
@@ -96,11 +102,19 @@ impl PacketDriver {
         }
         let backends = instance.maps.backends_to_keep(plan).during(Step::MapCreation)?;
         let Environment { config, scope, .. } = &self.environment;
-        let paths = find_paths(config, layout, &backends).during(Step::Attach)?;
+        let known = survey.take().filter(|survey| survey.covers(&backends));
+        let survey = survey.insert(known.map_or_else(|| Survey::take(&backends), Ok).during(Step::Attach)?);
+        let paths = Paths::find(config, layout, &backends, survey).during(Step::Attach)?;
         let update = Update { layout, plan, backends: &backends, routing: paths.routing() };
         instance.write(&update)?;
-        let was_in_place = hooks.is_in_place();
-        let mut path_changed = hooks.apply(&paths, &instance.programs, &mut instance.links).during(Step::Attach)?;
+        let was_in_place = applied.is_some();
+        let attached = hooks.apply(&paths, survey, &mut instance.programs, &mut instance.links);
+        let mut path_changed = attached.during(Step::Attach)?;
+        path_changed |= routes::add(&paths).during(Step::Attach)?;
+        if path_changed || applied.as_ref() != Some(&paths) {
+            routes::remove_leftovers(&paths, scope).during(Step::Attach)?;
+            survey.check_routes_again();
+        }
         // An earlier agent may have had a floating VIP, where this one has none.
         if !was_in_place || !config.floating.vips.is_empty() {
             let parted = floating::part_ports(config, layout, &backends, scope);
@@ -109,15 +123,18 @@ impl PacketDriver {
         if path_changed && was_in_place {
             info!("the packet dataplane's hooks or routes changed, and were put in place again");
         }
-        // With no route to any backend the hooks are left alone, so the former programs may still be on them.
-        if paths.has_interfaces() {
-            instance.finish_migration(&update)?;
+        instance.finish_migration(&update)?;
+        if !was_in_place {
+            clients.recount_shares(&instance.maps).during(Step::MapCreation)?;
         }
         if checked_vips.as_ref() != Some(&vips) {
             *checked_vips = reset_former_vips(&mut instance.maps, &former_vips).then_some(vips);
         }
-        let unrouted = layout.iter().filter(|entry| entry.role == Role::Serve && !paths.has_route(entry.address.ip()));
-        Ok(Applied { path_changed, problems: unrouted.map(|entry| (entry.address, Problem::NoRoute)).collect() })
+        let serving = layout.iter().filter(|entry| entry.role == Role::Serve).map(|entry| entry.address);
+        let unrouted: Vec<_>;
+        (*served, unrouted) = serving.partition(|vip| paths.has_route(vip.ip()));
+        *applied = Some(paths);
+        Ok(Applied { path_changed, problems: unrouted.into_iter().map(|vip| (vip, Problem::NoRoute)).collect() })
     }
 
     /// This agent's maps, or else those that an earlier one left.
@@ -150,13 +167,20 @@ pub fn take_out_of_path(maps: Option<Maps>, scope: &Scope) -> Result<usize> {
         for route in routes.iter().filter(|route| scope.contains(route.vip)) {
             wake_host_clients(route.vip);
         }
-        return hooks::remove_everything(scope);
+        return remove_from_network(scope);
     };
     anyhow::ensure!(reset_former_vips(&mut maps, &every_vip), "cannot reset its connections");
-    let removed = hooks::remove_everything(scope)?;
+    let removed = remove_from_network(scope)?;
     // The clients that were reset may have connected again before the route went.
     reset_former_vips(&mut maps, &every_vip);
     Ok(removed)
+}
+
+/// Removes our routes, rules, neighbour entries and classic filters, and returns how many went.
+fn remove_from_network(scope: &Scope) -> Result<usize> {
+    let routes = routes::remove(&[], |vip, _| !scope.contains(vip)).context("cannot remove a VIP's route")?;
+    let rules = other_ports::reconcile(&[], &[], |vip| scope.contains(vip)).context("cannot remove a routing rule")?;
+    Ok(routes + rules + hooks::remove_filters().context("cannot remove a tc filter")?)
 }
 
 /// Without the flow table no sequence number is known. A client answers a stray ACK, however, and if the proxy has put
@@ -188,11 +212,16 @@ impl Driver for PacketDriver {
     }
 
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
-        match self.open_maps() {
+        let outcome = match self.open_maps() {
             Ok(Some(mut maps)) => flows::reset(&mut maps, selector),
             Ok(None) => ResetOutcome::default(),
             Err(error) => ResetOutcome { count: 0, error: Some(error) },
+        };
+        if let Some(Loaded { instance, clients, .. }) = self.loaded.as_mut().filter(|_| outcome.count > 0) {
+            // The next sweep counts again.
+            let _ = clients.recount_shares(&instance.maps);
         }
+        outcome
     }
 
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {
@@ -203,9 +232,23 @@ impl Driver for PacketDriver {
         self.loaded.as_ref().map_or(Ok(()), |loaded| flows::send_keepalives(&loaded.instance.maps, backend))
     }
 
+    fn forget_network(&mut self) {
+        if let Some(loaded) = &mut self.loaded {
+            loaded.survey = None;
+        }
+    }
+
     fn maintain(&mut self) -> Result<bool> {
-        let Some(Loaded { instance, sweeper, checked_vips, .. }) = &mut self.loaded else { return Ok(false) };
-        sweeper.sweep_if_due(&mut instance.maps)?;
+        let Some(Loaded { instance, sweeper, clients, survey, served, checked_vips, .. }) = &mut self.loaded else {
+            return Ok(false);
+        };
+        if sweeper.sweep_if_due(&mut instance.maps)? {
+            clients.recount_shares(&instance.maps)?;
+        }
+        let stranded = survey.as_mut().map(|survey| survey.stranded(served)).transpose()?;
+        for (vip, failure) in clients.stalled()?.into_iter().chain(stranded.unwrap_or_default()) {
+            (self.environment.report)(DataplaneReport::Lifecycle(vip::Event::ClientFails { vip, failure }));
+        }
         Ok(instance.maintain()? || checked_vips.is_none())
     }
 

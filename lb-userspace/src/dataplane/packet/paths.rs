@@ -7,14 +7,18 @@ use std::{
 
 use anyhow::{Result, bail};
 use lb_common::Home;
-use lb_core::vip::{Layout, Role};
+use lb_core::{
+    interfaces::{Framing, Kind},
+    vip::{Layout, Role},
+};
 
-use super::floating::Arrivals;
+use super::{floating::Arrivals, survey::Survey};
 use crate::{
+    config::{Config, DataplaneChoice},
     dataplane::ebpf::plan::Routing,
     sys::{
         address,
-        network::{self, Interface, MAIN_TABLE, Path, VipNeighbour, VipRoute},
+        network::{self, Interface, LOOPBACK_INDEX, MAIN_TABLE, Path, VipNeighbour, VipRoute},
     },
 };
 
@@ -22,7 +26,10 @@ use crate::{
 pub struct Paths {
     /// These addresses should have a route, whether or not one can be had just now.
     pub vips: BTreeSet<IpAddr>,
+    /// These are in use, and the dataplane cannot do without their hooks.
     pub interfaces: BTreeMap<u32, Interface>,
+    /// The operator has ruled other interfaces out. The index is zero while this one does not exist.
+    pub only: Option<u32>,
     pub routes: Vec<VipRoute>,
     backends: BTreeMap<SocketAddr, Path>,
     floating: Arrivals,
@@ -38,28 +45,33 @@ struct Exit {
 }
 
 impl Paths {
-    /// `backends` come best first, and a new route follows the first of them. `only` names the one interface to use.
-    pub fn find(layout: &Layout, backends: &[SocketAddr], only: Option<&str>, floating: Arrivals) -> Result<Self> {
+    /// `backends` come best first, and a new route follows the first of them.
+    pub fn find(config: &Config, layout: &Layout, backends: &[SocketAddr], survey: &Survey) -> Result<Self> {
         let routed = layout.iter().filter(|entry| entry.role != Role::Drain).map(|entry| entry.address.ip());
-        let mut paths = Self { vips: routed.collect(), ..Self::default() };
-        let through = match only.map(nix::net::if_::if_nametoindex).transpose() {
-            Ok(index) => index,
-            // At boot it may not exist yet.
-            Err(_) => return Ok(paths),
-        };
+        // With an election, `--interface` names the LAN, which need not be the way to the backends.
+        let name = config.interface.as_deref().filter(|_| !config.floating.has_election());
+        let only = name.map(|name| nix::net::if_::if_nametoindex(name).unwrap_or(0));
+        let mut paths = Self { vips: routed.collect(), only, ..Self::default() };
+        // At boot it may not exist yet.
+        if only == Some(0) {
+            return Ok(paths);
+        }
         let is_usable = |backend: &&SocketAddr| {
             !backend.ip().is_loopback() && layout.iter().any(|entry| entry.address.is_ipv4() == backend.is_ipv4())
         };
         let mut exits = Vec::new();
         for &backend in backends.iter().filter(is_usable) {
-            exits.extend(paths.add_backend(backend, through)?);
+            exits.extend(paths.add_backend(backend, only)?);
         }
-        paths.keep_only_ethernet(&mut exits)?;
-        paths.interfaces.extend(floating.interfaces.iter().map(|interface| (interface.index, interface.clone())));
-        paths.floating = floating;
-        exits.sort_by_key(|exit| exit.is_local);
+        paths.keep_only_hookable(&mut exits, config.dataplane == DataplaneChoice::Auto)?;
+        let by_rules = survey.exits.iter().filter(|_| only.is_none()).filter_map(|i| survey.node.interfaces.get(i));
+        let mtu = paths.interfaces.values().chain(by_rules).map(|interface| interface.mtu).min().unwrap_or_default();
+        paths.floating = Arrivals::find(config, layout)?;
+        paths.interfaces.extend(paths.floating.interfaces.iter().map(|interface| (interface.index, interface.clone())));
+        // A tunnel is more likely to go away than what it runs over.
+        exits.sort_by_key(|exit| (exit.is_local, paths.mac(exit.ifindex).is_none()));
         for ipv4 in [true, false] {
-            paths.choose_routes(ipv4, &exits)?;
+            paths.choose_routes(ipv4, &exits, mtu)?;
         }
         Ok(paths)
     }
@@ -86,61 +98,77 @@ impl Paths {
         Ok(exit)
     }
 
-    /// A WireGuard or tunnel device has no Ethernet header for the programs to work on.
-    fn keep_only_ethernet(&mut self, exits: &mut Vec<Exit>) -> Result<()> {
-        let unusable: Vec<_> = self.interfaces.extract_if(.., |_, interface| interface.mac.is_none()).collect();
+    /// A backend that the programs cannot reach is reason enough to give up, if another dataplane may take over.
+    fn keep_only_hookable(&mut self, exits: &mut Vec<Exit>, has_fallback: bool) -> Result<()> {
+        let unusable: Vec<_> = self.interfaces.extract_if(.., |_, found| found.framing == Framing::Other).collect();
         self.backends.retain(|_, path| path.local || self.interfaces.contains_key(&path.ifindex));
         exits.retain(|exit| self.interfaces.contains_key(&exit.ifindex));
-        if let Some((_, interface)) = unusable.first()
-            && exits.iter().all(|exit| exit.is_local)
-            && (exits.is_empty() || interface.name != "lo")
-        {
-            bail!("the route to the backends leads through {}, which is not an Ethernet interface", interface.name);
+        let matters = |index| match index {
+            LOOPBACK_INDEX => exits.is_empty(),
+            _ => has_fallback || exits.iter().all(|exit| exit.is_local),
+        };
+        if let Some((_, Interface { name, .. })) = unusable.iter().find(|(index, _)| matters(*index)) {
+            bail!("the route to a backend leads through {name}, which is neither an Ethernet nor a plain IP interface");
         }
         Ok(())
     }
 
-    fn choose_routes(&mut self, ipv4: bool, exits: &[Exit]) -> Result<()> {
+    fn choose_routes(&mut self, ipv4: bool, exits: &[Exit], mtu: u32) -> Result<()> {
         let vips: Vec<_> = self.vips.iter().copied().filter(|vip| vip.is_ipv4() == ipv4).collect();
+        let Some(best) = exits.iter().find(|exit| exit.source.is_ipv4() == ipv4) else { return Ok(()) };
         let mut current = None;
         for &vip in &vips {
-            current = current.or(VipRoute::of(vip)?.map(|route| (route.ifindex, route.source)));
+            current = current.or(VipRoute::of(vip)?);
         }
-        let usable = || exits.iter().filter(|exit| exit.source.is_ipv4() == ipv4);
-        // Moving the route would change the source address of new connections for no reason.
-        let unmoved = usable().find(|exit| Some((exit.ifindex, exit.source)) == current);
-        if let Some(&Exit { ifindex, source, .. }) = unmoved.or_else(|| usable().next()) {
-            let mtu = self.interfaces.values().map(|interface| interface.mtu).min().unwrap_or_default();
-            for vip in vips {
-                let is_floating = self.floating.vips.iter().any(|floating| floating.ip() == vip);
-                let table = if is_floating { self.floating.table } else { MAIN_TABLE };
-                self.routes.push(VipRoute { vip, table, ifindex, source, mtu });
-            }
+        let (ifindex, source) = match current {
+            Some(route) if self.keep_home(&route, exits)? => (route.ifindex, route.source),
+            _ => (best.ifindex, best.source),
+        };
+        let mtu = self.interfaces.get(&ifindex).map_or(mtu, |home| mtu.min(home.mtu));
+        for vip in vips {
+            let is_floating = self.floating.vips.iter().any(|floating| floating.ip() == vip);
+            let table = if is_floating { self.floating.table } else { MAIN_TABLE };
+            self.routes.push(VipRoute { vip, table, ifindex, source, mtu });
         }
         Ok(())
     }
 
-    pub fn has_interfaces(&self) -> bool {
-        !self.interfaces.is_empty()
+    /// Conntrack ends a masqueraded connection whose interface changes, so a route stays where it is for as long as it
+    /// can, even when no backend is that way any more. Returns false if it cannot.
+    fn keep_home(&mut self, route: &VipRoute, exits: &[Exit]) -> Result<bool> {
+        if exits.iter().any(|exit| (exit.ifindex, exit.source) == (route.ifindex, route.source)) {
+            return Ok(true);
+        }
+        let home = network::interface(route.ifindex)?;
+        let controller = home.controller.map(network::interface).transpose()?;
+        let can_stay = self.only.is_none()
+            && home.framing != Framing::Other
+            && controller.is_none_or(|controller| controller.kind == Kind::Vrf)
+            && route.source != route.vip
+            && network::is_local(route.source)?;
+        self.interfaces.extend(can_stay.then_some((home.index, home)));
+        Ok(can_stay)
     }
 
     pub fn has_route(&self, vip: IpAddr) -> bool {
         self.routes.iter().any(|route| route.vip == vip)
     }
 
-    fn mac(&self, ifindex: u32) -> [u8; 6] {
-        self.interfaces.get(&ifindex).and_then(|interface| interface.mac).unwrap_or_default()
+    fn mac(&self, ifindex: u32) -> Option<[u8; 6]> {
+        self.interfaces.get(&ifindex)?.mac
     }
 
     /// The entry has the interface's own address, so a packet that we do not take goes no further than the switch.
-    pub fn neighbour(&self, route: &VipRoute) -> VipNeighbour {
-        VipNeighbour { vip: route.vip, ifindex: route.ifindex, mac: self.mac(route.ifindex) }
+    /// Only Ethernet needs one.
+    pub fn neighbour(&self, route: &VipRoute) -> Option<VipNeighbour> {
+        Some(VipNeighbour { vip: route.vip, ifindex: route.ifindex, mac: self.mac(route.ifindex)? })
     }
 
     pub fn routing(&self) -> Routing {
         let home = |ipv4| {
             let route = self.routes.iter().find(|route| route.vip.is_ipv4() == ipv4)?;
-            Some(Home { ifindex: route.ifindex, source: route.source.into(), mac: self.mac(route.ifindex), _pad: 0 })
+            let (mac, is_only) = (self.mac(route.ifindex).unwrap_or_default(), self.only.is_some().into());
+            Some(Home { ifindex: route.ifindex, source: route.source.into(), mac, is_only })
         };
         let (floating, lan) = (self.floating.vips.clone(), self.floating.lan);
         Routing { paths: self.backends.clone(), homes: [true, false].map(home), floating, lan }

@@ -69,9 +69,10 @@ impl Sweeper {
         Self { timer: SweepTimer::new(), keepalives: BTreeMap::new(), lone_replies: BTreeSet::new() }
     }
 
-    pub fn sweep_if_due(&mut self, maps: &mut Maps) -> Result<()> {
+    /// Returns whether it was due.
+    pub fn sweep_if_due(&mut self, maps: &mut Maps) -> Result<bool> {
         if !self.timer.start_if_due(maps) {
-            return Ok(());
+            return Ok(false);
         }
         self.sweep_replies(maps)?;
         let sent_before = std::mem::take(&mut self.keepalives);
@@ -90,7 +91,7 @@ impl Sweeper {
                 }
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// An agent that is killed between its two deletes leaves half a flow.
@@ -98,7 +99,7 @@ impl Sweeper {
         let Flows::Packet { flows, replies } = &mut maps.flows else { return Ok(()) };
         let lone_before = std::mem::take(&mut self.lone_replies);
         for (reply, key) in entries(replies)? {
-            if flows.get(&key, 0).is_ok_and(|flow| flow.wire == reply.reversed()) {
+            if flows.get(&key).is_some_and(|flow| flow.wire == reply.reversed()) {
                 continue;
             }
             if lone_before.contains(&ends(&reply)) {

@@ -44,8 +44,8 @@ pub fn list(endpoint: SocketAddr, environment: &Environment) -> Result<Vec<Conne
         tables.iter().any(|maps| match &maps.flows {
             Flows::Socket(flows) => flows.get(&socket.cookie, 0).is_ok(),
             Flows::Packet { flows, .. } => flows
-                .get(&Tuple { src: socket.local.into(), dst: endpoint.into() }, 0)
-                .is_ok_and(|flow| flow.is_translated()),
+                .get(&Tuple { src: socket.local.into(), dst: endpoint.into() })
+                .is_some_and(|flow| flow.is_translated()),
         })
     };
     let is_older = |socket: &&TcpSocket| {
