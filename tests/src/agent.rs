@@ -11,7 +11,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, SeccompRule};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
 use serde_json::Value;
 
 use crate::{Host, LOOPBACK_VIP, Lab, PACKET_VIP, Process, User, eventually, http_get};
@@ -42,6 +44,8 @@ impl fmt::Display for Dataplane {
 pub enum Restriction {
     /// seccomp answers `bpf(2)` with this errno.
     DenyBpf(i32),
+    /// The same only for loading BTF.
+    DenyBtf(i32),
     /// Only these capabilities, by the names that `setpriv` uses.
     Capabilities(&'static [&'static str]),
     /// A shell command that runs first, in a mount namespace of the agent's own.
@@ -143,8 +147,14 @@ impl Agent<'_> {
             }
             _ => self.host.command(program),
         };
-        if let Some(&Restriction::DenyBpf(errno)) = restriction {
-            deny_bpf(&mut command, errno, Vec::new())?;
+        match restriction {
+            Some(&Restriction::DenyBpf(errno)) => deny_bpf(&mut command, errno, Vec::new())?,
+            Some(&Restriction::DenyBtf(errno)) => {
+                const BPF_BTF_LOAD: u64 = 18;
+                let is_btf = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, BPF_BTF_LOAD)?;
+                deny_bpf(&mut command, errno, vec![SeccompRule::new(vec![is_btf])?])?;
+            }
+            _ => {}
         }
         command.current_dir(&self.lab.dir);
         Ok(command)

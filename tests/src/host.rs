@@ -25,7 +25,8 @@ pub struct Host {
 }
 
 impl Host {
-    pub(crate) fn new(name: &str, number: u8, v4: &str, v6: &str) -> Result<Self> {
+    /// It has only its loopback interface.
+    pub fn new(name: &str, number: u8, v4: &str, v6: &str) -> Result<Self> {
         let create = || {
             unshare(CloneFlags::CLONE_NEWNET)?;
             anyhow::Ok(File::open("/proc/thread-self/ns/net")?)

@@ -34,6 +34,7 @@ mod router;
 pub mod soak;
 mod stall;
 mod stand_in;
+mod tunnel;
 mod whole;
 
 use std::{

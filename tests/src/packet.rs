@@ -10,13 +10,12 @@ use aya::{
     maps::{Array, HashMap},
     programs::{Program, TestRun, TestRunOptions},
 };
-use lb_common::{Control, Endpoint, Home, Note, PacketFlow, Plan, PlannedBackend, PlannedVip, Stats, Tuple};
+use lb_common::{Control, Endpoint, FlowEntry, Home, Note, Plan, PlannedBackend, PlannedVip, Stats, Tuple};
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
-const REPEATS: u32 = 1_000_000;
 
 /// The destination of every frame, and the address of the VIP's interface.
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 21];
@@ -162,6 +161,7 @@ impl Programs {
             match program {
                 Program::SchedClassifier(program) => program.load()?,
                 Program::Xdp(program) => program.load()?,
+                Program::FEntry(_) => {}
                 _ => bail!("the object has a program of an unexpected type"),
             }
         }
@@ -192,7 +192,7 @@ impl Programs {
 
     /// The entries of the flow table and of its index of replies.
     pub fn flows(&mut self) -> Result<[usize; 2]> {
-        let flows = HashMap::<_, Tuple, PacketFlow>::try_from(self.map("lb_flows")?)?.keys().count();
+        let flows = HashMap::<_, Tuple, FlowEntry>::try_from(self.map("lb_flows")?)?.keys().count();
         Ok([flows, HashMap::<_, Tuple, Tuple>::try_from(self.map("lb_replies")?)?.keys().count()])
     }
 
@@ -214,16 +214,16 @@ impl Programs {
         self.repeat(hook, frame, 1).map(|(verdict, out, _)| (verdict, out))
     }
 
-    /// The mean time of a million runs.
-    pub fn time(&self, hook: Hook, frame: &[u8]) -> Result<Duration> {
-        self.repeat(hook, frame, REPEATS).map(|(.., time)| time)
+    /// The mean time of a run.
+    pub fn time(&self, hook: Hook, frame: &[u8], repeats: u32) -> Result<Duration> {
+        self.repeat(hook, frame, repeats).map(|(.., time)| time)
     }
 }
 
 impl Hook {
     /// What [`Programs::time`] gives for a program that only returns, which is the cost of the measurement itself.
     #[expect(unsafe_code, reason = "aya loads programs only from an object")]
-    pub fn time_of_nothing(self, frame: &[u8]) -> Result<Duration> {
+    pub fn time_of_nothing(self, frame: &[u8], repeats: u32) -> Result<Duration> {
         const LOAD: i32 = 5;
         const TEST_RUN: i32 = 10;
         // `bpf_attr`, as 64-bit words.
@@ -235,7 +235,7 @@ impl Hook {
         };
         let (kind, code) = (if self == Self::Xdp { 6 } else { 3 }, [0xb7 | u64::from(self.pass()) << 32, 0x95]);
         let program = bpf(LOAD, &mut [kind | 2 << 32, code.as_ptr() as u64, c"".as_ptr() as u64, 0, 0, 0, 0, 0])?;
-        let mut run = [program as u64, frame.len() as u64, frame.as_ptr() as u64, 0, REPEATS.into(), 0, 0, 0];
+        let mut run = [program as u64, frame.len() as u64, frame.as_ptr() as u64, 0, repeats.into(), 0, 0, 0];
         let result = bpf(TEST_RUN, &mut run);
         nix::unistd::close(program as i32)?;
         Ok(result.map(|_| Duration::from_nanos(run[4] >> 32))?)

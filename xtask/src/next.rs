@@ -15,12 +15,13 @@ use crate::{
     shell::{cargo, command, root, run, search_path},
 };
 
-const CHANGES: [(&str, &str, &str); 6] = [
+const CHANGES: [(&str, &str, &str); 7] = [
     ("lb-common/src/flow.rs", "pub receive_base: u32,", "pub receive_base: u32, pub added: u32,"),
-    ("lb-common/src/flow.rs", "pub seen_at: u64,", "pub seen_at: u64, pub added: u64,"),
+    ("lb-common/src/flow.rs", "pub share: u16,", "pub share: u16, pub added: u64,"),
     ("lb-common/src/lib.rs", "SocketFlow = 72", "SocketFlow = 76"),
-    ("lb-common/src/lib.rs", "PacketFlow = 72", "PacketFlow = 80"),
-    ("lb-ebpf/src/bin/packet/flows.rs", "seen_at: 0,", "seen_at: 0, added: 1,"),
+    ("lb-common/src/lib.rs", "FlowEntry = 104", "FlowEntry = 112"),
+    ("lb-ebpf/src/bin/packet/flows.rs", "heard_tick: 0,", "heard_tick: 0, added: 1,"),
+    ("lb-userspace/src/dataplane/ebpf/pins.rs", "(\"lb_flows\", 2)", "(\"lb_flows\", 3)"),
     ("lb-userspace/src/dataplane/ebpf/pins.rs", "(\"lb_flows\", 1)", "(\"lb_flows\", 2)"),
 ];
 

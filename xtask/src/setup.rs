@@ -74,8 +74,10 @@ impl Need {
                 ("bird", "bird2"),
                 ("/usr/lib/frr/bgpd", "frr"),
                 ("keepalived", "keepalived"),
+                ("iptables", "iptables"),
+                ("/usr/lib/cni/ptp", "containernetworking-plugins"),
             ],
-            Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86")],
+            Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86"), ("wg", "wireguard-tools"), ("ipset", "ipset")],
             Self::Machines => &[
                 ("mmdebstrap", "mmdebstrap"),
                 ("mke2fs", "e2fsprogs"),

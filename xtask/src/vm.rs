@@ -19,7 +19,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup neighbours::what_is_deleted \
     fallback::four_capabilities proxy::bytes floating::it_moves vlans::";
 /// These need conntrack for the lab's own masquerading.
-const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind";
+const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks:: cni::in_vm";
 
 const FETCH: &str = r#"
     package=$(apt-cache search --names-only "^linux-image-$2\.[0-9].*[0-9]-cloud-amd64-unsigned$" | cut -d' ' -f1 | sort -V | tail -n 1)
@@ -32,17 +32,24 @@ const FETCH: &str = r#"
 
 /// Its arguments are the root to fill, the kernel, the product's directory and the scenarios.
 const ASSEMBLE: &str = r#"
-    cd "$1"; mkdir -p bin sbin tools proc sys dev tmp lb
+    cd "$1"; mkdir -p bin sbin tools proc sys dev tmp run lb
     cp /bin/busybox bin/; for name in $(busybox --list); do [ -e "bin/$name" ] || ln -s busybox "bin/$name"; done
     ln -s ../bin/busybox sbin/modprobe
-    for tool in ip tc ss nft bpftool ethtool setpriv unshare pgrep pkill; do cp "$(command -v $tool)" tools/; done
+    for tool in ip tc ss nft bpftool ethtool setpriv unshare pgrep pkill wg ipset etcd kube-apiserver kube-proxy; do
+        cp "$(command -v $tool)" tools/
+    done
+    cp "$(command -v xtables-nft-multi)" tools/
+    for tool in iptables ip6tables; do for part in "" -save -restore; do ln -s xtables-nft-multi tools/$tool$part; done; done
+    cp -L --parents -r /usr/lib/*/xtables /usr/lib/cni/bridge /usr/lib/cni/ptp /usr/lib/cni/host-local /etc/protocols .
     cp /bin/dash tools/sh
     cp "$3/apiserver-lb" "$3/lbctl" lb/; cp "$4" lb/scenarios
     strip lb/scenarios
-    ldd tools/* lb/scenarios | grep -o '/[^ ]*\.so[^ ]*' | sort -u | xargs cp --parents -t .
+    ldd tools/* lb/scenarios usr/lib/cni/* usr/lib/*/xtables/* 2> /dev/null | grep '^\s' | grep -o '/[^ ]*\.so[^ ]*' | sort -u | xargs cp --parents -t .
     modules=$(echo "$2"/lib/modules/* "$2"/usr/lib/modules/* | tr ' ' '\n' | grep -v '\*'); to=lib/modules/${modules##*/}
-    mkdir -p "$to"
-    (cd "$modules"; find . -name '*.ko*' | grep -E 'kernel/(lib|crypto|net/(sched|bridge|llc|802|8021q|netfilter|ipv[46]))/|veth|crc32c') |
+    mkdir -p "$to"; cp "$modules/modules.builtin" "$to/"
+    wanted='/(lib|crypto|net/(sched|bridge|llc|802|8021q|netfilter|ipv[46]|tls|bonding|vxlan|wireguard))/'
+    wanted="$wanted|/(veth|vrf|tun|dummy)[.]|crc32c"
+    (cd "$modules"; find . -name '*.ko*' | grep -E "$wanted") |
         while read -r module; do cp "$modules/$module" "$to/"; done
     find "$to" -name '*.xz' -exec busybox unxz {} ';'
     busybox depmod -b . "${modules##*/}"
@@ -50,20 +57,24 @@ const ASSEMBLE: &str = r#"
 
 const PASSED: &str = "every scenario passed";
 
-fn init() -> String {
+fn init(filter: Option<&str>) -> String {
+    let all = format!(
+        "scenarios {WITHOUT_CONNTRACK} && ! grep -E 'conntrack|ip_vs' /proc/modules && scenarios {WITH_CONNTRACK}"
+    );
+    let chosen = filter.map_or(all, |filter| format!("scenarios {filter}"));
     format!(
         r#"#!/bin/sh
 export PATH=/tools:/bin:/sbin LB_BIN_DIR=/lb LB_IN_VM=yes
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
 uname -r
 scenarios() {{ for name in "$@"; do /lb/scenarios --color=never --test-threads=1 "$name" > /tmp/out 2>&1; grep . /tmp/out; grep -q 'result: ok. [1-9]' /tmp/out || return; done; }}
-scenarios {WITHOUT_CONNTRACK} && ! grep -E 'conntrack|ip_vs' /proc/modules && scenarios {WITH_CONNTRACK} && echo {PASSED}
+{chosen} && echo {PASSED}
 poweroff -f
 "#
     )
 }
 
-pub fn test(version: &str, bin_dir: &Path) -> Result<()> {
+pub fn test(version: &str, filter: Option<&str>, bin_dir: &Path) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the virtual machine runs this machine's programs, which must be x86_64");
     let (kernel, dir) = (tools().join(format!("linux-{version}")), tempfile::tempdir()?);
     if !kernel.exists() {
@@ -71,13 +82,13 @@ pub fn test(version: &str, bin_dir: &Path) -> Result<()> {
     }
     let root = dir.path().join("root");
     fs::create_dir(&root)?;
-    fs::write(root.join("init"), init())?;
+    fs::write(root.join("init"), init(filter))?;
     run(command("sh").args(["-ec", ASSEMBLE, "sh"]).args([&root, &kernel, bin_dir, &test_program("scenarios")?]))?;
     let files = fs::read_dir(kernel.join("boot"))?.flatten().map(|file| file.path());
     let image = files.max().context("the package has no kernel")?;
 
     let mut qemu = command("timeout");
-    qemu.args("1200 qemu-system-x86_64 -accel tcg -smp 2 -m 2G -nic none -nographic -no-reboot -kernel".split(' '))
+    qemu.args("2400 qemu-system-x86_64 -accel tcg -smp 2 -m 4G -nic none -nographic -no-reboot -kernel".split(' '))
         .arg(image);
     qemu.arg("-initrd")
         .arg(dir.path().join("initramfs"))

@@ -20,24 +20,26 @@ crate::scenarios![
 const ONLY_NEW: &str = "tcp flags == syn";
 
 /// Drops the host's own packets to a VIP on their way to the packet dataplane. Those to the proxy do not leave by eth0.
-fn block(host: &Host, vip: SocketAddr, condition: &str) -> Result<()> {
+pub fn block(host: &Host, vip: SocketAddr, condition: &str) -> Result<()> {
     let (family, ip, port) = (if vip.is_ipv4() { "ip" } else { "ip6" }, vip.ip(), vip.port());
     let rule = format!("oifname eth0 {family} daddr {ip} tcp dport {port} {condition} drop");
     host.sh(&format!("nft 'table inet wall {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}'"))
         .map(drop)
 }
 
-fn unblock(host: &Host) -> Result<()> {
+pub fn unblock(host: &Host) -> Result<()> {
     host.sh("nft delete table inet wall").map(drop)
 }
 
+/// The agent has no cgroup to hook, so that only the proxy can take over.
 fn agent_for<'a>(lab: &'a Lab, server: &StandIn, vip: SocketAddr) -> Result<Agent<'a>> {
     let backend = if vip.is_ipv4() { server.host.address() } else { server.host.address6() };
-    lab.agent(&lab.node(&format!("node{:x}", fastrand::u16(..)))?, &[vip], &[backend])
+    let agent = lab.agent(&lab.node(&format!("node{:x}", fastrand::u16(..)))?, &[vip], &[backend])?;
+    Ok(Agent { cgroup: lab.dir.clone(), ..agent })
 }
 
 /// The dataplane of each connection through a VIP, sorted.
-fn carriers(agent: &Agent) -> Result<Vec<String>> {
+pub fn carriers(agent: &Agent) -> Result<Vec<String>> {
     let flows = agent.json("flows")?;
     let through_vip = rows(&flows["flows"]).iter().filter(|flow| !flow["vip"].is_null());
     let mut dataplanes: Vec<_> = through_vip.filter_map(|flow| Some(flow["dataplane"].as_str()?.to_owned())).collect();
@@ -141,10 +143,10 @@ fn two_vips_on_one_address_each_have_their_own_fate(lab: &Lab) -> Result<()> {
     let vips = [PACKET_VIP, SocketAddr::new(PACKET_VIP.ip(), 8443)];
     block(&node, vips[0], "")?;
     let agent = lab.agent(&node, &vips, &[server.host.address()])?.started()?;
-    let status = agent.json("status")?;
-    same(rows(&status["vips"]).iter().map(|vip| &vip["dataplane"]).collect::<Vec<_>>(), [&"proxy", &"packet"])?;
+    agent.wait_vip("socket", "serving")?;
+    same(&agent.json("status")?["vips"][1]["dataplane"], "packet")?;
     let mut held = [lab.connect(&node, vips[0])?, lab.connect(&node, vips[1])?];
-    eventually("one on each", || same(carriers(&agent)?, ["packet", "proxy"]))?;
+    eventually("one on each", || same(carriers(&agent)?, ["packet", "socket"]))?;
     unblock(&node)?;
     agent.wait_vip("packet", "serving")?;
     check_all(&mut held)

@@ -103,13 +103,13 @@ pub fn cgroup_programs(lab: &Lab) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// How many programs run on a host's `eth0`, at ingress and at egress.
-pub fn tc_programs(host: &Host) -> Result<[usize; 2]> {
+/// How many programs run on an interface, at ingress and at egress.
+pub fn tc_programs(host: &Host, interface: &str) -> Result<[usize; 2]> {
     use aya::programs::{SchedClassifier, TcAttachType};
     let count = |hook, name| {
         let links =
-            host.enter(|| Ok(SchedClassifier::query_tcx("eth0", hook).map_or(0, |(_, programs)| programs.len())))?;
-        anyhow::Ok(links + host.sh(&format!("tc filter show dev eth0 {name}"))?.matches("direct-action").count())
+            host.enter(|| Ok(SchedClassifier::query_tcx(interface, hook).map_or(0, |(_, programs)| programs.len())))?;
+        anyhow::Ok(links + host.sh(&format!("tc filter show dev {interface} {name}"))?.matches("direct-action").count())
     };
     Ok([count(TcAttachType::Ingress, "ingress")?, count(TcAttachType::Egress, "egress")?])
 }

@@ -19,7 +19,7 @@ crate::scenarios![
 fn nothing_is_attached(agent: &Agent) -> Result<()> {
     // Where bpf(2) is denied, a link goes a moment after its pin.
     eventually("the hooks to be empty", || {
-        same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host)?), (0, [0, 0]))?;
+        same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host, "eth0")?), (0, [0, 0]))?;
         same(agent.host.sh("ip route show proto 164; ip neigh show nud permanent")?, "")?;
         same(
             agent

@@ -35,7 +35,7 @@ fn kubectl_works_through_every_kind_of_vip(lab: &Lab) -> Result<()> {
         let status = agent.json("status")?;
         let dataplanes: Vec<_> = rows(&status["vips"]).iter().map(|vip| &vip["dataplane"]).collect();
         same(dataplanes, [&"socket", &"socket", &"packet", &"packet"])?;
-        same(tc_programs(&node)?, [usize::from(hook == "tc"), 1])?;
+        same(tc_programs(&node, "eth0")?, [usize::from(hook == "tc"), 1])?;
         vips.iter().try_for_each(|&vip| kubectl_works(lab, &node, vip))?;
         vips[2..].iter().try_for_each(|&vip| kubectl_works(lab, &pod, vip))?;
 

@@ -128,7 +128,7 @@ fn an_upgrade_and_a_downgrade_keep_connections_state_and_interface(lab: &Lab) ->
         agent.bin_dir = built(other)?;
         same(&agent.backends()?[&all[1]]["sources"], &json!(["cache"]))?;
     }
-    same((cgroup_programs(lab)?.len(), tc_programs(&node)?), (5, [1, 1]))?;
+    same((cgroup_programs(lab)?.len(), tc_programs(&node, "eth0")?), (5, [1, 1]))?;
     loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())
 }
 

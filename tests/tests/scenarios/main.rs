@@ -7,6 +7,7 @@ mod bgp_sessions;
 mod broken_paths;
 mod calico;
 mod certificates;
+mod cni;
 mod common;
 mod discovery;
 mod doctor;
@@ -24,6 +25,7 @@ mod kubelet;
 mod kubespray;
 mod last_release;
 mod neighbours;
+mod networks;
 mod next_release;
 mod operating;
 mod packets;
@@ -31,7 +33,9 @@ mod playbooks;
 mod proxy;
 mod resets;
 mod restarts;
+mod shapes;
 mod slowness;
+mod stand_by;
 mod systemd;
 mod takeover;
 mod translation;
@@ -82,6 +86,9 @@ fn main() -> ExitCode {
         kernel_route::ALL,
         failover::ALL,
         broken_paths::ALL,
+        stand_by::ALL,
+        cni::ALL,
+        networks::ALL,
         certificates::ALL,
         last_release::ALL,
         flow_tables::ALL,
@@ -114,7 +121,7 @@ fn main() -> ExitCode {
             let output = Command::new(std::env::current_exe()?).env(CHILD, name).output()?;
             if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
         })
-        .with_ignored_flag(!has_lab || (name.starts_with("vlans::") && !is_in_vm))
+        .with_ignored_flag(!has_lab || (name.contains("::in_vm_") && !is_in_vm))
     };
     libtest_mimic::run(&Arguments::from_args(), all.map(trial).collect()).exit_code()
 }

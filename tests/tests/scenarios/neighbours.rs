@@ -112,7 +112,7 @@ fn what_is_deleted_under_us_is_repaired(lab: &Lab) -> Result<()> {
             lab.plug(&node)?;
         }
         eventually(&format!("a repair after `{damage}`"), || {
-            same(tc_programs(&node)?, [1, 1])?;
+            same(tc_programs(&node, "eth0")?, [1, 1])?;
             same(node.sh("ip route show proto 164; ip neigh show nud permanent")?.lines().count(), 2)
         })?;
         agent.connect()?.check()?;

@@ -61,7 +61,7 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
         let after = tags(&agent)?;
         ensure!(after.len() == 2 && after[0] != before[0] && after[1] != before[1], "{before:?} became {after:?}");
         let pins = node.sh(&format!("cd {}; echo */lb_flows*", agent.pin_dir.display()))?;
-        same(pins, format!("packet/lb_flows_v{version} socket/lb_flows_v{version}\n"))?;
+        same(pins, format!("packet/lb_flows_v{} socket/lb_flows_v{version}\n", version + 1))?;
         check_all(&mut held)?;
     }
     loads.into_iter().flatten().try_for_each(|load| load?.finish().ensure_flawless())?;

@@ -58,7 +58,7 @@ fn forwarding_outlives_the_agent_and_twenty_restarts(lab: &Lab) -> Result<()> {
     loads.into_iter().try_for_each(|load| load.finish().ensure_flawless())?;
     check_all(&mut held)?;
     same(cgroup_programs(lab)?, SOCKET_PROGRAMS)?;
-    same(tc_programs(&node)?, [1, 1])
+    same(tc_programs(&node, "eth0")?, [1, 1])
 }
 
 fn cleanup_leaves_the_node_as_it_was(lab: &Lab) -> Result<()> {
@@ -77,7 +77,7 @@ fn cleanup_leaves_the_node_as_it_was(lab: &Lab) -> Result<()> {
         has(&agent.lbctl("cleanup")?, "removed")?;
         same(agent.json("cleanup")?, json!({"removed": []}))?;
         same(node.snapshot()?, before.as_str())?;
-        same((cgroup_programs(lab)?.len(), tc_programs(&node)?), (0, [0, 0]))?;
+        same((cgroup_programs(lab)?.len(), tc_programs(&node, "eth0")?), (0, [0, 0]))?;
         ensure!(!agent.pin_dir.exists() && !agent.state_dir.exists(), "a directory is left");
     }
     Ok(())
@@ -90,7 +90,7 @@ fn a_second_agent_waits_its_turn(lab: &Lab) -> Result<()> {
     second.launch()?;
     second.process()?.wait_for_log("waiting for it to stop")?;
     first.wait_vip("socket", "serving")?;
-    same(tc_programs(&node)?, [0, 0])?;
+    same(tc_programs(&node, "eth0")?, [0, 0])?;
     first.stop(Signal::SIGTERM)?;
     second.wait_vip("packet", "serving")?;
     same(cgroup_programs(lab)?.len(), 0)

@@ -40,7 +40,7 @@ fn dataplanes(agent: &Agent) -> Result<Vec<String>> {
 }
 
 fn one_program_on_each_hook(agent: &Agent) -> Result<()> {
-    same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host)?), (5, [1, 1]))
+    same((cgroup_programs(agent.lab)?.len(), tc_programs(&agent.host, "eth0")?), (5, [1, 1]))
 }
 
 fn with_a_full_disk_the_pinned_plan_still_names_the_backends(lab: &Lab) -> Result<()> {
@@ -142,7 +142,7 @@ fn a_second_bpffs_over_the_pins_cuts_nothing(lab: &Lab) -> Result<()> {
     agent.stop(Signal::SIGTERM)?;
     hide_pins()?;
     has(&agent.lbctl("cleanup")?, "removed the socket dataplane\nremoved the packet dataplane")?;
-    same((cgroup_programs(lab)?.len(), tc_programs(&agent.host)?), (0, [0, 0]))
+    same((cgroup_programs(lab)?.len(), tc_programs(&agent.host, "eth0")?), (0, [0, 0]))
 }
 
 fn a_shortage_at_a_restart_leaves_the_pinned_dataplanes_working(lab: &Lab) -> Result<()> {
@@ -154,13 +154,15 @@ fn a_shortage_at_a_restart_leaves_the_pinned_dataplanes_working(lab: &Lab) -> Re
     let before = map_ids(&agent)?;
 
     // For as long as it lasts, new connections go to the proxy.
-    agent.stop(Signal::SIGTERM)?;
-    agent.restriction = Some(Restriction::DenyBpf(libc::ENOMEM));
-    agent.start()?;
-    same(agent.lbctl("status")?.matches("the earlier agent's programs go on forwarding").count(), 2)?;
-    agent.vips.iter().try_for_each(|&vip| lab.connect(&agent.host, vip)?.check())?;
-    one_program_on_each_hook(&agent)?;
-    check_all(&mut held)?;
+    for restriction in [Restriction::DenyBpf(libc::ENOMEM), Restriction::DenyBtf(libc::EMFILE)] {
+        agent.stop(Signal::SIGTERM)?;
+        agent.restriction = Some(restriction);
+        agent.start()?;
+        same(agent.lbctl("status")?.matches("the earlier agent's programs go on forwarding").count(), 2)?;
+        agent.vips.iter().try_for_each(|&vip| lab.connect(&agent.host, vip)?.check())?;
+        one_program_on_each_hook(&agent)?;
+        check_all(&mut held)?;
+    }
 
     // When it ends, loading is tried again.
     agent.stop(Signal::SIGTERM)?;

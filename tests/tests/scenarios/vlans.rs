@@ -5,9 +5,9 @@ use lb_lab::{Lab, PACKET_VIP, StandIn, eventually};
 
 use crate::{common::*, floating::answers};
 
-crate::scenarios![clients_and_backends_may_be_on_a_vlan_whose_parent_is_hooked_too];
+crate::scenarios![in_vm_clients_and_backends_may_be_on_a_vlan_whose_parent_is_hooked_too];
 
-fn clients_and_backends_may_be_on_a_vlan_whose_parent_is_hooked_too(lab: &Lab) -> Result<()> {
+fn in_vm_clients_and_backends_may_be_on_a_vlan_whose_parent_is_hooked_too(lab: &Lab) -> Result<()> {
     let (servers, node, client) = (stand_ins(lab, 2)?, lab.node("node")?, lab.node("client")?);
     for host in [&servers[0].host, &node, &client] {
         host.sh(&format!(
