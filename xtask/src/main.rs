@@ -76,6 +76,9 @@ enum Task {
     Vm {
         #[arg(value_parser = vm::KERNELS, default_values = vm::KERNELS)]
         kernels: Vec<String>,
+        /// Run the scenarios whose names contain one of these words, in place of the usual ones
+        #[arg(long)]
+        filter: Option<String>,
         /// Test the programs exactly as they ship
         #[arg(long)]
         release: bool,
@@ -100,10 +103,10 @@ fn main() -> Result<()> {
         Task::Test { filter, skip, release } => test::run_all(filter, &skip, profile(release)),
         Task::E2e { names, checkout, release } => e2e::run_all(&names, checkout, profile(release)),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
-        Task::Vm { kernels, release } => {
+        Task::Vm { kernels, filter, release } => {
             setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
             let bin_dir = shell::build_product(profile(release))?;
-            kernels.iter().try_for_each(|kernel| vm::test(kernel, &bin_dir))
+            kernels.iter().try_for_each(|kernel| vm::test(kernel, filter.as_deref(), &bin_dir))
         }
         Task::Image => package::dist(&shell::build_product(Profile::Release)?),
         Task::Sbom => package::sbom(),

@@ -126,7 +126,7 @@ fn starts(cluster: &Cluster, dataplane: Dataplane, table: &mut Table) -> Result<
         agent.lbctl("cleanup")?;
         agent.flags.retain(|flag| !flag.starts_with("--dataplane"));
         agent.restriction = Some(restriction);
-        table.add(&format!("From start to the proxy, when {cause}, ms"), dataplane, launch(&mut agent)?);
+        table.add(&format!("From start to the fallback, when {cause}, ms"), dataplane, launch(&mut agent)?);
         agent.stop(Signal::SIGTERM)?;
     }
     agent.lbctl("cleanup").map(drop)

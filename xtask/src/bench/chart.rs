@@ -37,7 +37,7 @@ pub fn draw(names: &[&str], measures: &[Measure]) -> String {
             parts.push(text(left + high + 5.0, y + 4.0, "", &format!("{:.2}", median / scale)));
         }
     }
-    let note = "Median ratio to a direct connection; the line spans the quartiles. For bulk more is better, for the rest less.";
+    let note = "Median ratio to a direct connection; the line is its 95% interval. For bulk more is better, for the rest less.";
     parts.push(text(LABELS, height - 10.0, " fill='#555'", note));
     parts.join("\n") + "\n</svg>\n"
 }

@@ -121,7 +121,7 @@ fn throughput(lab: &Lab) -> Result<()> {
         let client = |(name, address)| Ok((Contestant::plain(lab, name, address)?, lab.cgroup.join("lab")));
         let field = Field(contestants.into_iter().map(client).collect::<Result<_>>()?);
         println!("{vip}");
-        field.print(&field.measure(BULK, 61, bulk)?);
+        field.print(&field.measure(BULK, 301, |contestant| bulk(lab, contestant))?);
     }
     Ok(())
 }

@@ -9,6 +9,8 @@ mod failover;
 mod floating;
 mod health;
 mod keepalived;
+mod large_node;
+mod programs;
 mod speed;
 mod table;
 
@@ -42,6 +44,8 @@ pub enum Bench {
     Bgp,
     /// The agent's memory and CPU, and how soon it starts, falls back and repairs
     Agent,
+    /// The agent's idle CPU with 1,000 interfaces, 5,000 routes and 6,000 connections
+    LargeNode,
     /// What each idle agent costs an apiserver, beside haproxy's checks
     Cost,
     /// Simulate 5,000 nodes through a crash and a rolling restart
@@ -64,6 +68,7 @@ pub fn bench(which: Bench) -> Result<()> {
         Bench::Keepalived => in_lab(NEEDS, keepalived::run),
         Bench::Bgp => in_lab(NEEDS, bgp::run),
         Bench::Agent => in_lab(NEEDS, agent::run),
+        Bench::LargeNode => in_lab(NEEDS, large_node::run),
         Bench::Cost => in_lab(NEEDS, cost::run),
         Bench::Fleet => run(cargo().args(["test", "--locked", "--workspace", "--lib", "a_fleet", "--", "--nocapture"])),
         Bench::Soak { minutes, seed } => {

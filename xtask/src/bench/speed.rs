@@ -10,10 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_lab::{
-    Cluster, Dataplane, FROM_ETCD, Host, Incumbent, Lab, PACKET_VIP, StandIn,
-    packet::{ACK, Extras, Hook, Programs, Segment},
-};
+use lb_lab::{Cluster, Dataplane, FROM_ETCD, Host, Incumbent, Lab, PACKET_VIP, StandIn};
 use nix::{
     sched::{CpuSet, sched_setaffinity},
     unistd::Pid,
@@ -23,7 +20,8 @@ use serde_json::json;
 use super::{
     chart,
     contestant::Contestant,
-    table::{Table, markdown, number, quantile},
+    programs,
+    table::{markdown, number, quantile},
 };
 
 const MESSAGE: [u8; 256] = [StandIn::ECHO; 256];
@@ -35,11 +33,13 @@ pub struct Measure {
 }
 
 impl Measure {
-    /// The first quartile, the median and the third quartile of a contestant's ratios to the baseline.
+    /// The median of a contestant's ratios to the baseline, between the ends of its 95% confidence interval.
     pub fn ratios(&self, contestant: usize) -> [f64; 3] {
         let ratios: Vec<_> =
             self.rounds[contestant].iter().zip(&self.rounds[0]).map(|(own, base)| own / base).collect();
-        [0.25, 0.5, 0.75].map(|share| quantile(&ratios, share))
+        // The number of samples below the true median is binomial.
+        let margin = (0.98 / (ratios.len() as f64).sqrt()).min(0.5);
+        [0.5 - margin, 0.5, 0.5 + margin].map(|share| quantile(&ratios, share))
     }
 }
 
@@ -107,7 +107,11 @@ impl<'a> Field<'a> {
         eprintln!("{}", titles.join("; "));
         let mut measures = titles.map(|title| Measure { title, rounds: vec![Vec::new(); self.0.len()] });
         let mut order: Vec<_> = self.0.iter().enumerate().collect();
-        self.0.iter().try_for_each(|(c, _)| c.host.sysctl("net/ipv4/tcp_max_tw_buckets", "0"))?;
+        for (Contestant { host, .. }, _) in &self.0 {
+            host.sysctl("net/ipv4/tcp_max_tw_buckets", "0")?;
+            // Every Kubernetes node forwards.
+            host.sysctl("net/ipv4/ip_forward", "1")?;
+        }
         for _ in 0..rounds {
             fastrand::shuffle(&mut order);
             for &(index, (contestant, cgroup)) in &order {
@@ -148,38 +152,37 @@ fn round_trip(mut stream: &TcpStream) -> Result<()> {
     Ok(stream.read_exact(&mut [0; MESSAGE.len()])?)
 }
 
-/// The seconds that all cores together have been idle, and how many cores there are.
-fn idle() -> Result<(f64, f64)> {
-    let stat = fs::read_to_string("/proc/stat")?;
-    let ticks: f64 = stat.split_whitespace().nth(4).context("/proc/stat is short")?.parse()?;
-    Ok((ticks / 100.0, stat.lines().skip(1).filter(|line| line.starts_with("cpu")).count() as f64))
+/// The processor time of everything in the lab, in seconds. It includes the kernel's work on their packets.
+fn cpu_time(lab: &Lab) -> Result<f64> {
+    let stat = fs::read_to_string(lab.cgroup.join("cpu.stat"))?;
+    Ok(stat.split_whitespace().nth(1).context("cpu.stat is short")?.parse::<f64>()? / 1e6)
 }
 
 pub const BULK: [&str; 2] = ["Bulk, GB/s", "Machine CPU per GB, s"];
 
-pub fn bulk(contestant: &Contestant) -> Result<[f64; 2]> {
+pub fn bulk(lab: &Lab, contestant: &Contestant) -> Result<[f64; 2]> {
     let (mut stream, mut buffer) = (TcpStream::connect(contestant.address)?, vec![0; 256 << 10]);
     stream.write_all(&[StandIn::FLOOD])?;
     (0..100).try_for_each(|_| stream.read_exact(&mut buffer))?;
-    let (started, (idle_before, cores), mut bytes) = (Instant::now(), idle()?, 0);
-    while started.elapsed() < Duration::from_millis(200) {
+    let (started, cpu_before, mut bytes) = (Instant::now(), cpu_time(lab)?, 0);
+    while started.elapsed() < Duration::from_millis(40) {
         bytes += stream.read(&mut buffer)?;
     }
     let (seconds, gigabytes) = (started.elapsed().as_secs_f64(), bytes as f64 / 1e9);
-    Ok([gigabytes / seconds, (seconds * cores - (idle()?.0 - idle_before)) / gigabytes])
+    Ok([gigabytes / seconds, (cpu_time(lab)? - cpu_before) / gigabytes])
 }
 
 fn plain_tcp(lab: &Lab) -> Result<()> {
     let server = stand_in(lab, &lab.host("stand-in", 10)?)?;
     let field = Field::new(lab, &server.host)?;
-    let [open] = field.measure(["Round trip, µs"], 101, |c| {
+    let [open] = field.measure(["Round trip, µs"], 401, |c| {
         let stream = TcpStream::connect(c.address)?;
         stream.set_nodelay(true)?;
         micros(200, || round_trip(&stream))
     })?;
     let [new] = field
-        .measure(["Connect + round trip, µs"], 101, |c| micros(100, || round_trip(&TcpStream::connect(c.address)?)))?;
-    let [throughput, cpu] = field.measure(BULK, 61, bulk)?;
+        .measure(["Connect + round trip, µs"], 401, |c| micros(100, || round_trip(&TcpStream::connect(c.address)?)))?;
+    let [throughput, cpu] = field.measure(BULK, 301, |c| bulk(lab, c))?;
     let measures = [open, new, throughput, cpu];
     field.print(&measures);
     let path = crate::shell::root().join("docs/speed.svg");
@@ -207,26 +210,8 @@ fn real_work(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn foreign_packets() -> Result<()> {
-    let programs = Programs::load(&[PACKET_VIP], &["192.0.2.11:6443".parse()?])?;
-    let mut table = Table::default();
-    for (row, from, to) in
-        [("IPv4", "192.0.2.21:40000", "192.0.2.9:443"), ("IPv6", "[2001:db8::21]:40000", "[2001:db8::9]:443")]
-    {
-        let frame = Segment::new(from.parse()?, to.parse()?, ACK, 1, 1).frame(Extras::default());
-        for hook in Hook::ALL.repeat(5) {
-            let [ours, nothing] =
-                [programs.time(hook, &frame)?, hook.time_of_nothing(&frame)?].map(|time| time.as_nanos() as f64);
-            table.add("A program that only returns, ns", format!("{hook:?}"), nothing);
-            table.add(&format!("Ours adds for another's {row} segment, ns"), format!("{hook:?}"), ours - nothing);
-        }
-    }
-    println!("\n{table}");
-    Ok(())
-}
-
 pub fn run(lab: &Lab) -> Result<()> {
-    lab.switch.enter(foreign_packets)?;
+    lab.switch.enter(programs::run)?;
     plain_tcp(lab)?;
     real_work(lab)
 }
