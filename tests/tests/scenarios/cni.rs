@@ -1,9 +1,15 @@
 //! Pods that the real CNI plugins have wired, on nodes where the real kube-proxy runs.
 
-use std::{fs, net::SocketAddr, time::Duration};
+use std::{
+    fs,
+    net::{SocketAddr, TcpStream},
+    time::Duration,
+};
 
-use anyhow::{Context, Result, ensure};
-use lb_lab::{Cluster, Host, Lab, PACKET_VIP, PACKET_VIP6, PORT, SERVICE_IP, User, eventually, in_parallel, output};
+use anyhow::{Context, Result};
+use lb_lab::{
+    Cluster, Host, Lab, PACKET_VIP, PACKET_VIP6, PORT, SERVICE_IP, StandIn, User, eventually, in_parallel, output,
+};
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -11,7 +17,7 @@ use crate::common::*;
 crate::scenarios![
     with_kube_proxy_in_its_iptables_and_nftables_modes,
     in_vm_with_kube_proxy_in_its_ipvs_mode,
-    a_macvlan_pod_bypasses_the_node_and_the_host_is_served_beside_it,
+    a_macvlan_pod_on_the_uplink_is_served_beside_the_host,
 ];
 
 const PLUGINS: &str = "/usr/lib/cni";
@@ -97,14 +103,14 @@ fn in_vm_with_kube_proxy_in_its_ipvs_mode(lab: &Lab) -> Result<()> {
     with_kube_proxy(&Cluster::start(lab, 1, &[])?, "ipvs")
 }
 
-fn a_macvlan_pod_bypasses_the_node_and_the_host_is_served_beside_it(lab: &Lab) -> Result<()> {
+fn a_macvlan_pod_on_the_uplink_is_served_beside_the_host(lab: &Lab) -> Result<()> {
     let (server, node) = stand_in(lab)?;
     let agent = lab.agent(&node, &[PACKET_VIP], &[server.host.address()])?.flag("--dataplane=ebpf").started()?;
     let range = json!({"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.200", "gateway": "192.0.2.1"});
     let ipam = json!({"ranges": [[range]], "routes": [{"dst": "0.0.0.0/0"}]});
     let pod = add_pod(lab, &node, json!({"type": "macvlan", "master": "eth0", "ipam": ipam}))?;
     lab.connect(&pod, SocketAddr::new(server.host.v4, PORT))?.check()?;
-    let through_vip = lab.connect_within(&pod, PACKET_VIP, Duration::from_secs(2));
-    ensure!(through_vip.is_err(), "the manual says that such a pod cannot use the VIP");
+    // It bypasses the host's stack, but its frames still pass the uplink's hooks.
+    StandIn::echo(&pod.enter(|| Ok(TcpStream::connect(PACKET_VIP)?))?, 4 << 20)?;
     agent.connect()?.check()
 }

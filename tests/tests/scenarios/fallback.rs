@@ -76,10 +76,16 @@ fn each_refusal_is_explained_and_leaves_nothing_attached(lab: &Lab) -> Result<()
 
         agent.flags.pop();
         agent.start()?;
-        let reason = agent.wait_vip("proxy", "serving")?;
+        // The firewall breaks only tc's path, so there the connect hook stands in.
+        let has_hook = expected.contains(&"firewall");
+        let reason = agent.wait_vip(if has_hook { "socket" } else { "proxy" }, "serving")?;
         expected.iter().try_for_each(|part| has(&reason, part).and(has(&agent.log(), part)))?;
         vips.iter().try_for_each(|&vip| lab.connect(&agent.host, vip)?.check())?;
-        nothing_is_attached(&agent)?;
+        if has_hook {
+            eventually("tc to be left", || same(tc_programs(&agent.host, "eth0")?, [0, 0]))?;
+        } else {
+            nothing_is_attached(&agent)?;
+        }
         // It would try eBPF again during the later cases.
         agent.stop(Signal::SIGTERM)?;
     }

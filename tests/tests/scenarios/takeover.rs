@@ -188,12 +188,12 @@ fn an_array_map_is_migrated_whole(lab: &Lab) -> Result<()> {
     // An older layout, in which each counter has only its count.
     agent.host.sh(&format!(
         "cd {}/socket; rm lb_counters_v1; bpftool map create $PWD/lb_counters_v0 type array key 4 value 8 entries 16 name old
-         for n in 0 1 2 3 4 5; do bpftool map update pinned $PWD/lb_counters_v0 key $n 0 0 0 value 1$n 0 0 0 0 0 0 0; done",
+         for n in 0 1 2 3 4 5 6; do bpftool map update pinned $PWD/lb_counters_v0 key $n 0 0 0 value 1$n 0 0 0 0 0 0 0; done",
         agent.pin_dir.display()
     ))?;
     agent.start()?;
     let counts: Vec<_> = rows(&agent.json("maps")?["counters"]).iter().map(|row| row["count"].clone()).collect();
-    same(json!(counts), json!([10, 11, 12, 13, 14, 15]))?;
+    same(json!(counts), json!([10, 11, 12, 13, 14, 15, 16]))?;
     ensure!(!agent.pin_dir.join("socket/lb_counters_v0").exists(), "the former map is still pinned");
     Ok(())
 }
