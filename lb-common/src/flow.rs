@@ -60,6 +60,15 @@ pub struct SocketFlow {
     pub receive_base: u32,
 }
 
+/// An entry of the socket dataplane's table. Version 1 of the map held only `flow`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SocketEntry {
+    pub flow: SocketFlow,
+    /// When the client connected (`CLOCK_MONOTONIC`, ns), or zero if that is not known.
+    pub opened_at: u64,
+}
+
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlowKind {
@@ -136,6 +145,8 @@ pub struct FlowEntry {
     pub heard_tick: u16,
     /// The part of the table that the flow counts against: see [`crate::may_open`].
     pub share: u16,
+    /// As [`SocketEntry::opened_at`].
+    pub opened_at: u64,
 }
 
 /// How a flow's segments leave the node and how its replies enter. The client's segments keep it current.

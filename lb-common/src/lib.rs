@@ -16,8 +16,8 @@ mod share;
 pub use address::{Be16, Endpoint, Ip, Tuple};
 pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key, tier_from_lan};
 pub use flow::{
-    Exchange, FlowEntry, FlowKind, FlowRoute, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow,
-    SocketStage, TLS_ALERT, VipClient,
+    Exchange, FlowEntry, FlowKind, FlowRoute, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, SOCKET_FLOWS, SocketEntry,
+    SocketFlow, SocketStage, TLS_ALERT, VipClient,
 };
 pub use plan::{
     BACKEND_SLOTS, BackendInfo, Control, DIRECT_PRIORITY, Home, KNOCK, MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS,
@@ -50,7 +50,8 @@ map_types! {
     Counter = 16,
     Event = 24,
     SocketFlow = 72,
+    SocketEntry = 80,
     PacketFlow = 72,
-    FlowEntry = 104,
+    FlowEntry = 112,
     VipClient = 40,
 }

@@ -17,6 +17,7 @@
 //! | [`routing`] | whether this node announces a route to the floating VIP |
 //! | [`bgp`] | what to send to a router, and when to connect to it |
 //! | [`calico`] | what to write in Calico's ConfigMap |
+//! | [`fleet`] | which nodes are the odd ones, and whether a drain for the whole cluster is safe |
 //!
 //! Each of them imports [`model`], and none imports another.
 #![forbid(unsafe_code)]
@@ -24,6 +25,7 @@
 pub mod bgp;
 pub mod calico;
 pub mod election;
+pub mod fleet;
 pub mod intercept;
 pub mod interfaces;
 pub mod membership;

@@ -20,6 +20,7 @@ mod probe;
 mod process;
 mod state;
 mod sys;
+mod text;
 
 #[doc(hidden)]
 pub use {agent::cli::main as agent_main, ctl::main as lbctl_main};

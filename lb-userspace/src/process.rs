@@ -2,10 +2,10 @@
 
 use std::process::ExitCode;
 
-use crate::sys::raw;
+use crate::{sys::raw, text::printable_lines};
 
 pub fn usage_error(error: &anyhow::Error) -> ExitCode {
-    eprintln!("error: {error:#}");
+    eprintln!("error: {}", printable_lines(&format!("{error:#}")));
     ExitCode::from(2)
 }
 

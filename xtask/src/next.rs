@@ -15,14 +15,13 @@ use crate::{
     shell::{cargo, command, root, run, search_path},
 };
 
-const CHANGES: [(&str, &str, &str); 7] = [
-    ("lb-common/src/flow.rs", "pub receive_base: u32,", "pub receive_base: u32, pub added: u32,"),
-    ("lb-common/src/flow.rs", "pub share: u16,", "pub share: u16, pub added: u64,"),
-    ("lb-common/src/lib.rs", "SocketFlow = 72", "SocketFlow = 76"),
-    ("lb-common/src/lib.rs", "FlowEntry = 104", "FlowEntry = 112"),
+const CHANGES: [(&str, &str, &str); 6] = [
+    ("lb-common/src/flow.rs", "pub opened_at: u64,", "pub opened_at: u64, pub added: u64,"),
+    ("lb-common/src/lib.rs", "SocketEntry = 80", "SocketEntry = 88"),
+    ("lb-common/src/lib.rs", "FlowEntry = 112", "FlowEntry = 120"),
+    ("lb-ebpf/src/bin/socket.rs", "opened_at: coarse_now()", "opened_at: coarse_now(), added: 1"),
     ("lb-ebpf/src/bin/packet/flows.rs", "heard_tick: 0,", "heard_tick: 0, added: 1,"),
     ("lb-userspace/src/dataplane/ebpf/pins.rs", "(\"lb_flows\", 2)", "(\"lb_flows\", 3)"),
-    ("lb-userspace/src/dataplane/ebpf/pins.rs", "(\"lb_flows\", 1)", "(\"lb_flows\", 2)"),
 ];
 
 const COPY: &str = r#"

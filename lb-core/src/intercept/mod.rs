@@ -86,6 +86,10 @@ impl Interceptor {
         (self.plan, self.own_apiserver) = (plan.into(), own_apiserver);
     }
 
+    pub fn set_vips(&mut self, vips: Vec<SocketAddr>) {
+        self.vips = vips;
+    }
+
     pub fn set_hooks(&mut self, hooks: BTreeMap<SocketAddr, HookState>) {
         self.hooks = hooks;
     }
@@ -309,7 +313,8 @@ impl Interceptor {
 
 /// A backend that is only suspected still counts, or a lossy link would send connections back to the endpoint.
 fn is_ready(entry: &PlanEntry) -> bool {
-    entry.tier <= Tier::Suspect || (entry.works() && entry.reason == Some(BackendReason::Inherited))
+    entry.takes_clients()
+        || (entry.works() && matches!(entry.reason, Some(BackendReason::Inherited | BackendReason::FormerSeed)))
 }
 
 fn is_unprobed(entry: &PlanEntry) -> bool {

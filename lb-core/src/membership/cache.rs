@@ -9,11 +9,11 @@ use std::{
 use lb_common::MAX_BACKENDS;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Binding;
+use crate::model::{Binding, Drain};
 
 const FORGET_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// The fields are those of `cache.json`, version 1.
+/// The fields are those of `cache.json`, version 1. A release ignores those that it does not know.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cache {
@@ -21,6 +21,12 @@ pub struct Cache {
     pub backends: BTreeMap<SocketAddr, u64>,
     pub drained: BTreeSet<SocketAddr>,
     pub own_apiserver: Binding,
+    /// The details of the drains in `drained`.
+    pub drain_terms: BTreeMap<SocketAddr, Drain>,
+    /// The cluster's drains as they were last seen, so that they hold from the moment of a restart.
+    pub cluster_drains: BTreeMap<SocketAddr, Drain>,
+    /// The ids of the orders to disconnect that this node has carried out.
+    pub disconnected: BTreeSet<u32>,
 }
 
 impl Cache {
@@ -55,5 +61,7 @@ impl Cache {
     pub(super) fn same_apart_from_ages(&self, other: &Self) -> bool {
         self.backends.keys().eq(other.backends.keys())
             && (&self.drained, self.own_apiserver) == (&other.drained, other.own_apiserver)
+            && (&self.drain_terms, &self.cluster_drains) == (&other.drain_terms, &other.cluster_drains)
+            && self.disconnected == other.disconnected
     }
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::cache::Cache;
+use crate::model::Drain;
 
 /// Where backends come from, apart from the seeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,14 @@ pub enum Locality {
 pub enum Event {
     /// A seed now stands for these addresses. None means that its name has not yet resolved.
     Seed { name: String, addresses: Option<Vec<SocketAddr>> },
+    /// The settings no longer have this seed.
+    SeedRemoved { name: String },
+    /// The settings now have these VIPs.
+    Vips(Vec<SocketAddr>),
+    /// These are the drains that are recorded in the cluster.
+    ClusterDrains(BTreeMap<SocketAddr, Drain>),
+    /// The order to disconnect that has this id has been carried out.
+    Disconnected(u32),
     /// These are the addresses that `--intercept` stands for.
     Endpoints(Vec<SocketAddr>),
     /// The cluster lists these apiservers.

@@ -1,6 +1,7 @@
 //! Membership decides which addresses are backends. It merges the seeds, the cluster's list, the cache and drains.
 
 mod cache;
+mod drains;
 mod event;
 mod own_apiserver;
 mod removed;
@@ -19,6 +20,7 @@ use tracing::debug;
 use self::removed::RemovedBackends;
 pub use self::{
     cache::Cache,
+    drains::is_last_ready,
     event::{Action, Discovery, Event, Listing, Locality, NotABackend},
 };
 use crate::model::{
@@ -48,6 +50,10 @@ pub struct Membership {
     /// While the list is current, this is the time up to which unlisted addresses have been aged.
     aged_until: Option<Time>,
     inherited: Vec<SocketAddr>,
+    /// New seeds may be mistyped, so those that they replace stay until another backend is ready.
+    former_seeds: BTreeSet<SocketAddr>,
+    /// What the wall clock would have shown when the agent started.
+    started_at: Duration,
     removed: RemovedBackends,
     cache: Cache,
     storage: Storage,
@@ -80,6 +86,8 @@ impl Membership {
             listing: Listing::Accepted,
             aged_until: None,
             inherited: Vec::new(),
+            former_seeds: BTreeSet::new(),
+            started_at: Duration::ZERO,
             removed: RemovedBackends::default(),
             storage: Storage { saved: cache.clone(), saved_at: Time::ZERO, failures: 0, forced_at: None },
             cache,
@@ -121,6 +129,12 @@ impl Membership {
         self.age_cache(now);
         match event {
             Event::Seed { name, addresses } => drop(self.seeds.insert(name, addresses)),
+            Event::SeedRemoved { name } => {
+                self.former_seeds.extend(self.seeds.remove(&name).into_iter().flatten().flatten())
+            }
+            Event::Vips(vips) => self.vips = vips,
+            Event::ClusterDrains(drains) => self.cache.cluster_drains = drains,
+            Event::Disconnected(id) => drop(self.cache.disconnected.insert(id)),
             Event::Endpoints(addresses) => self.endpoints = addresses,
             Event::Listed(addresses) => self.handle_list(addresses, now),
             Event::ListLost => self.aged_until = None,
@@ -155,24 +169,13 @@ impl Membership {
         if self.discovery == Discovery::CacheOnly && plan.iter().any(|entry| entry.state == BackendState::Ready) {
             self.inherited.clear();
         }
+        let is_successor = |entry: &PlanEntry| {
+            entry.state == BackendState::Ready && self.status(entry.address) == MemberStatus::Current
+        };
+        if plan.iter().any(is_successor) {
+            self.former_seeds.clear();
+        }
         self.update_members(now);
-    }
-
-    /// The next [`Action::Save`] holds the change.
-    pub fn set_drained(&mut self, backend: SocketAddr, drain: bool, now: Time) -> Result<(), NotABackend> {
-        let member = self.members.iter().find(|m| m.address == backend && m.status != MemberStatus::Removed).copied();
-        if !self.cache.drained.remove(&backend) && member.is_none() {
-            return Err(NotABackend);
-        }
-        if drain {
-            self.cache.drained.insert(backend);
-        }
-        if member.is_some_and(|member| member.own) {
-            self.handle_own_drain(backend, drain);
-        }
-        self.storage.forced_at = Some(now);
-        self.update_members(now);
-        Ok(())
     }
 
     fn handle_list(&mut self, addresses: BTreeSet<SocketAddr>, now: Time) {
@@ -234,14 +237,18 @@ impl Membership {
             MemberStatus::Unlisted
         } else if is_cached || self.is_seed(address) {
             MemberStatus::Current
+        } else if self.former_seeds.contains(&address) {
+            MemberStatus::FormerSeed
         } else {
             MemberStatus::Inherited
         }
     }
 
     fn update_members(&mut self, now: Time) {
+        self.forget_ended_drains(now);
         let mut standings = BTreeMap::new();
-        for address in self.seed_addresses().into_iter().chain(self.cache.by_recency()).chain(self.inherited.clone()) {
+        let stand_ins: Vec<_> = self.inherited.iter().chain(&self.former_seeds).copied().collect();
+        for address in self.seed_addresses().into_iter().chain(self.cache.by_recency()).chain(stand_ins) {
             if standings.len() < MAX_BACKENDS && self.can_be_backend(address) {
                 standings.insert(address, self.status(address));
                 self.removed.forget(address);
@@ -257,7 +264,7 @@ impl Membership {
             address,
             status,
             own: self.localities.get(&address.ip()) == Some(&Locality::Local),
-            drained: self.cache.drained.contains(&address),
+            drained: !self.drains(address).is_empty(),
         };
         let members: Vec<_> = standings.into_iter().map(member).collect();
         for Member { address, own, status, drained } in members.iter().filter(|new| !self.members.contains(new)) {
@@ -271,6 +278,9 @@ impl Membership {
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         if self.aged_until.is_some_and(|until| until + AGING_INTERVAL <= now) {
             self.age_cache(now);
+            self.update_members(now);
+        }
+        if self.next_expiry().is_some_and(|at| at <= now) {
             self.update_members(now);
         }
         let mut actions = Vec::new();
@@ -288,6 +298,6 @@ impl Membership {
 
     pub fn deadline(&self) -> Option<Time> {
         let aging = self.aged_until.map(|until| until + AGING_INTERVAL);
-        [aging, self.storage.forced_at, self.removed.deadline()].into_iter().flatten().min()
+        [aging, self.storage.forced_at, self.removed.deadline(), self.next_expiry()].into_iter().flatten().min()
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 use lb_common::MAX_BACKENDS;
 
 use super::{Action, Cache, Discovery, Event, Listing, Locality, Membership};
-use crate::model::{BackendState, Binding, MemberStatus, MemberStatus::*, PlanEntry, Time};
+use crate::model::{BackendState, Binding, Drain, MemberStatus, MemberStatus::*, PlanEntry, Time};
 
 const WEEK: u64 = 7 * 24 * 3600;
 
@@ -184,7 +184,7 @@ fn only_a_drain_while_it_is_known_to_be_stopped_removes_the_own_apiserver() {
         let mut world = World::new(Discovery::Off, &[1], Cache::default());
         world.host(&[(1, Locality::Local)], listeners);
         world.membership.handle_plan(&[PlanEntry { state, ..PlanEntry::ready(at(1)) }], world.now);
-        world.membership.set_drained(at(1), true, world.now).unwrap();
+        world.membership.set_drain(at(1), Some(Drain::default()), world.now).unwrap();
         assert_eq!(world.membership.own_apiserver().is_none(), removed, "{listeners:?} {state}");
     }
 }
@@ -214,7 +214,7 @@ fn the_invariants_hold_in_any_history() {
                 (5, Some((address, _))) => drop(world.connected.remove(&address)),
                 (6, Some((address, true))) => {
                     let drain = !drained.remove(&address) && drained.insert(address);
-                    world.membership.set_drained(address, drain, world.now).unwrap();
+                    world.membership.set_drain(address, drain.then(Drain::default), world.now).unwrap();
                 }
                 _ => {}
             }

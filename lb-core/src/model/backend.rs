@@ -27,6 +27,8 @@ pub enum MemberStatus {
     Unlisted,
     /// Only the plan that an earlier agent left in the kernel names it.
     Inherited,
+    /// It was a seed until the settings were reloaded, and no other backend has been ready since.
+    FormerSeed,
     /// It gets no new connections. It is watched for the sake of those that it still has.
     Removed,
 }
@@ -74,6 +76,11 @@ impl PlanEntry {
     pub fn ready(address: SocketAddr) -> Self {
         let (state, tier) = (BackendState::Ready, Tier::Ready);
         Self { address, state, reason: None, tier, weight: FULL_WEIGHT, may_be_reachable: true }
+    }
+
+    /// Whether it gets new connections for being well, and not for want of a better backend.
+    pub fn takes_clients(&self) -> bool {
+        self.tier <= Tier::Suspect
     }
 
     /// Whether it serves requests, as far as we know.

@@ -4,6 +4,7 @@ pub mod address;
 mod announcement;
 mod backend;
 mod dataplane;
+mod drain;
 mod endpoint;
 mod reason;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 pub use announcement::Announcement;
 pub use backend::{BackendState, Binding, Member, MemberStatus, OwnApiserver, PlanEntry};
 pub use dataplane::{AddressOwner, Dataplane, VipState};
+pub use drain::{Disconnect, Drain, DrainScope, UnixTime};
 pub use endpoint::{EndpointState, HookState, Interception};
 pub use reason::BackendReason;
 

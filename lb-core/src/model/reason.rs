@@ -15,6 +15,7 @@ pub enum BackendReason {
     Drained,
     Unlisted,
     Inherited,
+    FormerSeed,
     Removed,
     NotProbed,
     NotYetReady,
@@ -29,6 +30,7 @@ pub enum BackendReason {
     /// The text is a probe's account of what a new connection meets.
     NewConnectionsFail(String),
     ClientsWait,
+    NotPreferred,
 }
 
 impl fmt::Display for BackendReason {
@@ -43,6 +45,8 @@ impl fmt::Display for BackendReason {
             Self::Drained => "drained by an operator",
             Self::Unlisted => "the cluster no longer lists it",
             Self::Inherited => "only the previous agent's plan names it",
+            Self::FormerSeed => "no longer a seed, but kept until another backend is ready",
+            Self::NotPreferred => "unused while a preferred backend is ready",
             Self::Removed => "no longer in the pool",
             Self::NotProbed => "no probe has reached it yet",
             Self::NotYetReady => "it answers, but is not yet ready",

@@ -94,6 +94,8 @@ pub enum Event {
     ClientAnswered,
     /// This is repeated for as long as it holds.
     ClientsWaiting(Wait),
+    /// The shortest round trip that TCP has lately measured on the probe connection.
+    RoundTrip(Duration),
     /// The backend closed the connection that carries our probes.
     ProbeConnectionClosed,
 }

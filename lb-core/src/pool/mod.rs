@@ -2,8 +2,11 @@
 
 mod backend;
 mod comparison;
+mod disconnect;
 mod event;
+mod evidence;
 mod grace;
+mod preference;
 mod resets;
 #[cfg(test)]
 mod simulation;
@@ -17,7 +20,9 @@ use tracing::{debug, trace};
 
 use self::backend::{Backend, Health, RETRY_INTERVAL};
 pub use self::{
+    disconnect::{DisconnectAction, Disconnects},
     event::{Action, Event, Identity, NewConnectionOutcome, ProbeOutcome, Wait},
+    preference::Preference,
     traffic::{PendingConnects, Sample, TrafficWatch},
 };
 use crate::model::{Member, MemberStatus, PlanEntry, Time};
@@ -43,6 +48,7 @@ pub struct Pool {
     backends: Vec<Backend>,
     dead_after: Duration,
     discovery: Discovery,
+    preference: Preference,
     /// Routers send clients straight to this node's own apiserver.
     own_is_announced: bool,
     witness_offset: usize,
@@ -58,6 +64,7 @@ impl Pool {
             backends: Vec::new(),
             dead_after,
             discovery: Discovery::None,
+            preference: Preference::default(),
             own_is_announced: false,
             witness_offset,
             resets_paused_until: Time::ZERO,
@@ -81,6 +88,10 @@ impl Pool {
             backend.member = member;
             self.backends.push(backend);
         }
+    }
+
+    pub fn set_dead_after(&mut self, dead_after: Duration) {
+        self.dead_after = dead_after;
     }
 
     pub fn set_discovery(&mut self, discovery: Discovery) {
@@ -108,12 +119,14 @@ impl Pool {
     pub fn handle_event(&mut self, address: SocketAddr, event: Event, now: Time) {
         self.pause_resets_if_all_are_down(now);
         let Some(index) = self.backends.iter().position(|backend| backend.member.address == address) else { return };
-        if matches!(event, Event::ClientAnswered | Event::ShortConnection) {
+        if matches!(event, Event::ClientAnswered | Event::ShortConnection | Event::RoundTrip(_)) {
             trace!(backend = %address, ?event, "evidence");
         } else {
             debug!(backend = %address, ?event, "evidence");
         }
+        self.backends[index].evidence.record(&event, now);
         match event {
+            Event::RoundTrip(time) => self.backends[index].round_trip = Some(time),
             Event::Probed { started, outcome, identity } => self.handle_probe(index, started, outcome, identity, now),
             Event::SynAnswered { sent, accepted } => {
                 if accepted {
@@ -219,6 +232,7 @@ impl Pool {
             self.poll_reset(index, now);
             self.poll_silence_check(index, now);
         }
+        self.update_preference(now);
         let mut actions = Vec::new();
         for backend in &mut self.backends {
             backend.poll_probes(now);
@@ -236,12 +250,21 @@ impl Pool {
         let ours_answers = self.in_plan().any(|backend| backend.identity == Identity::Ours && backend.answers());
         let entry = |backend: &Backend| {
             let mut entry = backend.plan_entry(now);
+            if !backend.is_preferred {
+                preference::demote(&mut entry);
+            }
             if ours_answers && matches!(backend.identity, Identity::Foreign(_)) {
                 (entry.tier, entry.weight) = (Tier::LastResort, 0);
             }
             entry
         };
         self.in_plan().map(entry).collect()
+    }
+
+    /// What has lately been observed of a backend, in words.
+    pub fn evidence(&self, address: SocketAddr, now: Time) -> Vec<String> {
+        let backend = self.backends.iter().find(|backend| backend.member.address == address);
+        backend.map(|backend| backend.evidence.lines(now)).unwrap_or_default()
     }
 
     /// The backends that have left the plan, and are watched only for the connections that they still have.

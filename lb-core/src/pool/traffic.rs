@@ -4,7 +4,7 @@
 //! back, but never causes one by itself.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::SocketAddr,
     time::Duration,
 };
@@ -21,6 +21,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(12);
 /// An answer is as long as its request, or as this. An apiserver that has lost etcd goes on sending watch bookmarks,
 /// which are shorter.
 const SHORTEST_ANSWER: u32 = 400;
+
+/// This is longer than kubelet waits between two renewals of its Lease.
+const RECENT: Duration = Duration::from_secs(30);
 
 /// One connection at one moment. The counts may start anywhere, and wrap.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +47,8 @@ struct Tracked {
     sent: u32,
     received: u32,
     unanswered: Option<Unanswered>,
+    /// When it was last found to have sent a request.
+    sent_at: Option<Time>,
 }
 
 #[derive(Default)]
@@ -62,19 +67,47 @@ fn is_flow_control(bytes: u32, data: u32) -> bool {
 impl TrafficWatch {
     pub const INTERVAL: Duration = Duration::from_millis(500);
 
+    /// Whether the connection's last request seemed unanswered at the last look.
+    pub fn is_waiting(&self, id: u64) -> bool {
+        self.connections.get(&id).is_some_and(|tracked| tracked.unanswered.is_some())
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.len()
+    }
+
+    /// The connections that have sent a request most recently, and so are the likeliest to send the next.
+    pub fn recent_senders(&self, most: usize, now: Time) -> BTreeSet<u64> {
+        let senders = self.connections.iter().filter_map(|(&id, tracked)| Some((tracked.sent_at?, id)));
+        let recent: BTreeSet<_> = senders.filter(|&(at, _)| now < at + RECENT).collect();
+        recent.into_iter().rev().take(most).map(|(_, id)| id).collect()
+    }
+
     /// Takes a sample of every connection, and returns what they show about their backends.
     pub fn observe(&mut self, samples: &[Sample], now: Time) -> Vec<(SocketAddr, Event)> {
-        let before = std::mem::replace(&mut self.connections, HashMap::with_capacity(samples.len()));
+        let events = self.observe_some(samples, now);
+        if self.connections.len() > samples.len() {
+            let open: HashSet<_> = samples.iter().map(|sample| sample.id).collect();
+            self.connections.retain(|id, _| open.contains(id));
+            self.connections.shrink_to(2 * samples.len());
+        }
+        events
+    }
+
+    /// The same for only some of the connections. What is known of the others is kept.
+    pub fn observe_some(&mut self, samples: &[Sample], now: Time) -> Vec<(SocketAddr, Event)> {
         let (mut answering, mut waits) = (BTreeSet::new(), BTreeMap::<SocketAddr, Wait>::new());
         for &Sample { id, backend, sent, received, exchange } in samples {
             let client_sent_last = matches!(exchange, Exchange::Greeting | Exchange::ClientSentLast);
             let (mut unanswered, mut asked) = (None, client_sent_last.then_some(1));
-            if let Some(before) = before.get(&id) {
+            let mut sent_at = client_sent_last.then_some(now);
+            if let Some(before) = self.connections.get(&id) {
                 let (sent, received) = (sent.wrapping_sub(before.sent), received.wrapping_sub(before.received));
                 let has_data = !is_flow_control(received, sent);
                 let answers = |request: u32| has_data && received >= request.min(SHORTEST_ANSWER);
                 unanswered = before.unanswered.filter(|request| !answers(request.bytes));
                 asked = (!is_flow_control(sent, received) && (client_sent_last || !answers(sent))).then_some(sent);
+                sent_at = if is_flow_control(sent, received) { before.sent_at } else { Some(now) };
                 if has_data {
                     answering.insert(backend);
                 }
@@ -84,7 +117,7 @@ impl TrafficWatch {
                 unanswered = Some(Unanswered { first, last: now, bytes });
             }
             unanswered = unanswered.filter(|request| now < request.last + LONGEST_WAIT);
-            self.connections.insert(id, Tracked { sent, received, unanswered });
+            self.connections.insert(id, Tracked { sent, received, unanswered, sent_at });
             if let Some(Unanswered { first, last, .. }) = unanswered.filter(|request| now >= request.first + MIN_WAIT) {
                 let none = Wait {
                     longest: Duration::ZERO,
@@ -190,6 +223,18 @@ mod tests {
             Event::ClientsWaiting(Wait { longest, shortest, on_new_connection: true, on_used_connection: false });
         assert_eq!(events_after(&[(300, 0, Greeting), (0, 0, Greeting), (300, 0, Greeting)]), [wait]);
         assert_eq!(events_after(&[&[(300, 0, Greeting)][..], &[(0, 0, Greeting); 30]].concat()), []);
+    }
+
+    #[test]
+    fn a_look_at_the_recent_senders_finds_their_wait_and_forgets_no_other() {
+        let sample = |id, sent, received| Sample { id, backend: BACKEND, sent, received, exchange: BackendSentLast };
+        let (mut watch, at) = (TrafficWatch::default(), Duration::from_secs);
+        watch.observe(&[sample(1, 0, 0), sample(2, 0, 0), sample(3, 0, 0)], at(0));
+        watch.observe(&[sample(1, 0, 900), sample(2, 600, 700)], at(5));
+        assert_eq!((watch.recent_senders(32, at(5)), watch.connections()), ([2].into(), 2));
+        watch.observe_some(&[sample(2, 1200, 700)], at(6));
+        assert!(matches!(watch.observe_some(&[sample(2, 1200, 700)], at(7))[..], [(_, Event::ClientsWaiting(_))]));
+        assert_eq!((watch.recent_senders(32, at(40)), watch.connections()), ([].into(), 2));
     }
 
     #[test]

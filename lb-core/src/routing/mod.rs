@@ -133,7 +133,7 @@ impl Route {
         let Some(own) = own.into_iter().filter(|entry| entry.answers()).max_by_key(|entry| entry.tier) else {
             return Self::withdrawn(Reason::OwnApiserverIsDown);
         };
-        let another_is_ready = others.iter().any(|entry| entry.tier <= Tier::Suspect);
+        let another_is_ready = others.iter().any(|entry| entry.takes_clients());
         match (own.tier, &own.reason) {
             _ if path == Path::Unserved => Self::withdrawn(Reason::Unserved),
             (Tier::Own | Tier::Ready | Tier::Suspect, _) => Self::ANNOUNCED,

@@ -38,6 +38,11 @@ pub enum Action {
         vip: SocketAddr,
         from_pods_only: bool,
     },
+    /// Count the connections to a VIP that the dataplanes carry, which includes the pods'.
+    CountFlows {
+        id: ActionId,
+        vip: SocketAddr,
+    },
     /// Reset the connections from the LAN, because another node now has the floating VIP.
     ResetFloating,
 }

@@ -25,6 +25,8 @@ pub enum Role {
     Yield,
     /// Carry the connections that it has, and take no new ones.
     Drain,
+    /// The same for a node-local VIP, whose connections need its route or its address too.
+    Retire,
     /// It is the cluster's own endpoint. `backends` has a bit for each place in the plan that may get its connections.
     Intercept {
         backends: u32,

@@ -48,7 +48,8 @@ impl Vip {
     /// With `--dataplane ebpf`, the reason for which the agent must exit. It never does once the dataplane has worked.
     pub fn fatal_fault(&self, context: &Context) -> Option<Cause> {
         let ebpf = self.ebpf_state(context);
-        if context.choice != DataplaneChoice::Ebpf || !matches!(self.phase, Phase::Ebpf { .. }) || ebpf.is_proven() {
+        let must_work = context.choice == DataplaneChoice::Ebpf && !self.is_reloaded;
+        if !must_work || !matches!(self.phase, Phase::Ebpf { .. }) || ebpf.is_proven() {
             return None;
         }
         self.ebpf_fault(context).filter(|cause| match cause {

@@ -13,6 +13,7 @@ mod input;
 mod layout;
 mod leaving;
 mod phase;
+mod retired;
 mod returning;
 mod self_test;
 mod serving;
@@ -35,6 +36,7 @@ use self::{
     event::Outbox,
     hook::Hook,
     phase::{Context, EbpfDuty, Fallback, LeftoverCheck, Phase, Retry, Vip},
+    retired::RetiredVip,
     self_test::SelfTestState,
 };
 use crate::model::{Dataplane, HookState, Interception, PlanEntry, Time, VipState, back_off};
@@ -45,6 +47,7 @@ const LONGEST_RESET_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Lifecycle {
     vips: Vec<Vip>,
+    retired: Vec<RetiredVip>,
     hooks: Vec<Hook>,
     shared: Shared,
     /// Nothing is touched until [`Lifecycle::start`].
@@ -94,6 +97,7 @@ impl Lifecycle {
         let dataplanes = dataplanes(|_| Inheritance::Nothing);
         Self {
             vips: vips.iter().map(|&(address, kind)| Vip::new(address, kind, choice)).collect(),
+            retired: Vec::new(),
             hooks: Vec::new(),
             shared: Shared { choice, plan: Vec::new(), host: HostView::default(), dataplanes },
             started: false,
@@ -149,7 +153,7 @@ impl Lifecycle {
     }
 
     pub fn handle_event(&mut self, event: Event, now: Time) {
-        let Self { vips, hooks, shared, outbox, .. } = self;
+        let Self { vips, retired, hooks, shared, outbox, .. } = self;
         match event {
             Event::Applied { id, dataplane, result } => {
                 if shared.dataplanes.get_mut(dataplane).handle_applied(id, result, now) {
@@ -183,6 +187,7 @@ impl Lifecycle {
                     vip.handle_count(id, result, now, outbox);
                     vip.handle_recount(id, result, now);
                 }
+                retired.retain_mut(|vip| vip.handle_count(id, result, now));
             }
             Event::ClientFails { vip: address, failure } => {
                 if let Some(vip) = vips.iter_mut().find(|vip| vip.address == address) {
@@ -238,6 +243,7 @@ impl Lifecycle {
             vip.check_leftovers_if_due(&context, now, outbox);
         }
         all_hooks(&mut self.hooks, &mut self.vips).for_each(|hook| hook.start_self_test(&context, now, outbox));
+        self.retired.iter_mut().for_each(|vip| vip.count_if_due(now, outbox));
         if let FloatingReset::Due { at, failures } = self.floating_reset
             && at <= now
         {
@@ -250,6 +256,7 @@ impl Lifecycle {
     fn reconcile(&mut self, dataplane: Dataplane, now: Time) {
         let context = self.shared.context();
         let mut layout: Layout = self.vips.iter().flat_map(|vip| vip.layout_entries(dataplane, &context)).collect();
+        layout.extend(self.retired.iter().filter_map(|vip| vip.layout_entry(dataplane)));
         if dataplane == Dataplane::Socket {
             let hooks = self.hooks.iter().chain(self.vips.iter().flat_map(|vip| &vip.hook));
             layout.extend(hooks.filter_map(|hook| hook.layout_entry(&context)));
@@ -269,6 +276,7 @@ impl Lifecycle {
         if let FloatingReset::Due { at, .. } = self.floating_reset {
             times.push(Some(at));
         }
+        times.extend(self.retired.iter().map(RetiredVip::deadline));
         times.extend(self.hooks.iter().flat_map(Hook::deadlines));
         for vip in &self.vips {
             times.extend(vip.test.deadlines());

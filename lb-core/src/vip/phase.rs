@@ -48,6 +48,8 @@ pub struct Vip {
     pub failing_clients: FailingClients,
     /// While tc cannot serve the VIP, the connect hook takes the host's connections ahead of the proxy.
     pub hook: Option<Hook>,
+    /// It was added while the agent ran, so its failure must not end the agent.
+    pub is_reloaded: bool,
 }
 
 #[derive(Debug)]
@@ -177,7 +179,7 @@ impl Vip {
             _ => (Phase::Ebpf { since: Time::ZERO }, Dataplane::ebpf_for(address)),
         };
         let (test, failing_clients) = (SelfTestState::new(dataplane), FailingClients::default());
-        Self { address, kind, phase, test, recent_failures: 0, failing_clients, hook: None }
+        Self { address, kind, phase, test, recent_failures: 0, failing_clients, hook: None, is_reloaded: false }
     }
 
     pub fn ebpf(&self) -> Dataplane {

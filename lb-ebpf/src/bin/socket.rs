@@ -17,15 +17,16 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockOpsContext},
 };
 use lb_common::{
-    Be16, Control, CounterKind, DIRECT_PRIORITY, Endpoint, Ip, SHORT_CONNECTION, SOCKET_FLOWS, SocketFlow, SocketStage,
-    TLS_ALERT, TroubleKind,
+    Be16, Control, CounterKind, DIRECT_PRIORITY, Endpoint, Ip, SHORT_CONNECTION, SOCKET_FLOWS, SocketEntry, SocketFlow,
+    SocketStage, TLS_ALERT, TroubleKind,
 };
 use lb_ebpf::{
-    Families, choose, choose_for_endpoint, control, count, endpoint_bit, entry, increment, report, socket_state, stats,
+    Families, choose, choose_for_endpoint, coarse_now, control, count, endpoint_bit, entry, increment, report,
+    socket_state, stats,
 };
 
 #[map(name = "lb_flows")]
-static FLOWS: HashMap<u64, SocketFlow> = HashMap::with_max_entries(SOCKET_FLOWS, BPF_F_NO_PREALLOC);
+static FLOWS: HashMap<u64, SocketEntry> = HashMap::with_max_entries(SOCKET_FLOWS, BPF_F_NO_PREALLOC);
 
 /// The cookie of the node's network namespace. A pod's loopback is its own.
 #[unsafe(no_mangle)]
@@ -141,11 +142,11 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
     let flow = SocketFlow { vip, backend, stage: SocketStage::Chosen as u32, ..SocketFlow::default() };
     let cookie = cookie(raw);
     // A second `connect` on a socket in use fails by itself, and must not replace that socket's record.
-    if entry(&FLOWS, &cookie).is_some_and(|flow| flow.stage != SocketStage::Chosen as u32) {
+    if entry(&FLOWS, &cookie).is_some_and(|entry| entry.flow.stage != SocketStage::Chosen as u32) {
         return None;
     }
     // With the table full the connection still works; it only goes unwatched.
-    if FLOWS.insert(&cookie, &flow, 0).is_err() {
+    if FLOWS.insert(&cookie, &SocketEntry { flow, opened_at: coarse_now() }, 0).is_err() {
         count(CounterKind::TableFull);
     }
     set_address::<V6>(ctx, &backend);
@@ -176,7 +177,7 @@ fn backend_for_vip(
 fn show_vip<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
     let peer = address::<V6>(ctx);
     if control()?.has_port(peer.port) {
-        let flow = entry(&FLOWS, &cookie(ctx.sock_addr))?;
+        let flow = &entry(&FLOWS, &cookie(ctx.sock_addr))?.flow;
         if flow.backend == peer {
             set_address::<V6>(ctx, &flow.vip);
         }
@@ -221,7 +222,7 @@ fn watch(ctx: &SockOpsContext) -> Option<()> {
         return None;
     }
     let cookie = cookie(ops);
-    let flow = entry(&FLOWS, &cookie)?;
+    let flow = &mut entry(&FLOWS, &cookie)?.flow;
     let backend = flow.backend;
     if closing {
         if let Some(sign) = sign_at_close(ctx) {

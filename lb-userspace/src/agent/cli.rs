@@ -2,17 +2,15 @@
 
 use std::{io::Write, process::ExitCode};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 use tracing::{Level, error};
 
-use super::{log, start};
+use super::{log, reload, start};
 use crate::{
-    config::{Config, Discovery, Settings},
-    kube::credentials::CredentialSource,
+    config::Settings,
     manifest,
     process::{block_on, usage_error},
-    state::cache,
 };
 
 const EXAMPLES: &str = "\
@@ -48,13 +46,13 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Settings { flags, dirs } = match Cli::parse().command {
+    let settings = match Cli::parse().command {
         Command::Run(settings) => settings,
         Command::Manifest { form, settings } => {
             return print_manifest(&form, settings).map_or_else(|error| usage_error(&error), |()| ExitCode::SUCCESS);
         }
     };
-    let config = match Config::load(flags, dirs).and_then(require_a_backend) {
+    let config = match reload::load(settings.clone()) {
         Ok(config) => config,
         Err(error) => {
             eprint!("{}", log::priority_prefix(Level::ERROR));
@@ -62,7 +60,7 @@ pub fn main() -> ExitCode {
         }
     };
     log::init(config.log_format, config.log_level);
-    match block_on(start::run(config)) {
+    match block_on(start::run(config, settings)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             error!("{error:#}");
@@ -73,16 +71,6 @@ pub fn main() -> ExitCode {
 
 fn print_manifest(form: &manifest::Form, settings: Settings) -> Result<()> {
     let file = settings.file()?;
-    let config = require_a_backend(Config::load(settings.flags, settings.dirs)?)?;
+    let config = reload::load(settings)?;
     Ok(std::io::stdout().write_all(block_on(form.render(&config, file))?.as_bytes())?)
-}
-
-fn require_a_backend(config: Config) -> Result<Config> {
-    let cached = || cache::read(&config.dirs.state).is_ok_and(|cache| !cache.backends.is_empty());
-    let discoverable = config.discovery == Discovery::Auto && (CredentialSource::find(None).is_some() || cached());
-    ensure!(
-        !config.seeds.is_empty() || config.kubeconfig.is_some() || discoverable,
-        "no backend to start from: expected --backend HOST[:PORT] or --kubeconfig FILE"
-    );
-    Ok(config)
 }

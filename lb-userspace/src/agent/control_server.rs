@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use lb_core::model::Drain;
 use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -25,6 +26,7 @@ use crate::{
         with_socket_path,
     },
     sys::{thread::blocking, tolerate},
+    text::since_1970,
 };
 
 const REQUEST_LIMIT: u64 = 4096;
@@ -77,9 +79,12 @@ async fn answer(stream: &mut UnixStream, queries: &Queries, changes: &broadcast:
         Request::Status => send(stream, Ok(queries.status().await?)).await,
         Request::Flows => send(stream, Ok(queries.flows().await?)).await,
         Request::Maps => send(stream, Ok(queries.kernel().await?)).await,
-        Request::Drain { backend, drain } => {
-            queries.drain(backend, drain).await?;
-            send(stream, Ok(())).await
+        Request::Drain { backend, drain, force } => {
+            let terms = Drain { since: Some(since_1970().as_secs()), ..Drain::default() };
+            send(stream, Ok(queries.drain(backend, drain.then_some(terms), force).await?)).await
+        }
+        Request::DrainOnTerms { backend, terms, force } => {
+            send(stream, Ok(queries.drain(backend, Some(terms), force).await?)).await
         }
         Request::Handover => send(stream, Ok(queries.hand_over().await?)).await,
         Request::Watch => {

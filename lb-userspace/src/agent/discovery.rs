@@ -1,6 +1,6 @@
 //! Feeds membership with the seeds' addresses and the cluster's list, and knows how current that list is.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use lb_core::membership::{Event, KUBECONFIG_SEED, Listing};
 use tokio::{task::AbortHandle, time::Instant};
@@ -16,6 +16,8 @@ use crate::{
 
 pub struct Sources {
     inbox: Inbox,
+    /// These are the operator's seeds, each with the task that resolves it.
+    seeds: BTreeMap<String, Option<AbortHandle>>,
     /// This is the kubeconfig's server, and the task that resolves it.
     server: Option<(Seed, Option<AbortHandle>)>,
     /// This is how the API is being followed, while it is.
@@ -28,11 +30,43 @@ pub struct Sources {
 
 impl Sources {
     pub fn new(inbox: Inbox) -> Self {
-        Self { inbox, server: None, method: None, last_method: None, synced_at: None, last_listing: Listing::Accepted }
+        Self {
+            inbox,
+            seeds: BTreeMap::new(),
+            server: None,
+            method: None,
+            last_method: None,
+            synced_at: None,
+            last_listing: Listing::Accepted,
+        }
+    }
+
+    pub fn has_seed(&self, name: &str) -> bool {
+        self.seeds.contains_key(name) || (name == KUBECONFIG_SEED && self.server.is_some())
+    }
+
+    /// Replaces the operator's seeds, and returns what membership must be told.
+    pub fn set_seeds(&mut self, seeds: &[Seed]) -> Vec<Event> {
+        let (mut before, mut events) = (std::mem::take(&mut self.seeds), Vec::new());
+        for seed in seeds {
+            let task = before.remove(&seed.to_string()).unwrap_or_else(|| {
+                let (event, task) = self.add_seed(seed.to_string(), seed);
+                events.push(event);
+                task
+            });
+            self.seeds.insert(seed.to_string(), task);
+        }
+        for (name, task) in before {
+            if let Some(task) = task {
+                task.abort();
+            }
+            events.push(Event::SeedRemoved { name });
+        }
+        events
     }
 
     /// Returns what is known of a seed at once. A name's addresses follow as messages, for as long as the task runs.
-    pub fn add_seed(&self, name: String, seed: &Seed) -> (Event, Option<AbortHandle>) {
+    fn add_seed(&self, name: String, seed: &Seed) -> (Event, Option<AbortHandle>) {
         let addresses = seed.address().map(|address| vec![address]);
         let task = addresses.is_none().then(|| {
             let (name, shown, inbox) = (name.clone(), seed.to_string(), self.inbox.clone());

@@ -25,7 +25,7 @@ use crate::{
     sys::{bpf::Hook, thread::blocking},
 };
 
-/// At a stop, the disk gets this long to take the cache.
+/// At a stop, the disk gets this long to take the cache, and as long for the history.
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Agent {
@@ -42,6 +42,7 @@ impl Agent {
             }
         }
         self.advance_lifecycle(now);
+        self.advance_disconnects(now);
         self.journal.poll(now);
         for (backend, action) in pool_actions {
             trace!(%backend, ?action, "pool");
@@ -91,7 +92,7 @@ impl Agent {
             // This node's own apiserver may have started or stopped listening.
             self.host.poll_now();
         }
-        self.journal.record_plan(&plan, &self.metrics, now);
+        self.journal.record_plan(&plan, &self.pool, &self.metrics, now);
         self.membership.handle_plan(&plan, now);
         self.lifecycle.set_plan(&plan);
         self.plan.send_replace(plan);
@@ -228,6 +229,7 @@ impl Agent {
         if self.saves_in_flight > 0 || self.membership.has_unsaved_changes() {
             let _ = timeout(LAST_SAVE_TIMEOUT, self.cache_writer.save(self.membership.cache().clone())).await;
         }
+        let _ = timeout(LAST_SAVE_TIMEOUT, self.journal.history.flush()).await;
         // What an earlier agent left is still forwarding, and taking it away would make things worse.
         self.dataplanes.stop(|dataplane| has_failed && self.lifecycle.installed_afresh(dataplane)).await;
     }

@@ -14,7 +14,10 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::queries::Queries;
-use crate::control::schema::{Floating, Status};
+use crate::{
+    control::schema::{Floating, Status},
+    text::printable,
+};
 
 /// Past this many, the oldest client makes way, so that slow ones cannot lock kubelet's probe out.
 const MOST_CLIENTS: usize = 64;
@@ -77,7 +80,7 @@ fn readiness(status: &Status) -> (StatusCode, String) {
         return (StatusCode::OK, "ok\n".into());
     }
     let line = |address: &dyn Display, state: &dyn Display, reason: Option<&str>| {
-        format!("{address} {state} {}\n", reason.unwrap_or_default())
+        format!("{address} {state} {}\n", printable(reason.unwrap_or_default()))
     };
     let vips = status.vips.iter().map(|vip| line(&vip.address, &vip.state, vip.reason.as_deref()));
     let floating = status.floating.iter().flat_map(Floating::changes);

@@ -1,10 +1,11 @@
-//! One line in the log, and one for `lbctl watch`, for each change of state. The log sums up mere flapping.
+//! Tells the log, the history and `lbctl watch` of each change of state. The first two sum up mere flapping.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::BTreeMap, fmt::Display, net::SocketAddr};
 
 use lb_core::{
     intercept::EndpointStatus,
-    model::{BackendState, EndpointState, PlanEntry, Time, VipState},
+    model::{BackendState, Drain, DrainScope, EndpointState, PlanEntry, Time, VipState},
+    pool::Pool,
 };
 use tokio::sync::broadcast;
 use tracing::{field::display, info, warn};
@@ -16,11 +17,17 @@ use super::{
 use crate::{
     control::schema::{Change, Floating, Vip},
     dataplane::ResetOutcome,
+    state::history,
+    text::timestamp,
 };
 
 /// It remembers what was last said, so that nothing is said twice.
 pub struct Journal {
     pub changes: broadcast::Sender<Change>,
+    pub history: history::Writer,
+    /// The present state of each backend, VIP and endpoint, and when that began.
+    states: BTreeMap<(String, SocketAddr), (String, String)>,
+    drains: Vec<(SocketAddr, DrainScope, Drain)>,
     backends: BTreeMap<SocketAddr, LoggedBackend>,
     vips: BTreeMap<SocketAddr, Vip>,
     endpoints: Vec<EndpointStatus>,
@@ -43,13 +50,44 @@ impl LoggedBackend {
 }
 
 impl Journal {
-    pub fn new() -> Self {
-        let (changes, backends, vips) = (broadcast::Sender::new(256), BTreeMap::new(), BTreeMap::new());
-        Self { changes, backends, vips, endpoints: Vec::new(), warnings: Vec::new(), last_reset_error: None }
+    pub fn new(history: history::Writer) -> Self {
+        Self {
+            changes: broadcast::Sender::new(256),
+            history,
+            states: BTreeMap::new(),
+            drains: Vec::new(),
+            backends: BTreeMap::new(),
+            vips: BTreeMap::new(),
+            endpoints: Vec::new(),
+            warnings: Vec::new(),
+            last_reset_error: None,
+        }
     }
 
-    fn record(&self, is_bad: bool, change: Change) {
-        let Change { kind, address, state, reason, .. } = &change;
+    /// When something entered the state, if that is the one last recorded.
+    pub fn since(&self, kind: &str, address: SocketAddr, state: &dyn Display) -> Option<String> {
+        let (recorded, time) = self.states.get(&(kind.into(), address))?;
+        (*recorded == state.to_string()).then(|| time.clone())
+    }
+
+    /// Tells `lbctl watch`, and notes when the state began.
+    fn publish(&mut self, change: Change) {
+        let Change { kind, address: Some(address), state, time, .. } = change.clone() else { return };
+        if state == "removed" {
+            self.states.remove(&(kind, address));
+        } else if state != "reset" && self.since(&kind, address, &state).is_none() {
+            self.states.insert((kind, address), (state, time));
+        }
+        // Usually nobody is watching.
+        let _ = self.changes.send(change);
+    }
+
+    pub fn record_agent(&self, what: &str, detail: Option<String>) {
+        self.history.append(Change::now("agent", None, &what, detail));
+    }
+
+    fn record(&mut self, is_bad: bool, change: Change) {
+        let Change { kind, address: Some(address), state, reason, .. } = &change else { return };
         match (kind.as_str(), is_bad) {
             ("backend", true) => warn!(backend = %address, reason, "{kind} {address}: {state}"),
             ("backend", false) => info!(backend = %address, reason, "{kind} {address}: {state}"),
@@ -58,17 +96,18 @@ impl Journal {
             (_, true) => warn!(vip = %address, reason, "{kind} {address}: {state}"),
             (_, false) => info!(vip = %address, reason, "{kind} {address}: {state}"),
         }
-        // Usually nobody is watching.
-        let _ = self.changes.send(change);
+        self.history.append(change.clone());
+        self.publish(change);
     }
 
-    pub fn record_plan(&mut self, plan: &[PlanEntry], metrics: &Metrics, now: Time) {
+    pub fn record_plan(&mut self, plan: &[PlanEntry], pool: &Pool, metrics: &Metrics, now: Time) {
         let mut before = std::mem::take(&mut self.backends);
         for &PlanEntry { address, state, ref reason, .. } in plan {
             let mut logged = before.remove(&address).unwrap_or_else(LoggedBackend::new);
             logged.reason = reason.as_ref().map(ToString::to_string);
             if logged.state != state {
-                let change = Change::now("backend", address, &state, logged.reason.clone());
+                let evidence = pool.evidence(address, now);
+                let change = Change { evidence, ..Change::now("backend", address, &state, logged.reason.clone()) };
                 let is_mild = |state| matches!(state, BackendState::Suspect | BackendState::Ready);
                 if !(is_mild(state) && is_mild(logged.state) && logged.has_worked_since_failing) {
                     logged.flaps.record_other_change();
@@ -76,7 +115,7 @@ impl Journal {
                 } else if logged.flaps.record(state == BackendState::Suspect, now) {
                     self.record(false, change);
                 } else {
-                    let _ = self.changes.send(change);
+                    self.publish(change);
                 }
             }
             if state.is_down() && logged.has_worked_since_failing {
@@ -96,15 +135,17 @@ impl Journal {
     /// Logs what has been held back of the changes between `suspect` and `ready`.
     pub fn poll(&mut self, now: Time) {
         for (backend, LoggedBackend { state, reason, flaps, .. }) in &mut self.backends {
-            let reason = reason.as_deref();
-            match flaps.poll(now) {
-                None => {}
-                Some(Due::LastingSuspicion) => info!(%backend, reason, "backend {backend}: {state}"),
-                Some(Due::Summary(count)) => info!(
-                    %backend,
-                    reason, "backend {backend}: {count} more changes between suspect and ready in a minute; now {state}"
-                ),
+            let Some(due) = flaps.poll(now) else { continue };
+            let mut change = Change::now("backend", *backend, state, reason.clone());
+            match due {
+                Due::LastingSuspicion => info!(%backend, reason, "backend {backend}: {state}"),
+                Due::Summary(count) => {
+                    let summary = format!("{count} more changes between suspect and ready in a minute");
+                    info!(%backend, reason, "backend {backend}: {summary}; now {state}");
+                    change.evidence.push(summary);
+                }
             }
+            self.history.append(change);
         }
     }
 
@@ -126,6 +167,39 @@ impl Journal {
         self.vips.insert(vip.address, vip);
     }
 
+    pub fn retain_vips(&mut self, kept: &[SocketAddr]) {
+        for (address, _) in Vec::from_iter(self.vips.extract_if(.., |address, _| !kept.contains(address))) {
+            self.record(false, Change::now("vip", address, &"removed", None));
+        }
+    }
+
+    pub fn record_drains(&mut self, drains: Vec<(SocketAddr, DrainScope, Drain)>) {
+        let before = std::mem::replace(&mut self.drains, drains);
+        for &(backend, scope, _) in &before {
+            if !self.drains.iter().any(|now| (now.0, now.1) == (backend, scope)) {
+                self.history.append(Change::now("drain", backend, &"ended", Some(format!("for the {scope}"))));
+            }
+        }
+        for &(backend, scope, drain) in self.drains.iter().filter(|drain| !before.contains(drain)) {
+            let until = drain.until.map(|until| format!(", until {}", timestamp(until))).unwrap_or_default();
+            let disconnect = if drain.disconnect.is_some() { ", with --disconnect" } else { "" };
+            self.history.append(Change::now(
+                "drain",
+                backend,
+                &"in force",
+                Some(format!("for the {scope}{until}{disconnect}")),
+            ));
+        }
+    }
+
+    pub fn record_disconnect(&mut self, backend: SocketAddr, moved: usize, stuck: usize) {
+        let left = if stuck > 0 { format!("; {stuck} more did not take their RST") } else { String::new() };
+        if moved + stuck > 0 {
+            let reason = format!("{moved} connections, at an operator's word{left}");
+            self.record(stuck > 0, Change::now("backend", backend, &"reset", Some(reason)));
+        }
+    }
+
     pub fn record_endpoints(&mut self, mut endpoints: Vec<EndpointStatus>) {
         let before = std::mem::take(&mut self.endpoints);
         for status in &mut endpoints {
@@ -141,9 +215,9 @@ impl Journal {
                 } else {
                     info!(address = shown, reason, "endpoint {endpoint}: {state}");
                 }
-                if let Some(address) = *address {
-                    let _ = self.changes.send(Change::now("endpoint", address, state, reason));
-                }
+                let change = Change::now("endpoint", *address, state, reason);
+                self.history.append(change.clone());
+                self.publish(change);
             }
         }
         self.endpoints = endpoints;
@@ -156,7 +230,7 @@ impl Journal {
         self.warnings = warnings;
     }
 
-    pub fn record_floating(&self, before: Option<&Floating>, floating: &Floating) {
+    pub fn record_floating(&mut self, before: Option<&Floating>, floating: &Floating) {
         let known = before.map(Floating::changes).unwrap_or_default();
         for (kind, address, state, detail) in floating.changes().into_iter().filter(|line| !known.contains(line)) {
             let has_problem = floating.sessions.iter().any(|each| each.peer == address && each.problem.is_some());
@@ -167,10 +241,16 @@ impl Journal {
         }
     }
 
-    pub fn record_reset(&mut self, backend: SocketAddr, state: BackendState, outcome: &ResetOutcome) {
+    pub fn record_reset(
+        &mut self,
+        backend: SocketAddr,
+        state: BackendState,
+        outcome: &ResetOutcome,
+        evidence: Vec<String>,
+    ) {
         if outcome.count > 0 {
             let reason = format!("{} connections, as it is {state}", outcome.count);
-            self.record(true, Change::now("backend", backend, &"reset", Some(reason)));
+            self.record(true, Change { evidence, ..Change::now("backend", backend, &"reset", Some(reason)) });
         }
         let error = outcome.error.as_ref().map(|error| format!("{error:#}"));
         if let Some(error) = error.as_ref().filter(|_| error != self.last_reset_error) {

@@ -2,13 +2,20 @@
 
 use std::{
     io::{self, Write},
-    sync::LazyLock,
+    sync::{LazyLock, OnceLock},
 };
 
 use tracing::{Level, Metadata};
-use tracing_subscriber::{filter::Targets, fmt::MakeWriter, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    Registry, filter::Targets, fmt::MakeWriter, layer::SubscriberExt, reload, util::SubscriberInitExt,
+};
 
-use crate::config::{LogFormat, LogLevel};
+use crate::{
+    config::{LogFormat, LogLevel},
+    text::printable,
+};
+
+static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
 /// systemd names the stream that leads to the journal, and a process may inherit that name without the stream.
 static IS_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
@@ -29,22 +36,35 @@ pub fn priority_prefix(level: Level) -> &'static str {
 
 struct Stderr;
 
-impl MakeWriter<'_> for Stderr {
-    type Writer = io::StderrLock<'static>;
+/// Each write is one whole event. It stays one line, whatever text it quotes.
+struct Line {
+    prefix: &'static str,
+}
 
-    fn make_writer(&self) -> Self::Writer {
-        io::stderr().lock()
+impl Write for Line {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let line = format!("{}{}\n", self.prefix, printable(String::from_utf8_lossy(event).trim_end_matches('\n')));
+        io::stderr().write_all(line.as_bytes()).map(|()| event.len())
     }
 
-    fn make_writer_for(&self, event: &Metadata<'_>) -> Self::Writer {
-        let mut stderr = self.make_writer();
-        // A log that cannot be written must not stop the agent.
-        let _ = stderr.write_all(priority_prefix(*event.level()).as_bytes());
-        stderr
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-pub fn init(format: LogFormat, level: LogLevel) {
+impl MakeWriter<'_> for Stderr {
+    type Writer = Line;
+
+    fn make_writer(&self) -> Line {
+        Line { prefix: "" }
+    }
+
+    fn make_writer_for(&self, event: &Metadata<'_>) -> Line {
+        Line { prefix: priority_prefix(*event.level()) }
+    }
+}
+
+fn filter(level: LogLevel) -> Targets {
     let level = match level {
         LogLevel::Error => Level::ERROR,
         LogLevel::Warn => Level::WARN,
@@ -53,8 +73,20 @@ pub fn init(format: LogFormat, level: LogLevel) {
         LogLevel::Trace => Level::TRACE,
     };
     // The libraries' own lines would repeat ours less clearly, and could hold credentials.
-    let ours = Targets::new().with_targets(["lb_core", "lb_userspace", "lb_ebpf"].map(|target| (target, level)));
-    let registry = tracing_subscriber::registry().with(ours);
+    Targets::new().with_targets(["lb_core", "lb_userspace", "lb_ebpf"].map(|target| (target, level)))
+}
+
+pub fn set_level(level: LogLevel) {
+    if let Some(handle) = FILTER.get() {
+        // That fails only once the log has been dropped, which it never is.
+        let _ = handle.reload(filter(level));
+    }
+}
+
+pub fn init(format: LogFormat, level: LogLevel) {
+    let (filter, handle) = reload::Layer::new(filter(level));
+    FILTER.get_or_init(|| handle);
+    let registry = tracing_subscriber::registry().with(filter);
     let layer = tracing_subscriber::fmt::layer().with_writer(Stderr).with_target(false).log_internal_errors(false);
     match format {
         LogFormat::Text if *IS_JOURNAL => registry.with(layer.without_time().with_level(false)).init(),

@@ -4,15 +4,20 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
-use lb_core::{intercept, membership, model::BackendState};
+use lb_core::{
+    intercept, membership,
+    model::{BackendState, Drain},
+    pool::Sample,
+};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
+    config::Config,
     control::schema::Status,
     dataplane::{self, ResetOutcome, inventory::Inventory},
     floating,
     host::HostEvent,
-    kube::endpoints,
+    kube::{drains::DrainsReport, endpoints},
     probe::ProbeReport,
 };
 
@@ -20,6 +25,9 @@ pub enum Message {
     Probe(SocketAddr, ProbeReport),
     Membership(membership::Event),
     Endpoints(endpoints::EndpointsReport),
+    Drains(DrainsReport),
+    Sampled { backend: SocketAddr, samples: Option<Vec<Sample>> },
+    Settings(Result<Box<Config>>),
     Intercept(intercept::Event),
     Host(HostEvent),
     Inventory(Inventory),
@@ -37,7 +45,9 @@ pub enum Query {
     HandOver(oneshot::Sender<()>),
     Drain {
         backend: SocketAddr,
-        drain: bool,
+        /// None ends a drain.
+        drain: Option<Drain>,
+        force: bool,
         reply: oneshot::Sender<Result<()>>,
     },
 }

@@ -45,7 +45,7 @@ impl Metrics {
         for state in [State::Dead, State::Refusing, State::Unready] {
             metrics.failovers.with_label_values(&[state.to_string()]).reset();
         }
-        for state in [State::Dead, State::Unready] {
+        for state in [State::Dead, State::Unready, State::Draining] {
             metrics.count_resets(state, 0);
         }
         Ok(metrics)
@@ -57,6 +57,10 @@ impl Metrics {
 
     pub fn count_resets(&self, reason: State, connections: u64) {
         self.resets.with_label_values(&[reason.to_string()]).inc_by(connections);
+    }
+
+    pub fn count_disconnects(&self, connections: u64) {
+        self.count_resets(State::Draining, connections);
     }
 
     pub fn count_move(&self) {
@@ -99,6 +103,19 @@ impl Metrics {
         let connections =
             status.backends.iter().map(|backend| (vec![backend.address.to_string()], backend.connections));
         gauge("backend_connections", "Connections through a VIP to a backend.", &["backend"], connections.collect())?;
+        let drains = status.backends.iter().flat_map(|backend| {
+            backend.drains.iter().map(|drain| {
+                (vec![backend.address.to_string(), drain.scope.to_string(), drain.until.is_some().to_string()], 1)
+            })
+        });
+        gauge(
+            "backend_drained",
+            "1 while an operator has drained a backend.",
+            &["backend", "scope", "expires"],
+            drains.collect(),
+        )?;
+        let stale = status.agent.iter().map(|agent| (vec![], agent.settings_problem.is_some().into()));
+        gauge("settings_stale", "1 while the settings file is not wholly in force.", &[], stale.collect())?;
         let vips = status.vips.iter().flat_map(|vip| {
             VipState::OF_AN_AGENT.map(|state| {
                 (

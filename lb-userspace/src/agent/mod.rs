@@ -6,6 +6,7 @@
 pub mod cli;
 mod control_server;
 mod discovery;
+mod drains;
 mod effects;
 mod flaps;
 mod floating;
@@ -17,18 +18,19 @@ mod message;
 mod metrics;
 mod probers;
 mod queries;
+mod reload;
 mod start;
 mod status;
 mod systemd;
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use lb_core::{
     intercept::{self, Interceptor},
-    membership::{self, Membership, NotABackend},
+    membership::{self, Membership},
     model::{Dataplane, Member, PlanEntry, Time},
-    pool::{self, Pool},
+    pool::{self, Disconnects, Pool},
     vip::{self, Lifecycle, SelfTestOutcome},
 };
 use tokio::{
@@ -56,6 +58,7 @@ use crate::{
     },
     probe::ProbeReport,
     state::cache,
+    text::since_1970,
 };
 
 /// How long the first plan may wait for the first probes.
@@ -70,6 +73,7 @@ struct Agent {
     pool: Pool,
     lifecycle: Lifecycle,
     interceptor: Interceptor,
+    disconnects: Disconnects,
 
     credentials: CurrentCredentials,
     /// There are credentials to discover with, now or later.
@@ -90,6 +94,9 @@ struct Agent {
     host_state: Option<HostState>,
     floating: Option<Floating>,
     calico_summary: Option<String>,
+    watches_drains: bool,
+    drain_warnings: Vec<String>,
+    settings_problem: Option<String>,
     /// These drains are answered when the next write of the cache has finished.
     drain_replies: Vec<oneshot::Sender<Result<()>>>,
     saves_in_flight: usize,
@@ -99,6 +106,7 @@ struct Agent {
     plan: watch::Sender<Vec<PlanEntry>>,
     /// These are the addresses that `--intercept` stands for.
     endpoints: watch::Sender<Vec<SocketAddr>>,
+    known_hosts: watch::Sender<Vec<String>>,
     proven_vips: watch::Sender<Option<ProvenVips>>,
     candidacy: watch::Sender<Candidacy>,
 }
@@ -138,6 +146,7 @@ impl Agent {
             self.pool.deadline(now),
             self.lifecycle.deadline(now),
             self.interceptor.deadline(now),
+            self.disconnects.deadline(),
             self.journal.deadline(),
             first_plan,
         ];
@@ -145,17 +154,25 @@ impl Agent {
     }
 
     fn handle_new_credentials(&mut self) {
-        let server = self.credentials.borrow_and_update().as_ref().and_then(|credentials| credentials.server.clone());
+        self.credentials.mark_unchanged();
+        self.update_server_seed();
+        self.pool.probe_all(self.now());
+    }
+
+    fn update_server_seed(&mut self) {
+        let server = self.credentials.borrow().as_ref().and_then(|credentials| credentials.server.clone());
         if let Some(event) = self.sources.set_server(server, &self.config) {
             self.membership.handle_event(event, self.now());
         }
-        self.pool.probe_all(self.now());
     }
 
     fn handle_message(&mut self, message: Message) {
         let now = self.now();
+        self.membership.set_wall_clock(since_1970(), now);
         match message {
             Message::Probe(backend, report) => self.handle_probe_report(backend, report, now),
+            // The answer for a seed may arrive after the seed was removed.
+            Message::Membership(membership::Event::Seed { name, .. }) if !self.sources.has_seed(&name) => {}
             Message::Membership(event) => {
                 if let membership::Event::Saved { .. } = event {
                     self.saves_in_flight -= 1;
@@ -173,6 +190,9 @@ impl Agent {
                     None => pool::Discovery::None,
                 });
             }
+            Message::Drains(report) => self.handle_drains_report(report, now),
+            Message::Sampled { backend, samples } => self.disconnects.handle_list(backend, samples.as_deref(), now),
+            Message::Settings(new) => self.handle_new_settings(new, now),
             Message::Intercept(event) => self.handle_intercept_event(event, now),
             Message::Host(event) => self.handle_host_event(event, now),
             Message::Inventory(inventory) => {
@@ -199,7 +219,7 @@ impl Agent {
             }
             Message::ResetFinished { backend, state, outcome } => {
                 self.metrics.count_resets(state, outcome.count);
-                self.journal.record_reset(backend, state, &outcome);
+                self.journal.record_reset(backend, state, &outcome, self.pool.evidence(backend, now));
                 if outcome.error.is_some() {
                     self.pool.handle_event(backend, pool::Event::ResetFailed, now);
                 }
@@ -217,8 +237,7 @@ impl Agent {
         }
         match report {
             ProbeReport::Certificates(chain) => {
-                let vips = self.lifecycle.status().into_iter().map(|vip| vip.address.ip());
-                if self.probers.record_certificate(backend, &chain, vips) {
+                if self.probers.record_certificate(backend, chain) {
                     self.interceptor.handle_event(intercept::Event::CertificateChanged(backend), now);
                 }
             }
@@ -270,11 +289,9 @@ impl Agent {
                 }
                 let _ = reply.send(());
             }
-            Query::Drain { backend, drain, reply } => match self.membership.set_drained(backend, drain, now) {
+            Query::Drain { backend, drain, force, reply } => match self.set_drain(backend, drain, force, now) {
                 Ok(()) => self.drain_replies.push(reply),
-                Err(NotABackend) => {
-                    drop(reply.send(Err(anyhow!("{backend} is not a backend; `lbctl backends` lists them"))))
-                }
+                Err(error) => drop(reply.send(Err(error))),
             },
         }
     }

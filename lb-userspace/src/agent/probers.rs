@@ -29,7 +29,7 @@ struct Running {
 }
 
 struct SeenCertificate {
-    fingerprint: u64,
+    chain: Chain,
     /// These are the VIPs' addresses that it does not name.
     unnamed: Vec<IpAddr>,
 }
@@ -37,16 +37,18 @@ struct SeenCertificate {
 pub struct Probers {
     inbox: Inbox,
     credentials: CurrentCredentials,
+    vips: Vec<IpAddr>,
     running: BTreeMap<SocketAddr, Running>,
     certificates: BTreeMap<SocketAddr, SeenCertificate>,
     tls_problems: BTreeMap<SocketAddr, String>,
 }
 
 impl Probers {
-    pub fn new(inbox: Inbox, credentials: CurrentCredentials) -> Self {
+    pub fn new(inbox: Inbox, credentials: CurrentCredentials, vips: Vec<IpAddr>) -> Self {
         Self {
             inbox,
             credentials,
+            vips,
             running: BTreeMap::new(),
             certificates: BTreeMap::new(),
             tls_problems: BTreeMap::new(),
@@ -114,15 +116,18 @@ impl Probers {
     }
 
     /// Returns true if the backend showed another certificate before.
-    pub fn record_certificate(
-        &mut self,
-        backend: SocketAddr,
-        chain: &Chain,
-        vips: impl Iterator<Item = IpAddr>,
-    ) -> bool {
-        let (fingerprint, unnamed) = (chain.fingerprint(), vips.filter(|&ip| chain.hosts_for(ip).is_empty()).collect());
-        let before = self.certificates.insert(backend, SeenCertificate { fingerprint, unnamed });
-        before.is_some_and(|before| before.fingerprint != fingerprint)
+    pub fn record_certificate(&mut self, backend: SocketAddr, chain: Chain) -> bool {
+        let fingerprint = chain.fingerprint();
+        let unnamed = self.vips.iter().copied().filter(|&ip| chain.hosts_for(ip).is_empty()).collect();
+        let before = self.certificates.insert(backend, SeenCertificate { chain, unnamed });
+        before.is_some_and(|before| before.chain.fingerprint() != fingerprint)
+    }
+
+    pub fn set_vips(&mut self, vips: Vec<IpAddr>) {
+        self.vips = vips;
+        for (backend, seen) in std::mem::take(&mut self.certificates) {
+            self.record_certificate(backend, seen.chain);
+        }
     }
 
     /// Whether the backend's certificate names `ip`, or None if no certificate of it has been seen.

@@ -4,6 +4,7 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
+use lb_core::model::Drain;
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
@@ -55,10 +56,10 @@ impl Queries {
         Ok(draft.status)
     }
 
-    pub async fn drain(&self, backend: SocketAddr, drain: bool) -> Result<()> {
+    pub async fn drain(&self, backend: SocketAddr, drain: Option<Drain>, force: bool) -> Result<()> {
         // It matters whether this node's own apiserver is running at this moment.
         let _ = timeout(FRESHNESS_TIMEOUT, self.host.poll_now()).await;
-        self.ask(|reply| Query::Drain { backend, drain, reply }).await?
+        self.ask(|reply| Query::Drain { backend, drain, force, reply }).await?
     }
 
     pub async fn hand_over(&self) -> Result<()> {

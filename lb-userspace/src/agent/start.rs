@@ -1,11 +1,11 @@
 //! Starting and stopping the agent.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{fs, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use lb_core::{
     membership::{self, Cache, Membership},
-    pool::Pool,
+    pool::{Disconnects, Pool},
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -24,10 +24,10 @@ use super::{
     metrics::Metrics,
     probers::Probers,
     queries::Queries,
-    systemd,
+    reload, systemd,
 };
 use crate::{
-    config::{CalicoMode, Config, DataplaneChoice, Discovery},
+    config::{CalicoMode, Config, DataplaneChoice, Discovery, Settings},
     control,
     dataplane::{Dataplanes, Environment, Inspector, Pinning, Scope, ebpf::pins, inventory::Inventory},
     floating::{self, Candidacy},
@@ -35,18 +35,20 @@ use crate::{
     kube::{
         calico::keeper::Keeper,
         credentials::{CredentialSource, Credentials},
-        endpoints,
+        drains, endpoints,
     },
     state::{
-        cache,
+        cache, history,
         lock::{Lock, create_private_dir},
     },
     sys::{raw, thread::RuntimeThread},
+    text::since_1970,
 };
 
 const RELEASE_MEMORY_INTERVAL: Duration = Duration::from_secs(30);
 
-pub async fn run(config: Config) -> Result<()> {
+pub async fn run(config: Config, settings: Settings) -> Result<()> {
+    let hangups = signal(SignalKind::hangup())?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop = std::pin::pin!(async {
         tokio::select! {
@@ -66,6 +68,7 @@ pub async fn run(config: Config) -> Result<()> {
     let source = CredentialSource::find(config.kubeconfig.as_deref());
     let source = source.map(|source| source.with_known_hosts(config.known_hosts()));
     let (mut agent, _host_thread) = new_agent(config, pinning, Inbox(sender), &current, source.is_some())?;
+    agent.journal.record_agent("started", Some(format!("version {}", env!("CARGO_PKG_VERSION"))));
     start_servers(&agent);
     let announcer = start_announcer(&agent, source.is_some())?;
     let has_credentials = source.is_some();
@@ -73,6 +76,7 @@ pub async fn run(config: Config) -> Result<()> {
         start_api_users(&agent, source, current).await;
     }
     agent.start_lookups(has_credentials);
+    spawn_local(reload::follow(settings, hangups, agent.inbox.clone()));
     tokio::spawn(release_memory());
     let result = tokio::select! {
         result = agent.run(messages) => result,
@@ -80,6 +84,7 @@ pub async fn run(config: Config) -> Result<()> {
     };
     // The floating VIP is handed over first, while this node can still serve it.
     drop(announcer);
+    agent.journal.record_agent("stopped", result.as_ref().err().map(|error| format!("{error:#}")));
     agent.stop(result.is_err()).await;
     // Either may be absent, and the pin directory stays while it holds anything.
     let _ = fs::remove_file(dirs.state.join(control::SOCKET));
@@ -142,37 +147,52 @@ fn new_agent(
         warn!("{error:#}; starting from the seeds");
         Cache::default()
     });
-    let (mut membership, sources) = (Membership::new(config.vips(), discovery, cache), Sources::new(inbox.clone()));
-    for seed in &config.seeds {
-        membership.handle_event(sources.add_seed(seed.to_string(), seed).0, Duration::ZERO);
+    let (mut membership, mut sources) = (Membership::new(config.vips(), discovery, cache), Sources::new(inbox.clone()));
+    membership.set_wall_clock(since_1970(), Duration::ZERO);
+    if !has_credentials {
+        membership.handle_event(membership::Event::ClusterDrains(Default::default()), Duration::ZERO);
     }
+    for event in sources.set_seeds(&config.seeds) {
+        membership.handle_event(event, Duration::ZERO);
+    }
+    let mut pool = Pool::new(config.dead_after, fastrand::u64(..));
+    pool.set_preference(config.preference());
     let (host, host_thread) = HostMonitor::start(&config, environment.own.clone(), inbox.reporter(Message::Host))?;
     let agent = Agent {
         started: Instant::now(),
         membership,
-        pool: Pool::new(config.dead_after, fastrand::u64(..)),
+        pool,
         lifecycle: config.lifecycle(),
         interceptor: config.interceptor(),
+        disconnects: Disconnects::new(fastrand::u64(..)),
         credentials: credentials.subscribe(),
         follows_api: discovery == membership::Discovery::Api,
         sources,
-        probers: Probers::new(inbox.clone(), credentials.subscribe()),
+        probers: Probers::new(
+            inbox.clone(),
+            credentials.subscribe(),
+            config.vips().iter().map(SocketAddr::ip).collect(),
+        ),
         host,
         dataplanes: Dataplanes::start(environment.clone())?,
         environment,
         cache_writer: cache::Writer::start(config.dirs.state.clone())?,
-        journal: Journal::new(),
+        journal: Journal::new(history::Writer::start(config.dirs.state.clone())?),
         metrics: Metrics::new()?,
         members: Vec::new(),
         inventory: None,
         host_state: None,
         floating: None,
         calico_summary: None,
+        watches_drains: false,
+        drain_warnings: Vec::new(),
+        settings_problem: None,
         drain_replies: Vec::new(),
         saves_in_flight: 0,
         unit_status: None,
         plan: watch::Sender::default(),
         endpoints: watch::Sender::default(),
+        known_hosts: watch::Sender::new(config.known_hosts()),
         proven_vips: watch::Sender::default(),
         candidacy: watch::Sender::new(Candidacy::new(&config.floating)),
         config,
@@ -213,7 +233,8 @@ async fn start_api_users(
 ) {
     // The credentials are read before the first probe, so that every certificate is checked against the CA.
     source.refresh(&current).await;
-    tokio::spawn(source.follow(current));
+    tokio::spawn(source.follow(current, agent.known_hosts.subscribe()));
+    spawn_local(drains::follow(agent.api_access(), agent.inbox.reporter(Message::Drains)));
     if agent.follows_api {
         spawn_local(endpoints::follow(agent.api_access(), agent.inbox.reporter(Message::Endpoints)));
     }

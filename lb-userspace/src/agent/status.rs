@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use lb_core::{
+    intercept::EndpointStatus,
     model::{EndpointState, VipState},
     vip::VipStatus,
 };
@@ -10,7 +11,7 @@ use lb_core::{
 use super::{Agent, message::StatusDraft};
 use crate::{
     config::DataplaneChoice,
-    control::schema::{self, Backend, Floating, Status},
+    control::schema::{self, Backend, Endpoint, Floating, Status, Vip},
 };
 
 impl Agent {
@@ -19,12 +20,18 @@ impl Agent {
         let mut backends: Vec<_> =
             plan.iter().map(|entry| Backend::new(entry, self.membership.sources(entry.address))).collect();
         backends.extend(self.pool.removed(self.now()).iter().map(Backend::removed));
+        for backend in &mut backends {
+            backend.since = self.journal.since("backend", backend.address, &backend.state);
+            backend.drains = self.membership.drains(backend.address).into_iter().map(Into::into).collect();
+        }
         let agent = schema::Agent {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.now().as_secs(),
             discovery: self.sources.method,
             sync_age_seconds: self.follows_api.then(|| self.sources.sync_age().unwrap_or(self.now()).as_secs()),
             calico: self.calico_summary.clone(),
+            watches_drains: self.watches_drains,
+            settings_problem: self.settings_problem.clone(),
             kubeconfig: self.config.kubeconfig.clone(),
             cgroup: self.config.cgroup.clone(),
             covered_cgroup: self.environment.inspector.covered_cgroup(),
@@ -34,12 +41,17 @@ impl Agent {
         let endpoints = self.interceptor.status();
         // An endpoint that is left alone works, but one that is undecided may yet turn out to be.
         let is_decided = endpoints.iter().all(|endpoint| endpoint.state != EndpointState::Unproven);
+        let vip = |vip: &VipStatus| Vip { since: self.journal.since("vip", vip.address, &vip.state), ..vip.into() };
+        let endpoint = |status: &EndpointStatus| {
+            let since = status.address.and_then(|address| self.journal.since("endpoint", address, &status.state));
+            Endpoint { since, ..status.into() }
+        };
         let status = Status {
             agent: Some(agent),
             unresponsive: false,
             ready: can_float && is_decided && vips.iter().all(|vip| vip.ready),
-            vips: vips.iter().map(Into::into).collect(),
-            endpoints: endpoints.iter().map(Into::into).collect(),
+            vips: vips.iter().map(vip).collect(),
+            endpoints: endpoints.iter().map(endpoint).collect(),
             backends,
             floating: self.floating.clone(),
             warnings: self.warnings(&vips),
@@ -53,6 +65,9 @@ impl Agent {
         warnings.dedup();
         warnings.extend(self.probers.tls_warnings());
         warnings.extend(self.floating.iter().flat_map(|floating| floating.warnings.clone()));
+        warnings.extend(self.settings_problem.iter().chain(&self.drain_warnings).cloned());
+        let retired = self.lifecycle.retired_vips();
+        warnings.extend(retired.map(|vip| format!("{vip} is no longer a VIP, but keeps the connections that it has")));
         let wanted_pins = self.config.dataplane != DataplaneChoice::Proxy && self.environment.inspector.uses_ebpf();
         if wanted_pins && self.environment.pinning.writable().is_none() {
             let dir = self.config.dirs.pins.display();

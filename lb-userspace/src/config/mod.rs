@@ -2,147 +2,33 @@
 
 pub mod bgp;
 mod file;
+mod flags;
 mod floating;
+mod listing;
+mod reload;
 pub mod values;
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use lb_common::{MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS};
-use lb_core::{intercept::Interceptor, model::address::covers, vip};
+use lb_core::{intercept::Interceptor, model::address::covers, pool::Preference, vip};
 pub use values::{Endpoint, Seed};
 
-use self::floating::FloatingFlags;
-pub use self::floating::{Announce, FloatingConfig, Forward};
+use self::values::Prefer;
+pub use self::{
+    flags::{CalicoMode, DataplaneChoice, DirFlags, Discovery, Flags, IngressHook, LogFormat, LogLevel, Settings},
+    floating::{Announce, FloatingConfig, Forward},
+};
 use crate::sys::network;
 
 const DEAD_AFTER: Duration = Duration::from_secs(1);
 const HEALTH_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6480);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum Discovery {
-    #[default]
-    Auto,
-    Off,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum DataplaneChoice {
-    #[default]
-    Auto,
-    Ebpf,
-    Proxy,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum IngressHook {
-    #[default]
-    Tc,
-    Xdp,
-    XdpGeneric,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum CalicoMode {
-    #[default]
-    Auto,
-    Always,
-    Never,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum LogLevel {
-    Error,
-    Warn,
-    #[default]
-    Info,
-    Debug,
-    Trace,
-}
-
-/// Where an agent keeps its things, and so where `lbctl` looks.
-#[derive(Args, Clone, Debug, Default)]
-pub struct DirFlags {
-    /// Pinned links and maps, on a bpffs [default: /sys/fs/bpf/apiserver-lb]
-    #[arg(long, global = true, env = "APISERVER_LB_PIN_DIR", value_name = "DIR")]
-    pin_dir: Option<PathBuf>,
-    /// The backend cache and the control socket [default: /var/lib/apiserver-lb]
-    #[arg(long, global = true, env = "APISERVER_LB_STATE_DIR", value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-}
-
-#[derive(Args, Clone, Debug, Default)]
-pub struct Flags {
-    /// A YAML file with these settings as keys. Flags and variables win over it
-    #[arg(long, env = "APISERVER_LB_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// An address to serve; repeatable [default: 127.0.0.1:6443, and [::1]:6443 where IPv6 is on]
-    #[arg(long, env = "APISERVER_LB_VIP", value_name = "ADDR:PORT", value_delimiter = ',', value_parser = values::vip)]
-    vip: Vec<SocketAddr>,
-    /// An apiserver to start from; repeatable, or with commas. The port defaults to 6443
-    #[arg(long, env = "APISERVER_LB_BACKEND", value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = values::seed)]
-    backend: Vec<Seed>,
-    /// The cluster's existing endpoint, whose connections then go straight to the apiservers; repeatable, or with commas.
-    /// `auto` is the kubeconfig's server, or else the one in kube-public/cluster-info
-    #[arg(long, env = "APISERVER_LB_INTERCEPT", value_name = "HOST[:PORT]|auto", value_delimiter = ',', value_parser = values::endpoint)]
-    intercept: Vec<Endpoint>,
-    /// Credentials for discovery. The file may appear later [default: the pod's service account, else none]
-    #[arg(long, env = "APISERVER_LB_KUBECONFIG", value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// Whether to follow the cluster's endpoints; `off` uses the seeds alone [default: auto]
-    #[arg(long, env = "APISERVER_LB_DISCOVERY", ignore_case = true)]
-    discovery: Option<Discovery>,
-    /// `auto` falls back from eBPF to the proxy; `ebpf` fails instead [default: auto]
-    #[arg(long, env = "APISERVER_LB_DATAPLANE", ignore_case = true)]
-    dataplane: Option<DataplaneChoice>,
-    /// Where the packet dataplane takes arriving packets [default: tc]
-    #[arg(long, env = "APISERVER_LB_INGRESS_HOOK", ignore_case = true)]
-    ingress_hook: Option<IngressHook>,
-    /// The floating VIP's LAN; without one, the only interface for the packet dataplane [default: from the routes]
-    #[arg(long, env = "APISERVER_LB_INTERFACE", value_name = "NAME", value_parser = values::interface)]
-    interface: Option<String>,
-    /// Confirmed silence after which a backend's connections are reset [default: 1s]
-    #[arg(long, env = "APISERVER_LB_DEAD_AFTER", value_name = "DURATION", value_parser = values::dead_after)]
-    dead_after: Option<Duration>,
-    /// When to write Calico's kubernetes-services-endpoint ConfigMap [default: auto]
-    #[arg(long, env = "APISERVER_LB_CALICO_CONFIGMAP", ignore_case = true)]
-    calico_configmap: Option<CalicoMode>,
-    #[command(flatten)]
-    floating: FloatingFlags,
-    /// Where /healthz, /readyz and /metrics are served [default: 127.0.0.1:6480]
-    #[arg(long, env = "APISERVER_LB_HEALTH_ADDR", value_name = "ADDR:PORT", value_parser = values::listen_address)]
-    health_addr: Option<SocketAddr>,
-    /// The cgroup whose sockets a loopback VIP covers [default: the root of the host's cgroup2 hierarchy]
-    #[arg(long, env = "APISERVER_LB_CGROUP", value_name = "DIR")]
-    cgroup: Option<PathBuf>,
-    /// The form of the log on standard error [default: text]
-    #[arg(long, env = "APISERVER_LB_LOG_FORMAT", ignore_case = true)]
-    log_format: Option<LogFormat>,
-    /// How much to log; `debug` adds the evidence behind each decision [default: info]
-    #[arg(long, env = "APISERVER_LB_LOG_LEVEL", ignore_case = true)]
-    log_level: Option<LogLevel>,
-}
-
-/// Everything that the agent takes.
-#[derive(Args)]
-pub struct Settings {
-    #[command(flatten)]
-    pub flags: Flags,
-    #[command(flatten)]
-    pub dirs: DirFlags,
-}
 
 /// The `--config` file, and the settings as they are with only that, and with all but that.
 pub struct ConfigFile {
@@ -152,6 +38,10 @@ pub struct ConfigFile {
 }
 
 impl Settings {
+    pub fn path(&self) -> Option<&Path> {
+        self.flags.config.as_deref()
+    }
+
     pub fn file(&self) -> Result<Option<ConfigFile>> {
         let Some(path) = self.flags.config.clone() else { return Ok(None) };
         let alone = Config::merge(Default::default(), file::read(&path)?);
@@ -187,6 +77,7 @@ pub struct Config {
     pub ingress_hook: IngressHook,
     pub interface: Option<String>,
     pub dead_after: Duration,
+    pub prefer: Vec<Prefer>,
     pub calico: CalicoMode,
     pub floating: FloatingConfig,
     pub health_addr: SocketAddr,
@@ -221,6 +112,7 @@ impl Config {
             ingress_hook: flags.ingress_hook.or(file.ingress_hook).unwrap_or_default(),
             interface: flags.interface.or(file.interface),
             dead_after: flags.dead_after.or(file.dead_after).unwrap_or(DEAD_AFTER),
+            prefer: distinct(flags.prefer, file.prefer),
             calico: flags.calico_configmap.or(file.calico_configmap).unwrap_or_default(),
             floating: FloatingConfig::merge(flags.floating, file.floating),
             health_addr: flags.health_addr.or(file.health_addr).unwrap_or(HEALTH_ADDR),
@@ -249,6 +141,14 @@ impl Config {
     /// Whether clients are meant to use a VIP. Beside `--intercept`, the default ones are only there to be had.
     pub fn expects_clients_on(&self, vip: SocketAddr) -> bool {
         self.intercept.is_empty() || self.given_vips.contains(&vip) || self.floating.vips.contains(&vip)
+    }
+
+    pub fn preference(&self) -> Preference {
+        let network = |prefer: &Prefer| if let Prefer::Network(network) = prefer { Some(*network) } else { None };
+        Preference {
+            networks: self.prefer.iter().filter_map(network).collect(),
+            near: self.prefer.contains(&Prefer::Near),
+        }
     }
 
     pub fn interceptor(&self) -> Interceptor {

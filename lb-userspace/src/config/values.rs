@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use ipnet::IpNet;
 use lb_core::model::address::is_unicast;
 
 const DEFAULT_PORT: u16 = 6443;
@@ -131,6 +132,38 @@ pub fn dead_after(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a duration with its unit, from 100ms to 5m, such as 300ms or 1s".into())
 }
 
+/// One value of `--prefer`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefer {
+    Near,
+    Network(IpNet),
+}
+
+impl fmt::Display for Prefer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Near => f.write_str("near"),
+            Self::Network(network) => network.fmt(f),
+        }
+    }
+}
+
+pub fn prefer(text: &str) -> Result<Prefer, String> {
+    let text = text.trim();
+    if text.eq_ignore_ascii_case("near") {
+        return Ok(Prefer::Near);
+    }
+    let network = text.parse().ok().or(text.parse::<IpAddr>().ok().map(IpNet::from));
+    Ok(Prefer::Network(network.ok_or("expected near, or a network such as 192.0.2.0/24")?.trunc()))
+}
+
+pub fn long_duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(&text.trim().to_ascii_lowercase())
+        .ok()
+        .filter(|duration| (1..=365 * 86_400).contains(&duration.as_secs()))
+        .ok_or_else(|| "expected a duration with its unit, from 1s to 365d, such as 30m or 2h".into())
+}
+
 pub fn interface(text: &str) -> Result<String, String> {
     let name = text.trim();
     if (1..16).contains(&name.len()) && !name.contains(['/', ' ']) {
@@ -176,6 +209,8 @@ mod tests {
         let vips = ["127.0.0.1", "localhost:6443", "0.0.0.0:6443", "127.0.0.1:0", "[fe80::1]:1", "224.0.0.1:1"];
         let errors = (seeds.map(|text| seed(text).unwrap_err()).into_iter())
             .chain(["true", "off", "", "https://", "https://a:0", "0.0.0.0"].map(|text| endpoint(text).unwrap_err()))
+            .chain(["", "far", "192.0.2.0/33", "cp1/24"].map(|text| prefer(text).unwrap_err()))
+            .chain(["30", "0s", "2y"].map(|text| long_duration(text).unwrap_err()))
             .chain(vips.map(|text| vip(text).unwrap_err()))
             .chain(["1", "0s", "99ms", "1h", "soon"].map(|text| dead_after(text).unwrap_err()));
         for error in errors {

@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
 
 use lb_core::{
     intercept::EndpointStatus,
-    model::{BackendReason, BackendState, Dataplane, EndpointState, PlanEntry, VipState},
+    model::{BackendReason, BackendState, Dataplane, Drain, DrainScope, EndpointState, PlanEntry, VipState},
     vip::VipStatus,
 };
 use serde::{Deserialize, Serialize};
 
 pub use super::floating::{BgpSession, Floating, Route};
+use crate::text::timestamp;
 
 /// How the agent follows the cluster's list of apiservers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +52,10 @@ pub struct Agent {
     /// How long ago the list of backends was last known to be current.
     pub sync_age_seconds: Option<u64>,
     pub calico: Option<String>,
+    /// Whether `lbctl drain --cluster` reaches this agent at present.
+    pub watches_drains: bool,
+    /// Why the settings file is not wholly in force.
+    pub settings_problem: Option<String>,
     pub kubeconfig: Option<PathBuf>,
     /// This is `--cgroup` as it was given.
     pub cgroup: Option<PathBuf>,
@@ -85,13 +90,15 @@ pub struct Vip {
     pub state: VipState,
     /// Why it is on the proxy, or is not simply being served.
     pub reason: Option<String>,
+    /// When this agent saw the state begin. Like every time here, it is in RFC 3339.
+    pub since: Option<String>,
 }
 
 impl From<&VipStatus> for Vip {
     fn from(status: &VipStatus) -> Self {
         let reasons: Vec<_> = status.reasons.iter().map(ToString::to_string).collect();
         let reason = (!reasons.is_empty()).then(|| reasons.join("; "));
-        Self { address: status.address, dataplane: status.dataplane, state: status.state, reason }
+        Self { address: status.address, dataplane: status.dataplane, state: status.state, reason, since: None }
     }
 }
 
@@ -106,6 +113,7 @@ pub struct Endpoint {
     pub reason: Option<String>,
     /// How many connections from before the hook have not been moved. It is None until they have been counted.
     pub older_connections: Option<u64>,
+    pub since: Option<String>,
 }
 
 impl From<&EndpointStatus> for Endpoint {
@@ -116,6 +124,7 @@ impl From<&EndpointStatus> for Endpoint {
             state: status.state,
             reason: status.reason.as_ref().map(ToString::to_string),
             older_connections: status.older_connections.map(|count| count as u64),
+            since: None,
         }
     }
 }
@@ -129,6 +138,23 @@ pub struct Backend {
     pub reason: Option<String>,
     /// `seed`, `listed`, `cache`, `pinned`, or `removed` for one that only has connections left.
     pub sources: Vec<String>,
+    pub since: Option<String>,
+    #[serde(default)]
+    pub drains: Vec<BackendDrain>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BackendDrain {
+    pub scope: DrainScope,
+    pub since: Option<String>,
+    pub until: Option<String>,
+    pub disconnect: bool,
+}
+
+impl From<(DrainScope, Drain)> for BackendDrain {
+    fn from((scope, Drain { since, until, disconnect }): (DrainScope, Drain)) -> Self {
+        Self { scope, since: since.map(timestamp), until: until.map(timestamp), disconnect: disconnect.is_some() }
+    }
 }
 
 impl Backend {
@@ -138,7 +164,16 @@ impl Backend {
     pub fn new(entry: &PlanEntry, sources: Vec<&str>) -> Self {
         let (reason, sources) = (entry.reason.as_ref().map(ToString::to_string), sources.into_iter().map(Into::into));
         let PlanEntry { address, state, weight, .. } = *entry;
-        Self { address, state, connections: 0, weight, reason, sources: sources.collect() }
+        Self {
+            address,
+            state,
+            connections: 0,
+            weight,
+            reason,
+            sources: sources.collect(),
+            since: None,
+            drains: Vec::new(),
+        }
     }
 
     pub fn removed(entry: &PlanEntry) -> Self {
@@ -172,6 +207,8 @@ pub struct Flow {
     /// The client as the backend sees it.
     pub source: SocketAddr,
     pub state: String,
+    /// This is None for a connection whose start no dataplane of this release saw.
+    pub age_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -214,22 +251,38 @@ pub struct TableUse {
     pub capacity: u64,
 }
 
-/// One line of `lbctl watch`.
+/// One line of `lbctl watch` or `lbctl events`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
     pub time: String,
-    /// `backend`, `vip`, `endpoint`, `floating` or `peer`.
+    /// `backend`, `vip`, `endpoint`, `floating` or `peer`; in the history also `agent` and `drain`.
     pub kind: String,
-    pub address: SocketAddr,
+    /// The agent has none, and nor has an endpoint whose name does not resolve. `lbctl watch` shows neither.
+    pub address: Option<SocketAddr>,
     /// The new state, or `removed`, or `reset` when a backend's connections were reset.
     pub state: String,
     pub reason: Option<String>,
+    /// What had been observed just before.
+    #[serde(default)]
+    pub evidence: Vec<String>,
 }
 
 impl Change {
-    pub fn now(kind: &str, address: SocketAddr, state: &dyn fmt::Display, reason: Option<String>) -> Self {
+    pub fn now(
+        kind: &str,
+        address: impl Into<Option<SocketAddr>>,
+        state: &dyn fmt::Display,
+        reason: Option<String>,
+    ) -> Self {
         let time = humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string();
-        Self { time, kind: kind.into(), address, state: state.to_string(), reason }
+        Self {
+            time,
+            kind: kind.into(),
+            address: address.into(),
+            state: state.to_string(),
+            reason,
+            evidence: Vec::new(),
+        }
     }
 }
 
@@ -242,5 +295,16 @@ pub enum Request {
     Maps,
     Watch,
     Handover,
-    Drain { backend: SocketAddr, drain: bool },
+    Drain {
+        backend: SocketAddr,
+        drain: bool,
+        #[serde(default)]
+        force: bool,
+    },
+    /// This is a request of its own, so that an agent which cannot keep to the terms refuses it.
+    DrainOnTerms {
+        backend: SocketAddr,
+        terms: Drain,
+        force: bool,
+    },
 }

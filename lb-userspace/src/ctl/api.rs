@@ -1,10 +1,16 @@
 //! `lbctl`'s way to the API.
 
-use std::{net::SocketAddr, path::Path, sync::Arc};
+use std::{
+    env,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
+    config::Seed,
     host::resolver,
     kube::{
         credentials::{CredentialSource, Credentials, service_address},
@@ -17,6 +23,16 @@ pub struct Cluster {
     pub client: kube::Client,
 }
 
+pub async fn resolve(seed: &Seed) -> Result<Vec<SocketAddr>> {
+    resolver::resolve(seed).await.with_context(|| format!("cannot resolve {seed}"))
+}
+
+/// The first file in `KUBECONFIG` that exists, or else the one in the home directory.
+fn default_kubeconfig() -> Option<PathBuf> {
+    let listed = env::var_os("KUBECONFIG").unwrap_or_default();
+    env::split_paths(&listed).chain(env::home_dir().map(|home| home.join(".kube/config"))).find(|path| path.is_file())
+}
+
 pub async fn credentials(kubeconfig: Option<&Path>, known_hosts: Vec<String>) -> Result<Arc<Credentials>> {
     CredentialSource::find(kubeconfig)
         .context("there are no credentials: give --kubeconfig FILE")?
@@ -27,6 +43,22 @@ pub async fn credentials(kubeconfig: Option<&Path>, known_hosts: Vec<String>) ->
 }
 
 impl Cluster {
+    /// Reaches the cluster as kubectl would, from any machine.
+    pub async fn of_operator(kubeconfig: Option<PathBuf>) -> Result<Self> {
+        let source = CredentialSource::find(kubeconfig.or_else(default_kubeconfig).as_deref());
+        let mut source = source.context("there are no credentials: give --kubeconfig FILE")?.of_operator();
+        let credentials = Arc::new(source.load().await?);
+        let Some(server) = &credentials.server else { return Self::connect(credentials, &[]).await };
+        let mut problems = Vec::new();
+        for address in resolve(server).await? {
+            match tls::fetch_as(&credentials.server_name(), address).await {
+                Ok(_) => return Ok(Self { client: credentials.client_by_name(address)?, credentials }),
+                Err(error) => problems.push(format!("{address} ({error})")),
+            }
+        }
+        bail!("the kubeconfig's server does not answer at {}", problems.join(", "))
+    }
+
     /// Uses the first address that answers as this cluster: the kubeconfig's server, then `others`.
     pub async fn connect(credentials: Arc<Credentials>, others: &[SocketAddr]) -> Result<Self> {
         let mut addresses = match &credentials.server {

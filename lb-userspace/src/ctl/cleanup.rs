@@ -8,7 +8,7 @@ use crate::{
     config::Dirs,
     control,
     dataplane::inventory,
-    state::{cache, lock::Lock},
+    state::{cache, history, lock::Lock},
 };
 
 /// Returns a description of each thing that was removed.
@@ -36,7 +36,7 @@ pub fn run(dirs: &Dirs) -> Result<Vec<String>> {
         Err(_) if !path.exists() => Ok(()),
         Err(error) => Err(error).with_context(|| format!("cannot remove {}", path.display())),
     };
-    for name in [cache::FILE, cache::TEMPORARY, control::SOCKET] {
+    for name in [cache::FILE, cache::TEMPORARY, history::FILE, history::TEMPORARY, control::SOCKET] {
         let path = dirs.state.join(name);
         remove(&path, fs::remove_file(&path))?;
     }

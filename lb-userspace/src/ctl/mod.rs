@@ -4,13 +4,17 @@ mod api;
 mod calico;
 mod cleanup;
 mod doctor;
+mod drain;
+mod fleet;
+mod flows;
 mod handover;
 mod node;
+mod owners;
+mod processes;
 mod show;
 
 use std::{
     io::{self, Write},
-    net::SocketAddr,
     process::ExitCode,
 };
 
@@ -25,20 +29,24 @@ use crate::{
         client,
         schema::{Change, Floating, Request, Status},
     },
-    host::resolver,
     process::{block_on, usage_error},
+    state::history,
+    text::{printable, printable_lines},
 };
 
 const EXAMPLES: &str = "\
 Examples:
   lbctl status                          is this node's path to the apiserver working?
-  lbctl backends -o json                the same table of backends, for a script
-  lbctl drain 192.0.2.11                before maintenance on that machine
+  lbctl status --cluster                and every other node's?
+  lbctl events                          what happened here earlier?
+  lbctl flows --process kubelet         where are kubelet's connections?
+  lbctl drain 192.0.2.11 --cluster --for 2h --disconnect --wait
+                                        before maintenance on that machine
   lbctl doctor --backend 192.0.2.11     will it work here? Run it before installing
 
 Exit codes: 0 fine, 1 failed or unhealthy, 2 bad usage.";
 
-/// Inspect and control apiserver-lb on this node
+/// Inspect and control apiserver-lb on this node, or with --cluster on all of them
 #[derive(Parser)]
 #[command(name = "lbctl", version, args_override_self = true, after_help = EXAMPLES)]
 struct Cli {
@@ -60,24 +68,32 @@ enum Output {
 #[derive(Subcommand)]
 enum Command {
     /// The agent, its VIPs and its backends. Exits 1 unless the agent is ready
-    Status,
+    Status(fleet::Scope),
     /// Each backend's state and connections
     Backends,
-    /// Each connection through a VIP
-    Flows,
+    /// Each connection through a VIP, with its age and its process or pod
+    Flows(flows::Filter),
     /// The kernel's maps, links and counters
     Maps,
     /// Print changes of state as they happen
     Watch,
+    /// The last thousand changes of state, with their evidence. They outlive the agent
+    Events,
     /// Send a backend no new connections, until `undrain`. It survives restarts
     Drain {
         #[arg(value_name = "HOST[:PORT]", value_parser = values::seed)]
         backend: Seed,
+        #[command(flatten)]
+        terms: drain::Terms,
+        #[command(flatten)]
+        scope: fleet::Scope,
     },
     /// Use a drained backend again
     Undrain {
         #[arg(value_name = "HOST[:PORT]", value_parser = values::seed)]
         backend: Seed,
+        #[command(flatten)]
+        scope: fleet::Scope,
     },
     /// Give the floating VIP to another node, as before a reboot, and say to which
     Handover,
@@ -95,8 +111,8 @@ enum Command {
 impl Output {
     fn print(self, value: &impl Serialize, text: &str) -> Result<()> {
         match self {
-            Self::Table => write!(io::stdout(), "{}", show::coloured(text))?,
-            Self::Json => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?,
+            Self::Table => write!(io::stdout(), "{}", show::coloured(&printable_lines(text)))?,
+            Self::Json => writeln!(io::stdout(), "{}", printable_lines(&serde_json::to_string_pretty(value)?))?,
         }
         Ok(())
     }
@@ -120,7 +136,7 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
@@ -129,7 +145,12 @@ pub fn main() -> ExitCode {
 /// Returns whether all is well.
 fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
     match command {
-        Command::Status => {
+        Command::Status(scope) if scope.cluster => {
+            let report = block_on(fleet::status::run(&scope))?;
+            output.print(&report, &report.to_string())?;
+            return Ok(report.ready);
+        }
+        Command::Status(_) => {
             let status = node::status(dirs)?;
             output.print(&status, &show::status(&status))?;
             return Ok(status.ready);
@@ -138,14 +159,32 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
             let backends = node::status(dirs)?.backends;
             output.print(&json!({ "backends": backends }), &show::backends(&backends))
         }
-        Command::Flows => {
-            let flows = node::flows(dirs)?;
-            output.print(&json!({ "flows": flows }), &show::flows(&flows))
+        Command::Flows(filter) => {
+            let flows = flows::list(dirs, &filter)?;
+            output.print(&json!({ "flows": flows }), &flows::show(&flows))
         }
         Command::Maps => node::kernel(dirs).and_then(|kernel| output.print(&kernel, &show::kernel(&kernel))),
         Command::Watch => watch(dirs, output),
-        Command::Drain { backend } => drain(dirs, &backend, true, output),
-        Command::Undrain { backend } => drain(dirs, &backend, false, output),
+        Command::Events => {
+            let events = history::read(&dirs.state)?;
+            output.print(&json!({ "events": events }), &show::events(&events))
+        }
+        Command::Drain { backend, terms, scope } if scope.cluster => {
+            let drains = block_on(fleet::drain::drain(&scope, &backend, &terms))?;
+            output.print(&drains, &drains.to_string())
+        }
+        Command::Undrain { backend, scope } if scope.cluster => {
+            let drains = block_on(fleet::drain::undrain(&scope, &backend))?;
+            output.print(&drains, &drains.to_string())
+        }
+        Command::Drain { backend, terms, .. } => {
+            drain::drain(dirs, &backend, &terms)?;
+            return run(Command::Backends, dirs, output);
+        }
+        Command::Undrain { backend, .. } => {
+            drain::undrain(dirs, &backend)?;
+            return run(Command::Backends, dirs, output);
+        }
         Command::Handover => {
             let outcome = handover::run(dirs)?;
             let what = if outcome.moved { "is handed over" } else { "was not here" };
@@ -176,7 +215,7 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
 fn watch(dirs: &Dirs, output: Output) -> Result<()> {
     let print = |change: Change| match output {
         Output::Table => output.print(&change, &show::change(&change)),
-        Output::Json => Ok(writeln!(io::stdout(), "{}", json!(change))?),
+        Output::Json => Ok(writeln!(io::stdout(), "{}", printable(&json!(change).to_string()))?),
     };
     let mut connection = client::Connection::open(&dirs.state, &Request::Watch)?;
     let status: Status = connection.recv()?;
@@ -193,17 +232,4 @@ fn watch(dirs: &Dirs, output: Output) -> Result<()> {
     loop {
         print(connection.recv()?)?;
     }
-}
-
-fn drain(dirs: &Dirs, seed: &Seed, drain: bool, output: Output) -> Result<()> {
-    let status: Status = client::request(&dirs.state, &Request::Status)?;
-    let named = block_on(async {
-        resolver::resolve(seed).await.map_err(|error| anyhow::anyhow!("cannot resolve {seed}: {error}"))
-    })?;
-    let known: Vec<SocketAddr> =
-        named.iter().copied().filter(|&a| status.backends.iter().any(|b| b.address == a)).collect();
-    for &backend in if known.is_empty() { &named } else { &known } {
-        client::request::<()>(&dirs.state, &Request::Drain { backend, drain })?;
-    }
-    run(Command::Backends, dirs, output).map(drop)
 }

@@ -62,11 +62,18 @@ fn add_plan(status: &mut Status, maps: &Maps) -> Result<()> {
     let plan = maps.plan()?;
     for planned in plan.vips().iter().filter(|vip| vip.spare == 0) {
         let (address, dataplane) = (planned.address.into(), maps.dataplane);
-        status.vips.push(Vip { address, dataplane, state: VipState::Unattended, reason: None });
+        status.vips.push(Vip { address, dataplane, state: VipState::Unattended, reason: None, since: None });
     }
     for Interception { address, .. } in maps.interceptions()? {
         let (endpoint, address, state) = (address.to_string(), Some(address), EndpointState::Unattended);
-        status.endpoints.push(Endpoint { endpoint, address, state, reason: None, older_connections: None });
+        status.endpoints.push(Endpoint {
+            endpoint,
+            address,
+            state,
+            reason: None,
+            older_connections: None,
+            since: None,
+        });
     }
     for planned in plan.backends() {
         let address = SocketAddr::from(planned.address);

@@ -4,19 +4,42 @@ use std::{fmt::Display, io::IsTerminal};
 
 use comfy_table::{Table, presets::NOTHING};
 
-use crate::control::schema::{Backend, Change, Endpoint, Flow, KernelReport, Status, Vip};
+use crate::{
+    control::schema::{Backend, BackendDrain, Change, Endpoint, KernelReport, Status, Vip},
+    text::{printable, rough_duration},
+};
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table(
+    header: impl IntoIterator<Item: AsRef<str>>,
+    rows: impl IntoIterator<Item: IntoIterator<Item = String>>,
+) -> String {
     let mut table = Table::new();
-    table.load_preset(NOTHING).set_header(header).add_rows(rows);
+    table.load_preset(NOTHING).set_header(header.into_iter().map(|title| title.as_ref().to_owned()));
+    for row in rows {
+        table.add_row(row.into_iter().map(|cell| printable(&cell).into_owned()));
+    }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
     table.trim_fmt() + "\n"
 }
 
-fn or_dash(value: Option<impl Display>) -> String {
+pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn yes_or_no(value: bool) -> String {
+    if value { "yes" } else { "no" }.into()
+}
+
+/// How long ago a state began.
+fn since(time: Option<&String>) -> String {
+    let ago = time.and_then(|time| humantime::parse_rfc3339(time).ok()).map(|time| time.elapsed().unwrap_or_default());
+    or_dash(ago.map(|ago| format!("{} ago", rough_duration(ago.as_secs()))))
+}
+
+pub fn warnings(warnings: &[String]) -> String {
+    warnings.iter().map(|warning| format!("\nwarning: {}\n", printable(warning))).collect()
 }
 
 /// Colours the words that name a state, on a terminal only. They are the first such word of a line.
@@ -26,13 +49,14 @@ pub fn coloured(text: &str) -> String {
     }
     let colour = |word: &str| match word {
         "ready" | "serving" | "intercepted" | "yielded" | "held" | "ok" => Some(32),
-        "suspect" | "draining" | "unproven" | "shadowed" | "untouched" | "unattended" | "warn" | "warning:" => Some(33),
+        "suspect" | "draining" | "unknown" | "unproven" | "shadowed" | "untouched" | "unattended" | "warn"
+        | "warning:" => Some(33),
         "dead" | "refusing" | "unready" | "unserved" | "reset" | "FAIL" | "not" => Some(31),
         _ => None,
     };
     let line = |line: &str| {
         // That line's "not" is no state.
-        if line.starts_with("Cgroup ") {
+        if line.starts_with("Cgroup ") || line.starts_with("Nodes: ") {
             return line.to_owned();
         }
         let mut words: Vec<String> = line.split(' ').map(Into::into).collect();
@@ -75,10 +99,17 @@ pub fn status(status: &Status) -> String {
             lines.push(("BGP peer", format!("{} {}: {}", session.name(), session.state(), session.detail())));
         }
     }
-    let mut text: String = lines.iter().map(|(label, value)| format!("{label:11}{value}\n")).collect();
-    let row =
-        |v: &Vip| [v.address.to_string(), v.dataplane.to_string(), v.state.to_string(), or_dash(v.reason.as_ref())];
-    let vips = table(["VIP", "DATAPLANE", "STATE", "REASON"], status.vips.iter().map(row));
+    let mut text: String = lines.iter().map(|(label, value)| format!("{label:11}{}\n", printable(value))).collect();
+    let row = |v: &Vip| {
+        [
+            v.address.to_string(),
+            v.dataplane.to_string(),
+            v.state.to_string(),
+            since(v.since.as_ref()),
+            or_dash(v.reason.as_ref()),
+        ]
+    };
+    let vips = table(["VIP", "DATAPLANE", "STATE", "SINCE", "REASON"], status.vips.iter().map(row));
     text += &format!("\n{vips}\n");
     if !status.endpoints.is_empty() {
         let row = |e: &Endpoint| {
@@ -86,18 +117,17 @@ pub fn status(status: &Status) -> String {
                 e.endpoint.clone(),
                 or_dash(e.address),
                 e.state.to_string(),
+                since(e.since.as_ref()),
                 or_dash(e.older_connections),
                 or_dash(e.reason.as_ref()),
             ]
         };
-        text += &(table(["ENDPOINT", "ADDRESS", "STATE", "NOT YET MOVED", "REASON"], status.endpoints.iter().map(row))
-            + "\n");
+        text += &(table(
+            ["ENDPOINT", "ADDRESS", "STATE", "SINCE", "NOT YET MOVED", "REASON"],
+            status.endpoints.iter().map(row),
+        ) + "\n");
     }
-    text += &backends(&status.backends);
-    for warning in &status.warnings {
-        text += &format!("\nwarning: {warning}\n");
-    }
-    text
+    text + &backends(&status.backends) + &warnings(&status.warnings)
 }
 
 pub fn backends(backends: &[Backend]) -> String {
@@ -106,28 +136,31 @@ pub fn backends(backends: &[Backend]) -> String {
         [
             b.address.to_string(),
             b.state.to_string(),
+            since(b.since.as_ref()),
             b.connections.to_string(),
             b.weight.to_string(),
             sources,
             or_dash(b.reason.as_ref()),
         ]
     };
-    table(["BACKEND", "STATE", "CONNECTIONS", "WEIGHT", "SOURCES", "REASON"], backends.iter().map(row))
-}
-
-pub fn flows(flows: &[Flow]) -> String {
-    let row = |f: &Flow| {
-        let vip = f.vip.map_or("(direct)".into(), |vip| vip.to_string());
+    let states =
+        table(["BACKEND", "STATE", "SINCE", "CONNECTIONS", "WEIGHT", "SOURCES", "REASON"], backends.iter().map(row));
+    let row = |backend: &Backend, drain: &BackendDrain| {
+        let until = drain.until.clone().unwrap_or("undrain".into());
         [
-            f.client.to_string(),
-            vip,
-            f.backend.to_string(),
-            f.source.to_string(),
-            f.dataplane.to_string(),
-            f.state.clone(),
+            backend.address.to_string(),
+            drain.scope.to_string(),
+            since(drain.since.as_ref()),
+            until,
+            yes_or_no(drain.disconnect),
         ]
     };
-    table(["CLIENT", "VIP", "BACKEND", "SEEN AS", "DATAPLANE", "STATE"], flows.iter().map(row))
+    let drains: Vec<_> = backends.iter().flat_map(|b| b.drains.iter().map(move |drain| row(b, drain))).collect();
+    if drains.is_empty() {
+        states
+    } else {
+        states + "\n" + &table(["DRAINED", "FOR", "SINCE", "UNTIL", "DISCONNECT"], drains)
+    }
 }
 
 pub fn kernel(kernel: &KernelReport) -> String {
@@ -138,10 +171,7 @@ pub fn kernel(kernel: &KernelReport) -> String {
         let (version, id, capacity) = (m.version.to_string(), m.id.to_string(), m.capacity.to_string());
         [m.dataplane.to_string(), m.name.clone(), version, id, or_dash(m.entries), capacity, or_dash(m.bytes)]
     });
-    let links = kernel
-        .links
-        .iter()
-        .map(|l| [l.dataplane.to_string(), l.name.clone(), if l.attached { "yes" } else { "no" }.into()]);
+    let links = kernel.links.iter().map(|l| [l.dataplane.to_string(), l.name.clone(), yes_or_no(l.attached)]);
     let counters = kernel.counters.iter().map(|c| [c.dataplane.to_string(), c.name.clone(), c.count.to_string()]);
     [
         table(["DATAPLANE", "MAP", "VERSION", "ID", "ENTRIES", "CAPACITY", "BYTES"], maps),
@@ -152,9 +182,20 @@ pub fn kernel(kernel: &KernelReport) -> String {
 }
 
 pub fn change(change: &Change) -> String {
-    let Change { time, kind, address, state, reason } = change;
-    format!("{time}  {kind:8}  {address:21}  {state:9}  {}", reason.as_deref().unwrap_or_default())
-        .trim_end()
-        .to_owned()
-        + "\n"
+    let Change { time, kind, address, state, reason, .. } = change;
+    let line =
+        format!("{time}  {kind:8}  {:21}  {state:9}  {}", or_dash(*address), reason.as_deref().unwrap_or_default());
+    format!("{}\n", printable(line.trim_end()))
+}
+
+pub fn events(events: &[Change]) -> String {
+    if events.is_empty() {
+        return "No agent has recorded anything here.\n".into();
+    }
+    let mut text = String::new();
+    for event in events {
+        text += &change(event);
+        text.extend(event.evidence.iter().map(|line| format!("{:26}{}\n", "", printable(line))));
+    }
+    text
 }

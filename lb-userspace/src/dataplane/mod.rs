@@ -17,6 +17,7 @@ use std::{collections::BTreeMap, io, net::SocketAddr, sync::mpsc};
 use futures_util::future::join_all;
 use lb_core::{
     model::Dataplane,
+    pool::Sample,
     vip::{Action, Event, Leftovers},
 };
 use tokio::{sync::oneshot, task::JoinSet};
@@ -112,6 +113,10 @@ impl Dataplanes {
                 };
                 Some(Event::Counted { id, result: blocking(count).await.ok() })
             }),
+            Action::CountFlows { id, vip } => self.spawn(async move {
+                let count = move || Ok(inspector.flows()?.iter().filter(|flow| flow.vip == Some(vip)).count());
+                Some(Event::Counted { id, result: blocking(count).await.ok() })
+            }),
             Action::ResetFloating => {
                 let reset = self.reset(FlowSelector::Floating);
                 self.spawn(async move {
@@ -141,6 +146,21 @@ impl Dataplanes {
                 total.merge(outcome);
             }
             total
+        }
+    }
+
+    /// Samples a backend's connections, once each dataplane has taken any plan that it was given before.
+    pub fn sample(&self, backend: SocketAddr) -> impl Future<Output = anyhow::Result<Vec<Sample>>> + use<> {
+        let (applied, inspector) = (self.flush(), self.environment.inspector.clone());
+        async move {
+            applied.await;
+            let mut samples = Vec::new();
+            for dataplane in monitor::SAMPLED {
+                let inspector = inspector.clone();
+                samples.extend(blocking(move || monitor::sample(&inspector, dataplane)).await?);
+            }
+            samples.retain(|sample| sample.backend == backend);
+            Ok(samples)
         }
     }
 

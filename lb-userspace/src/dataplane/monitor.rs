@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::SocketAddr,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::{Duration, Instant},
@@ -9,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use lb_core::{
-    model::Dataplane,
+    model::{Dataplane, Time},
     pool::{Event, PendingConnects, Sample, TrafficWatch},
 };
 use tracing::debug;
@@ -17,12 +18,45 @@ use tracing::debug;
 use super::{
     inspect::Inspector,
     packet, socket,
-    worker::{DataplaneReport, Reporter},
+    worker::{DataplaneReport, FlowKey, Reporter},
 };
 use crate::sys::thread::cpu_time;
 
-/// With many thousands of connections the looks grow rarer, so that they take at most one part in this many of a core.
-const CPU_SHARE: u32 = 50;
+pub const SAMPLED: [Dataplane; 3] = [Dataplane::Socket, Dataplane::Packet, Dataplane::Proxy];
+/// With thousands of connections the looks at all of them grow rarer, so that they take at most one part in this many of
+/// a core. In between, only the connections that have lately sent something are looked at, such as a leader's.
+const CPU_SHARE_OF_FULL_LOOKS: u32 = 500;
+const MOST_RECENT_SENDERS: usize = 32;
+const ALWAYS_LOOKED_AT: usize = 200;
+/// The same limit for the looks at pending connects.
+const CPU_SHARE_OF_CONNECTS: u32 = 50;
+
+struct Watch {
+    dataplane: Dataplane,
+    traffic: TrafficWatch,
+    recent_senders: Vec<FlowKey>,
+    look_at_all_at: Time,
+}
+
+impl Watch {
+    fn look(&mut self, inspector: &Inspector, now: Time) -> Result<Vec<(SocketAddr, Event)>> {
+        if now < self.look_at_all_at {
+            let found = keyed_samples(inspector, self.dataplane, Some(&self.recent_senders))?;
+            return Ok(self.traffic.observe_some(&Vec::from_iter(found.into_iter().map(|(_, sample)| sample)), now));
+        }
+        let cpu_before = cpu_time();
+        let (keys, samples): (Vec<_>, Vec<_>) = keyed_samples(inspector, self.dataplane, None)?.into_iter().unzip();
+        let events = self.traffic.observe(&samples, now);
+        let ids = self.traffic.recent_senders(MOST_RECENT_SENDERS, now);
+        let recent = keys.into_iter().zip(samples).filter(|(_, sample)| ids.contains(&sample.id));
+        self.recent_senders = recent.map(|(key, _)| key).collect();
+        // A few connections are always looked at, since the time that this took may be mostly chance.
+        if self.traffic.connections() > ALWAYS_LOOKED_AT {
+            self.look_at_all_at = now + cpu_time().saturating_sub(cpu_before) * CPU_SHARE_OF_FULL_LOOKS;
+        }
+        Ok(events)
+    }
+}
 
 /// The thread looks for pending connects after each message, and ends when the sender is dropped.
 pub fn spawn(inspector: Inspector, report: Reporter) -> io::Result<mpsc::Sender<()>> {
@@ -33,46 +67,57 @@ pub fn spawn(inspector: Inspector, report: Reporter) -> io::Result<mpsc::Sender<
 
 fn run(inspector: &Inspector, report: &Reporter, connects: &mpsc::Receiver<()>) {
     let (started, mut sample_at) = (Instant::now(), TrafficWatch::INTERVAL);
-    let mut watches = [Dataplane::Socket, Dataplane::Packet, Dataplane::Proxy].map(|of| (of, TrafficWatch::default()));
+    let mut watches = SAMPLED.map(|dataplane| Watch {
+        dataplane,
+        traffic: TrafficWatch::default(),
+        recent_senders: Vec::new(),
+        look_at_all_at: Time::ZERO,
+    });
     let (mut pending, mut rest_until) = (PendingConnects::default(), Duration::ZERO);
     loop {
-        let wake_at = pending.deadline().map_or(sample_at, |at| at.min(sample_at)).max(rest_until);
+        let wake_at = pending.deadline().map_or(sample_at, |at| at.max(rest_until).min(sample_at));
         match connects.recv_timeout(wake_at.saturating_sub(started.elapsed())) {
             Ok(()) => pending.handle_connect(started.elapsed()),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
         let (now, cpu_before) = (started.elapsed(), cpu_time());
-        if now < rest_until {
-            continue;
-        }
-        if pending.deadline().is_some_and(|at| at <= now) {
+        if pending.deadline().is_some_and(|at| at.max(rest_until) <= now) {
             let connects = inspector.maps(Dataplane::Socket).and_then(|maps| socket::pending_connects(&maps).ok());
             for backend in pending.observe(&connects.unwrap_or_default(), now) {
                 report(DataplaneReport::Evidence(backend, Event::ConnectionTrouble));
             }
+            rest_until = now + cpu_time().saturating_sub(cpu_before) * CPU_SHARE_OF_CONNECTS;
         }
         if sample_at <= now {
-            for (dataplane, watch) in &mut watches {
+            for watch in &mut watches {
+                let dataplane = watch.dataplane;
                 let failed = |error: &_| debug!("cannot look at the {dataplane} dataplane's connections: {error:#}");
-                let Ok(samples) = sample(inspector, *dataplane).inspect_err(failed) else { continue };
-                for (backend, event) in watch.observe(&samples, now) {
+                for (backend, event) in watch.look(inspector, now).inspect_err(failed).unwrap_or_default() {
                     report(DataplaneReport::Evidence(backend, event));
                 }
             }
             sample_at = now + TrafficWatch::INTERVAL;
         }
-        rest_until = now + cpu_time().saturating_sub(cpu_before) * CPU_SHARE;
     }
 }
 
-fn sample(inspector: &Inspector, dataplane: Dataplane) -> Result<Vec<Sample>> {
-    let mut samples = Vec::new();
+fn keyed_samples(
+    inspector: &Inspector,
+    dataplane: Dataplane,
+    only: Option<&[FlowKey]>,
+) -> Result<Vec<(FlowKey, Sample)>> {
     if dataplane == Dataplane::Proxy {
-        samples.extend(inspector.proxy().iter().flat_map(|proxy| proxy.table().samples()));
+        return Ok(inspector.proxy().map(|proxy| proxy.table().samples(only)).unwrap_or_default());
     }
+    let of_maps = if dataplane == Dataplane::Socket { socket::samples } else { packet::samples };
+    let mut samples = Vec::new();
     for maps in inspector.maps_with_connections(dataplane) {
-        samples.extend(if dataplane == Dataplane::Socket { socket::samples(&maps)? } else { packet::samples(&maps)? });
+        samples.extend(of_maps(&maps, only)?);
     }
     Ok(samples)
+}
+
+pub fn sample(inspector: &Inspector, dataplane: Dataplane) -> Result<Vec<Sample>> {
+    Ok(keyed_samples(inspector, dataplane, None)?.into_iter().map(|(_, sample)| sample).collect())
 }

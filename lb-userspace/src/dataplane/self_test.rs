@@ -143,7 +143,7 @@ async fn connect(test: &SelfTest, source_port: u16, inspector: &Inspector) -> Re
     let is_recorded = match inspector.maps(test.dataplane).as_ref().map(|maps| &maps.flows) {
         Some(Flows::Socket(flows)) => {
             // With its table full, the hook redirects a connect without recording it.
-            SockRef::from(&stream).cookie().is_ok_and(|cookie| flows.get(&cookie, 0).is_ok())
+            SockRef::from(&stream).cookie().is_ok_and(|cookie| flows.get(&cookie).is_some())
                 || overflows(test.dataplane, inspector) > overflows_before
         }
         Some(Flows::Packet { flows, .. }) => stream.local_addr().is_ok_and(|client| {

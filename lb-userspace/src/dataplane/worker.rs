@@ -36,6 +36,11 @@ pub type Reporter = Arc<dyn Fn(DataplaneReport) + Send + Sync>;
 #[derive(Clone, Debug)]
 pub enum FlowSelector {
     Backend(SocketAddr),
+    /// Those to a backend whose samples had these ids.
+    Sampled {
+        backend: SocketAddr,
+        ids: Vec<u64>,
+    },
     /// Those from the LAN to the floating VIP.
     Floating,
     /// Those to any VIP but these.
@@ -45,6 +50,30 @@ pub enum FlowSelector {
         vip: SocketAddr,
         clients: Vec<SocketAddr>,
     },
+}
+
+impl FlowSelector {
+    /// Whether it chooses a connection by its backend.
+    pub fn has_connection(&self, to: SocketAddr, id: u64) -> bool {
+        match self {
+            Self::Backend(backend) => *backend == to,
+            Self::Sampled { backend, ids } => *backend == to && ids.contains(&id),
+            Self::Floating | Self::OtherVipsThan(_) | Self::Clients { .. } => false,
+        }
+    }
+}
+
+/// How a dataplane finds one of its connections again.
+#[derive(Clone, Copy)]
+pub enum FlowKey {
+    Cookie(u64),
+    Tuple(lb_common::Tuple),
+    Proxied(u64),
+}
+
+/// Makes a dataplane's own number for a connection differ from every other dataplane's.
+pub fn sample_id(dataplane: Dataplane, number: u64) -> u64 {
+    number << 2 | dataplane as u64
 }
 
 #[derive(Debug, Default)]

@@ -64,6 +64,7 @@ pub enum HostEvent {
 
 enum Request {
     Watch(BTreeSet<IpAddr>),
+    AddVips(Vec<SocketAddr>),
     Poll(oneshot::Sender<()>),
 }
 
@@ -78,15 +79,11 @@ impl HostMonitor {
         report: impl Fn(HostEvent) + Send + 'static,
     ) -> io::Result<(Self, RuntimeThread)> {
         let (sender, requests) = mpsc::unbounded_channel();
-        let interests = Interests {
-            vips: config.vips().iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()).collect(),
-            interface_names: config.interface.iter().cloned().chain([cilium::INTERFACE.into()]).collect(),
-            every_interface: config.vips().iter().any(|vip| !vip.ip().is_loopback()),
-            ..Interests::default()
-        };
+        let interface_names = config.interface.iter().cloned().chain([cilium::INTERFACE.into()]).collect();
+        let interests = Interests { interface_names, ..Interests::default() };
         let (floating, cgroup) = (config.floating.ips(), config.cgroup.clone());
         let interface = config.interface.clone();
-        let reader = Reader {
+        let mut reader = Reader {
             interests,
             floating,
             interface,
@@ -96,6 +93,7 @@ impl HostMonitor {
             routes_are_stale: true,
             failed_reads: 0,
         };
+        reader.add_vips(&config.vips());
         let thread = RuntimeThread::start("host")?;
         thread.handle.spawn(reader.run(requests, report));
         Ok((Self(sender), thread))
@@ -103,6 +101,11 @@ impl HostMonitor {
 
     pub fn watch(&self, backends: BTreeSet<IpAddr>) {
         let _ = self.0.send(Request::Watch(backends));
+    }
+
+    /// A VIP that is removed stays of interest, since it may keep connections.
+    pub fn add_vips(&self, vips: Vec<SocketAddr>) {
+        let _ = self.0.send(Request::AddVips(vips));
     }
 
     /// Has the listeners polled at once. By the time that the receiver is answered, any new state has been reported.
@@ -142,6 +145,7 @@ impl Reader {
             tokio::select! {
                 request = requests.recv() => match request {
                     Some(Request::Watch(backends)) => (self.interests.backends, self.routes_are_stale) = (backends, true),
+                    Some(Request::AddVips(vips)) => self.add_vips(&vips),
                     Some(Request::Poll(done)) => waiter = Some(done),
                     None => return,
                 },
@@ -174,6 +178,11 @@ impl Reader {
                 let _ = waiter.send(());
             }
         }
+    }
+
+    fn add_vips(&mut self, vips: &[SocketAddr]) {
+        self.interests.vips.extend(vips.iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()));
+        (self.interests.every_interface, self.routes_are_stale) = (!self.interests.vips.is_empty(), true);
     }
 
     fn is_retrying(&self) -> bool {

@@ -28,7 +28,10 @@ use tokio::{sync::watch, time::timeout};
 use tower::{BoxError, ServiceBuilder};
 use tracing::{info, warn};
 
-use super::tls::{self, Authority, CLUSTER_NAME, client_certificate};
+use super::{
+    access::changed,
+    tls::{self, Authority, CLUSTER_NAME, client_certificate},
+};
 use crate::{
     config::{Seed, values},
     sys::{direct, read_small},
@@ -60,6 +63,21 @@ impl Credentials {
     pub fn client(&self, backend: SocketAddr) -> Result<kube::Client> {
         let mut config = self.config.clone();
         config.cluster_url = format!("https://{backend}").parse()?;
+        self.client_with(config, CLUSTER_NAME.into(), backend)
+    }
+
+    /// The name that kubectl would ask for in its TLS handshake.
+    pub fn server_name(&self) -> String {
+        let host = self.server.as_ref().map(|server| server.host.clone());
+        self.config.tls_server_name.clone().or(host).unwrap_or(CLUSTER_NAME.into())
+    }
+
+    /// A client that keeps the kubeconfig's name and path, by which a gateway at `address` may choose the cluster.
+    pub fn client_by_name(&self, address: SocketAddr) -> Result<kube::Client> {
+        self.client_with(self.config.clone(), self.server_name(), address)
+    }
+
+    fn client_with(&self, config: kube::Config, name: String, backend: SocketAddr) -> Result<kube::Client> {
         let tcp = tower::service_fn(move |_| {
             Box::pin(async move {
                 Ok::<_, BoxError>(TokioIo::new(timeout(CONNECT_TIMEOUT, direct::connect(backend)).await??))
@@ -68,7 +86,7 @@ impl Credentials {
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config(self.tls.config_for(backend.ip())?)
             .https_only()
-            .with_server_name_resolver(FixedServerNameResolver::new(CLUSTER_NAME.try_into()?))
+            .with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?))
             .enable_http1()
             .wrap_connector(tcp);
         let service = ServiceBuilder::new()
@@ -94,6 +112,7 @@ pub struct CredentialSource {
     kubeconfig: Option<PathBuf>,
     /// An apiserver's certificate may name any of these hosts instead of its own address.
     known_hosts: Vec<String>,
+    may_run_programs: bool,
     /// Each file that the last attempt depended on, and what it held just before.
     files: Vec<(PathBuf, Option<Vec<u8>>)>,
 }
@@ -105,12 +124,18 @@ impl CredentialSource {
         (kubeconfig.is_some() || in_cluster()).then(|| Self {
             kubeconfig: kubeconfig.map(Into::into),
             known_hosts: Vec::new(),
+            may_run_programs: false,
             files: Vec::new(),
         })
     }
 
     pub fn with_known_hosts(self, known_hosts: Vec<String>) -> Self {
         Self { known_hosts, ..self }
+    }
+
+    /// An operator's own kubeconfig may get its token from a program, as it does for kubectl.
+    pub fn of_operator(self) -> Self {
+        Self { may_run_programs: true, ..self }
     }
 
     fn name(&self) -> String {
@@ -134,7 +159,7 @@ impl CredentialSource {
         };
         let auth = &mut config.auth_info;
         ensure!(
-            auth.exec.is_none() && auth.auth_provider.is_none(),
+            self.may_run_programs || (auth.exec.is_none() && auth.auth_provider.is_none()),
             "{} gets its credentials by running a program, which apiserver-lb never does; use a certificate or a token",
             self.name()
         );
@@ -221,11 +246,17 @@ impl CredentialSource {
         }
     }
 
-    pub async fn follow(mut self, current: watch::Sender<Option<Arc<Credentials>>>) {
+    /// Loads the credentials again whenever one of their files changes, or the known hosts do.
+    pub async fn follow(
+        mut self,
+        current: watch::Sender<Option<Arc<Credentials>>>,
+        mut known_hosts: watch::Receiver<Vec<String>>,
+    ) {
         loop {
             let pause = if current.borrow().is_some() { POLL_INTERVAL } else { POLL_INTERVAL_UNTIL_FOUND };
-            tokio::time::sleep(pause).await;
-            if self.files.iter().any(|(path, before)| read_small(path).ok() != *before) {
+            let has_new_hosts = timeout(pause, changed(&mut known_hosts)).await.is_ok();
+            self.known_hosts.clone_from(&known_hosts.borrow_and_update());
+            if has_new_hosts || self.files.iter().any(|(path, before)| read_small(path).ok() != *before) {
                 self.refresh(&current).await;
             }
         }

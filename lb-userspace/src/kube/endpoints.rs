@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::{core::v1::Endpoints, discovery::v1::EndpointSlice};
-use kube::{api::Api, runtime::watcher};
+use kube::{
+    api::{Api, ListParams},
+    runtime::watcher,
+};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
@@ -14,6 +17,7 @@ use super::{
 };
 use crate::control::schema::DiscoveryMethod as Method;
 
+const SLICE_LABEL: &str = "kubernetes.io/service-name=kubernetes";
 const POLL_INTERVAL: Duration = Duration::from_secs(24);
 /// How often a lesser method gives way to a try at the best one.
 const UPGRADE_INTERVAL: Duration = Duration::from_secs(120);
@@ -106,7 +110,7 @@ async fn run(
     match method {
         Method::WatchEndpointslices => {
             let selector = match selector {
-                Selector::Label => watcher::Config::default().labels("kubernetes.io/service-name=kubernetes"),
+                Selector::Label => watcher::Config::default().labels(SLICE_LABEL),
                 Selector::Name => watcher::Config::default().fields("metadata.name=kubernetes"),
             };
             let api = Api::<EndpointSlice>::namespaced(client, "default");
@@ -128,6 +132,15 @@ async fn run(
 pub async fn get(client: &kube::Client) -> Result<BTreeSet<SocketAddr>> {
     let api = Api::<Endpoints>::namespaced(client.clone(), "default");
     Ok(with_timeout(api.get_opt("kubernetes")).await?.iter().flat_map(of_endpoints).collect())
+}
+
+/// Reads the list once, by whichever kind of object we may read.
+pub async fn list(client: &kube::Client) -> Result<BTreeSet<SocketAddr>> {
+    let api = Api::<EndpointSlice>::namespaced(client.clone(), "default");
+    match with_timeout(api.list(&ListParams::default().labels(SLICE_LABEL))).await {
+        Ok(slices) if !slices.items.is_empty() => Ok(slices.iter().flat_map(of_slice).collect()),
+        _ => get(client).await,
+    }
 }
 
 fn address(ip: &str, port: Option<i32>) -> Option<SocketAddr> {

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod calico;
 pub mod credentials;
+pub mod drains;
 pub mod endpoints;
 pub mod lease;
 pub mod tls;

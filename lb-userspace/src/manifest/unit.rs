@@ -49,6 +49,7 @@ StartLimitIntervalSec=0
 [Service]
 Type=notify
 ExecStart={start}
+ExecReload=kill -HUP $MAINPID
 TimeoutStartSec=60s
 WatchdogSec=20s
 Restart=always

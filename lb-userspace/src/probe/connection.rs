@@ -7,6 +7,7 @@ use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
 use hyper::{Request, StatusCode, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use lb_core::pool::Identity;
+use socket2::{SockRef, Socket};
 use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 
 use super::{ProbeReport, Reporter};
@@ -15,7 +16,7 @@ use crate::{
         credentials::Credentials,
         tls::{self, CLUSTER_NAME, Chain, Rejection},
     },
-    sys::direct,
+    sys::{direct, raw::tcp_info},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -50,6 +51,7 @@ pub struct Connection {
     address: SocketAddr,
     sender: http1::SendRequest<Empty<Bytes>>,
     chain: Chain,
+    socket: Socket,
     /// The credentials that it carries.
     pub credentials: Option<Arc<Credentials>>,
     /// The credentials whose CA has accepted its certificate.
@@ -65,6 +67,7 @@ impl Connection {
         report: &Reporter,
     ) -> Result<Self, Failure> {
         let address = stream.peer_addr().map_err(Failure::of)?;
+        let socket = SockRef::from(&stream).try_clone().map_err(Failure::of)?;
         let settings = credentials.map(|credentials| credentials.tls.clone()).unwrap_or_default();
         let (stream, chain) = tls::handshake(stream, &settings).await.map_err(Failure::of)?;
         let handshake = http1::Builder::new().max_buf_size(BODY_LIMIT).handshake(TokioIo::new(stream));
@@ -72,7 +75,7 @@ impl Connection {
         report(ProbeReport::Certificates(chain.clone()));
         let mut tasks = JoinSet::new();
         tasks.spawn(async move { drop(driver.await) });
-        Ok(Self { address, sender, chain, credentials: credentials.cloned(), verified_by: None, tasks })
+        Ok(Self { address, sender, chain, socket, credentials: credentials.cloned(), verified_by: None, tasks })
     }
 
     /// A certificate is accepted for as long as the connection and the CA last. A rejection may be the clock's fault.
@@ -94,6 +97,12 @@ impl Connection {
     /// Whether an earlier CA accepted its certificate and the present one does not. The backend may have a new one too.
     pub fn is_outdated(&mut self, credentials: Option<&Arc<Credentials>>) -> bool {
         self.verified_by.is_some() && matches!(self.identity(credentials), Ok(Identity::Foreign(_)))
+    }
+
+    /// The shortest round trip of the last five minutes, which a busy apiserver does not lengthen.
+    pub fn round_trip(&self) -> Option<Duration> {
+        let microseconds = tcp_info(&self.socket).ok()?.tcpi_min_rtt;
+        (microseconds != u32::MAX).then(|| Duration::from_micros(microseconds.into()))
     }
 
     /// `padding` is how many bytes of no meaning the request carries.

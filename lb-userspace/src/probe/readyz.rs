@@ -126,6 +126,9 @@ impl Prober {
             let judged = connection.identity(credentials);
             (self.unverifiable, identity) = (judged.clone().err(), judged.unwrap_or_default());
             let reply = connection.get(path, 0).await?;
+            if let Some(time) = connection.round_trip() {
+                (self.report)(ProbeReport::Evidence(Event::RoundTrip(time)));
+            }
             self.connection = reply.keeps_connection.then_some(connection);
             Ok(outcome_of(reply.status, &String::from_utf8_lossy(&reply.body)))
         };

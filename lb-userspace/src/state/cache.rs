@@ -114,6 +114,7 @@ mod tests {
             backends: [(first, 0), (second, 7200)].into(),
             drained: [first].into(),
             own_apiserver: Binding::Loopback,
+            ..Cache::default()
         };
         assert_eq!(cache, expected);
         let dir = tempfile::tempdir().unwrap();

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod bpf;
+pub mod conntrack;
 pub mod diag;
 pub mod direct;
 pub mod filter;

@@ -157,7 +157,7 @@ fn neither_a_pod_nor_the_lan_can_fill_the_table_for_others(lab: &Lab) -> Result<
     servers[0].queue_connections()?;
     let clients = [(&pod, PACKET_VIP), (&lan, FLOATING_VIP)];
     for ((greedy, vip), (modest, other_vip)) in [(clients[0], clients[1]), (clients[1], clients[0])] {
-        agent.lbctl(&format!("drain {}", backends[1]))?;
+        agent.lbctl(&format!("drain --force {}", backends[1]))?;
         with_connections(greedy, vip, SHARE + 600, |open| {
             // Flows that open while the agent counts the table may be missed until its next count.
             ensure!((SHARE - 20..SHARE + 500).contains(&open), "{} opened {open}", greedy.name);

@@ -46,7 +46,7 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
         agent.steered(seeds[0], || vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>())?;
     let loads = vips.map(|vip| [Load::requests(lab, &node, vip, 30), Load::connects(&node, vip, 300)]);
     for (release, version) in
-        [(with_patched_programs(lab, |instruction| instruction[4] += 1)?, 1), (built(NEXT)?, 2), (built("")?, 1)]
+        [(with_patched_programs(lab, |instruction| instruction[4] += 1)?, 2), (built(NEXT)?, 3), (built("")?, 2)]
     {
         let (before, busy) = (tags(&agent)?, node.enter(|| Ok(TcpStream::connect(PACKET_VIP)?))?);
         agent.stop(Signal::SIGTERM)?;
@@ -61,7 +61,7 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
         let after = tags(&agent)?;
         ensure!(after.len() == 2 && after[0] != before[0] && after[1] != before[1], "{before:?} became {after:?}");
         let pins = node.sh(&format!("cd {}; echo */lb_flows*", agent.pin_dir.display()))?;
-        same(pins, format!("packet/lb_flows_v{} socket/lb_flows_v{version}\n", version + 1))?;
+        same(pins, format!("packet/lb_flows_v{version} socket/lb_flows_v{version}\n"))?;
         check_all(&mut held)?;
     }
     loads.into_iter().flatten().try_for_each(|load| load?.finish().ensure_flawless())?;

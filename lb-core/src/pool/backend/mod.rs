@@ -23,6 +23,7 @@ use self::{
 use super::{
     comparison::Comparison,
     event::{Action, Identity, ProbeOutcome},
+    evidence::Evidence,
 };
 use crate::model::{BackendReason, Member, MemberStatus, Time};
 
@@ -75,6 +76,10 @@ pub struct Backend {
     pub comparison: Option<Comparison>,
     pub recovery: Recovery,
     pub reset: ResetState,
+    pub evidence: Evidence,
+    pub round_trip: Option<Duration>,
+    /// This is false while `--prefer` finds a better placed backend that is ready.
+    pub is_preferred: bool,
     /// The pool collects these.
     pub actions: Vec<Action>,
     ever_connected: bool,
@@ -102,6 +107,9 @@ impl Backend {
             comparison: None,
             recovery: Recovery::default(),
             reset: ResetState::NotIssued,
+            evidence: Evidence::default(),
+            round_trip: None,
+            is_preferred: true,
             actions: Vec::new(),
             ever_connected: false,
             last_probe_broke: false,

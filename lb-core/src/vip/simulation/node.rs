@@ -222,6 +222,10 @@ impl Node {
                 let count = to_vip.filter(|connection| connection.from_pod || !from_pods_only).count();
                 (ms(1), Event::Counted { id, result: (!self.fails()).then_some(count) })
             }
+            Action::CountFlows { id, vip } => {
+                let count = self.connections.iter().filter(|connection| connection.vip == vip).count();
+                (ms(1), Event::Counted { id, result: (!self.fails()).then_some(count) })
+            }
             Action::ResetFloating if self.fails() => (ms(1), Event::FloatingResetFailed),
             Action::ResetFloating => return,
         };

@@ -12,7 +12,7 @@ use aya_ebpf::{
 use lb_common::{
     Be16, CounterKind, Endpoint, Exchange, FlowEntry, FlowKind, FlowRoute, Ip, PACKET_FLOWS, PacketFlow, Tuple,
 };
-use lb_ebpf::{count, entry, increment, random, socket_state, stats};
+use lb_ebpf::{coarse_now, count, entry, increment, random, socket_state, stats};
 
 use crate::{frame::Skb, parse::Header, shares};
 
@@ -101,6 +101,7 @@ extern "C" fn lb_has_socket(skb: *mut __sk_buff, reply: *const Tuple) -> u32 {
 
 #[inline(never)]
 fn insert(header: &Header, reply: &Tuple, kind: FlowKind, share: u32) -> bool {
+    let opened_at = if header.opens() { coarse_now() } else { 0 };
     let flow = PacketFlow {
         wire: reply.reversed(),
         isn: header.seq,
@@ -114,7 +115,7 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind, share: u32) -> bool {
         backend_fin: 0,
         seen_at: 0,
     };
-    let entry = FlowEntry { flow, route: FlowRoute::default(), heard_tick: 0, share: share as u16 };
+    let entry = FlowEntry { flow, route: FlowRoute::default(), heard_tick: 0, share: share as u16, opened_at };
     if FLOWS.insert(&on_stack(&header.tuple), &entry, BPF_NOEXIST.into()).is_err() {
         let _ = REPLIES.remove(reply);
         return false;

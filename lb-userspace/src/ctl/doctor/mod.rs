@@ -1,12 +1,12 @@
 //! `lbctl doctor`: whether this node will work and, for each problem, what to do. It tries things rather than guess
 //! from versions, and works before installation and with the API down.
 
+mod bypass;
 mod cluster;
 mod endpoints;
 mod floating;
 mod kernel;
 mod path;
-mod processes;
 mod rights;
 mod routes;
 mod trial;
@@ -17,7 +17,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use self::cluster::Backends;
-use super::node;
+use super::{node, processes};
 use crate::{
     config::{Announce, Config, values},
     kube::credentials::CredentialSource,
@@ -104,6 +104,9 @@ pub async fn run(mut config: Config) -> Result<Findings> {
     match cluster::check(&config, installed.as_ref(), &mut findings).await {
         Backends::Checked(plan) => path::check(&config, installed.as_ref(), &plan, &mut findings).await,
         Backends::NotYetCreated => path::check(&config, None, &[], &mut findings).await,
+    }
+    if let Some(status) = &installed {
+        bypass::check(&config.dirs, status, &mut findings);
     }
     match config.floating.announce {
         Announce::L2 => floating::check(&config, installed.as_ref(), &mut findings).await,

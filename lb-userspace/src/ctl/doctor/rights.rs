@@ -52,6 +52,11 @@ pub async fn check(config: &Config, client: &Client, findings: &mut Findings) ->
             "no discovery: grant list and watch on EndpointSlices in the namespace default",
         );
     }
+    if !may(client, "watch", "services", "default", Some("kubernetes")).await? {
+        let detail =
+            "`lbctl drain --cluster` cannot reach this node: grant list and watch on the Service default/kubernetes";
+        findings.add(CheckResult::Warn, "cluster drains", detail);
+    }
     if config.floating.has_election() {
         let name = lease::NAME;
         let may_keep =

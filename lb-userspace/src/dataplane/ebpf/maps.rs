@@ -10,14 +10,21 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
+use aya::{
+    Pod,
+    maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
+};
 use lb_common::{
     BackendInfo, Control, Counter, CounterKind, Endpoint, FlowEntry, PACKET_FLOWS, PacketFlow, Plan, SOCKET_FLOWS,
-    SocketFlow, SocketStage, Stats, Tuple,
+    SocketEntry, SocketFlow, SocketStage, Stats, Tuple,
 };
 use lb_core::model::Dataplane;
 
-use super::{failure, flow_table::FlowTable, pins};
+use super::{
+    failure,
+    flow_table::{Entry, FlowTable},
+    pins,
+};
 use crate::{
     control::schema::{CounterRow, Flow, MapRow, TableUse},
     sys::bpf::entries,
@@ -32,9 +39,16 @@ pub fn version_of(dataplane: Dataplane, (name, current): (&str, u32), map: &MapD
         "lb_notes" => size_of::<BackendInfo>(),
         "lb_stats" => size_of::<Stats>(),
         "lb_counters" => size_of::<Counter>(),
-        "lb_flows" if dataplane == Dataplane::Socket => size_of::<SocketFlow>(),
-        "lb_flows" if size == size_of::<PacketFlow>() => return Ok(1),
-        "lb_flows" => size_of::<FlowEntry>(),
+        "lb_flows" => {
+            let (first, present) = match dataplane {
+                Dataplane::Socket => (size_of::<SocketFlow>(), size_of::<SocketEntry>()),
+                _ => (size_of::<PacketFlow>(), size_of::<FlowEntry>()),
+            };
+            if size == first {
+                return Ok(1);
+            }
+            present
+        }
         "lb_replies" => size_of::<Tuple>(),
         _ => size,
     };
@@ -42,8 +56,8 @@ pub fn version_of(dataplane: Dataplane, (name, current): (&str, u32), map: &MapD
 }
 
 pub enum Flows {
-    Socket(HashMap<MapData, u64, SocketFlow>),
-    Packet { flows: FlowTable, replies: HashMap<MapData, Tuple, Tuple> },
+    Socket(FlowTable<u64, SocketEntry>),
+    Packet { flows: FlowTable<Tuple, FlowEntry>, replies: HashMap<MapData, Tuple, Tuple> },
 }
 
 type ByName = BTreeMap<&'static str, MapData>;
@@ -66,6 +80,11 @@ fn typed<T: TryFrom<Map, Error = MapError>>(all: &ByName, name: &str) -> Result<
     map.try_into().with_context(|| format!("the map {name} has another layout than its version promises"))
 }
 
+fn flow_table<K: Pod, E: Entry>(all: &ByName) -> Result<FlowTable<K, E>> {
+    let earlier = |error| typed(all, "lb_flows").map(FlowTable::Version1).map_err(|_| error);
+    typed(all, "lb_flows").map(FlowTable::Current).or_else(earlier)
+}
+
 /// What the kernel charges for a map. Only `/proc` tells, and only through a descriptor.
 fn memory(data: &MapData) -> Option<u64> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", data.fd().as_fd().as_raw_fd())).ok()?;
@@ -83,12 +102,8 @@ impl Maps {
             stats: typed(&all, "lb_stats")?,
             counters: typed(&all, "lb_counters")?,
             flows: match dataplane {
-                Dataplane::Packet => {
-                    let earlier = |error| typed(&all, "lb_flows").map(FlowTable::Version1).map_err(|_| error);
-                    let flows = typed(&all, "lb_flows").map(FlowTable::Current).or_else(earlier)?;
-                    Flows::Packet { flows, replies: typed(&all, "lb_replies")? }
-                }
-                _ => Flows::Socket(typed(&all, "lb_flows")?),
+                Dataplane::Packet => Flows::Packet { flows: flow_table(&all)?, replies: typed(&all, "lb_replies")? },
+                _ => Flows::Socket(flow_table(&all)?),
             },
             all,
         })
@@ -177,9 +192,10 @@ impl Maps {
     pub fn flows(&self) -> Result<Vec<Flow>> {
         let dataplane = self.dataplane;
         Ok(match &self.flows {
-            Flows::Socket(flows) => (entries(flows)?.into_iter())
-                .filter(|(_, flow)| flow.stage != SocketStage::Chosen as u32)
-                .map(|(_, flow)| Flow {
+            Flows::Socket(flows) => (flows.list_with_ages()?.into_iter())
+                .filter(|(_, flow, _)| flow.stage != SocketStage::Chosen as u32)
+                .map(|(_, flow, age_seconds)| Flow {
+                    age_seconds,
                     dataplane,
                     client: flow.client.into(),
                     vip: Some(flow.vip.into()),
@@ -189,8 +205,9 @@ impl Maps {
                         .into(),
                 })
                 .collect(),
-            Flows::Packet { flows, .. } => (flows.list()?.into_iter())
-                .map(|(key, flow)| Flow {
+            Flows::Packet { flows, .. } => (flows.list_with_ages()?.into_iter())
+                .map(|(key, flow, age_seconds)| Flow {
+                    age_seconds,
                     dataplane,
                     client: key.src.into(),
                     vip: flow.is_translated().then(|| key.dst.into()),
@@ -209,7 +226,7 @@ impl Maps {
 
     pub fn table_use(&self) -> Result<TableUse> {
         let (used, capacity) = match &self.flows {
-            Flows::Socket(flows) => (entries(flows)?.len(), SOCKET_FLOWS),
+            Flows::Socket(flows) => (flows.list()?.len(), SOCKET_FLOWS),
             Flows::Packet { flows, .. } => (flows.list()?.len(), PACKET_FLOWS),
         };
         Ok(TableUse { dataplane: self.dataplane, used: used as u64, capacity: capacity.into() })

@@ -22,7 +22,7 @@ pub fn versions(dataplane: Dataplane) -> &'static [(&'static str, u32)] {
         ("lb_stats", 1),
         ("lb_counters", 1),
         ("lb_events", 1),
-        ("lb_flows", 1),
+        ("lb_flows", 2),
     ];
     const PACKET: &[(&str, u32)] = &[
         ("lb_control", 1),

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use lb_common::{Exchange, PacketFlow, Tuple};
-use lb_core::pool::Sample;
+use lb_core::{model::Dataplane, pool::Sample};
 
 use crate::dataplane::{
     ebpf::{
         inject::{self, Injector, Segment},
         maps::{Flows, Maps},
     },
-    worker::{FlowSelector, ResetOutcome},
+    worker::{FlowKey, FlowSelector, ResetOutcome, sample_id},
 };
 
 pub fn list(maps: &Maps) -> Result<Vec<(Tuple, PacketFlow)>> {
@@ -19,15 +19,27 @@ pub fn list(maps: &Maps) -> Result<Vec<(Tuple, PacketFlow)>> {
     Ok(flows.list()?)
 }
 
-pub fn samples(maps: &Maps) -> Result<Vec<Sample>> {
-    let sample = |(key, flow): (Tuple, PacketFlow)| Sample {
-        id: u64::from(flow.isn) << 16 | u64::from(key.src.port.get()),
+fn id_of(key: &Tuple, flow: &PacketFlow) -> u64 {
+    sample_id(Dataplane::Packet, u64::from(flow.isn) << 16 | u64::from(key.src.port.get()))
+}
+
+/// Samples every connection, or only those that are named.
+pub fn samples(maps: &Maps, only: Option<&[FlowKey]>) -> Result<Vec<(FlowKey, Sample)>> {
+    let Flows::Packet { flows, .. } = &maps.flows else { return Ok(Vec::new()) };
+    let find = |key: &FlowKey| if let FlowKey::Tuple(key) = key { Some((*key, flows.get(key)?)) } else { None };
+    let mut chosen = match only {
+        Some(keys) => keys.iter().filter_map(find).collect(),
+        None => flows.list()?,
+    };
+    chosen.retain(|(_, flow)| flow.is_translated() && flow.is_established());
+    let sample = |key: &Tuple, flow: &PacketFlow| Sample {
+        id: id_of(key, flow),
         backend: flow.wire.dst.into(),
         sent: flow.client_end,
         received: flow.client_ack,
         exchange: Exchange::from_stored(flow.answered),
     };
-    Ok(list(maps)?.into_iter().filter(|(_, flow)| flow.is_translated() && flow.is_established()).map(sample).collect())
+    Ok(chosen.iter().map(|(key, flow)| (FlowKey::Tuple(*key), sample(key, flow))).collect())
 }
 
 /// The flow as it is now, unless it has ended or its tuple has been reused since it was `seen`.
@@ -69,7 +81,9 @@ fn selects(selector: &FlowSelector, key: &Tuple, flow: &PacketFlow) -> bool {
     let (client, to) = (SocketAddr::from(key.src), SocketAddr::from(key.dst));
     flow.is_translated()
         && match selector {
-            FlowSelector::Backend(backend) => flow.wire.dst == (*backend).into(),
+            FlowSelector::Backend(_) | FlowSelector::Sampled { .. } => {
+                selector.has_connection(flow.wire.dst.into(), id_of(key, flow))
+            }
             FlowSelector::Floating => flow.is_floating(),
             FlowSelector::OtherVipsThan(kept) => !kept.contains(&to),
             FlowSelector::Clients { vip, clients } => *vip == to && clients.binary_search(&client).is_ok(),

@@ -27,6 +27,9 @@ use super::{
 use crate::{dataplane::worker::DataplaneReport, host::own::OwnObjects, sys::raw::register};
 
 const BIND_RETRY_INTERVAL: Duration = Duration::from_millis(25);
+/// Tokio wakes its own thread, by a system call, for each new timer that ends before all others. While connections
+/// arrive, one of this length is kept ahead of theirs.
+const FIRST_TIMER: Duration = Duration::from_millis(100);
 const LIMIT_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Dropping it frees the port, and blocks until then. The connections that were accepted on it go on.
@@ -129,12 +132,18 @@ impl Port {
             }
         };
         let accept = |listener: &Socket| listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        let mut first_timer = std::pin::pin!(sleep(Duration::ZERO));
         loop {
             tokio::select! {
                 biased;
                 _ = &mut stopped => break,
                 accepted = listener.async_io(Interest::READABLE, accept) => match accepted {
-                    Ok((socket, client)) => self.serve(socket, client.as_socket().unwrap_or(self.vip)),
+                    Ok((socket, client)) => {
+                        if first_timer.deadline() <= Instant::now() {
+                            first_timer.as_mut().reset(Instant::now() + FIRST_TIMER);
+                        }
+                        self.serve(socket, client.as_socket().unwrap_or(self.vip));
+                    }
                     // The node is out of descriptors or memory. Connections that end will free some.
                     Err(_) => sleep(Duration::from_millis(10)).await,
                 },

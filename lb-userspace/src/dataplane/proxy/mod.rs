@@ -124,7 +124,7 @@ impl ProxyDriver {
     fn reset_before_removing(&self, ip: IpAddr) {
         let Some(shared) = self.shared() else { return };
         for _ in 0..1000 {
-            if shared.reset(|vip, _| vip.ip() == ip) == 0 {
+            if shared.reset(|vip, _, _| vip.ip() == ip) == 0 {
                 break;
             }
             sleep(Duration::from_millis(1));
@@ -180,9 +180,9 @@ impl Driver for ProxyDriver {
 
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
         let count = match (self.shared(), selector) {
-            (Some(shared), FlowSelector::Backend(failed)) => shared.reset(|_, backend| backend == *failed),
-            (Some(shared), FlowSelector::Floating) => shared.reset(|vip, _| shared.floating.contains(&vip)),
-            _ => 0,
+            (Some(shared), FlowSelector::Floating) => shared.reset(|vip, _, _| shared.floating.contains(&vip)),
+            (Some(shared), _) => shared.reset(|_, backend, id| selector.has_connection(backend, id)),
+            (None, _) => 0,
         };
         ResetOutcome { count, error: None }
     }

@@ -20,7 +20,7 @@ use tokio::{sync::oneshot, task::AbortHandle};
 use super::progress::Progress;
 use crate::{
     control::schema::{CounterRow, Flow},
-    dataplane::worker::{DataplaneReport, Reporter},
+    dataplane::worker::{DataplaneReport, FlowKey, Reporter, sample_id},
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
@@ -47,11 +47,15 @@ impl Shared {
         }
     }
 
-    /// Sends a RST to the established connections that are chosen by their VIP and backend, and returns how many.
-    pub fn reset(&self, chosen: impl Fn(SocketAddr, SocketAddr) -> bool) -> u64 {
-        let is_chosen = |c: &&Connection| c.source.is_some() && c.backend.is_some_and(|backend| chosen(c.vip, backend));
+    /// Sends a RST to the established connections that are chosen by their VIP, backend and sample's id, and returns
+    /// how many.
+    pub fn reset(&self, chosen: impl Fn(SocketAddr, SocketAddr, u64) -> bool) -> u64 {
+        let is_chosen = |&(&id, c): &(&u64, &Connection)| {
+            c.source.is_some()
+                && c.backend.is_some_and(|backend| chosen(c.vip, backend, sample_id(Dataplane::Proxy, id)))
+        };
         // A task takes the lock as it ends.
-        let tasks: Vec<_> = self.table().connections.values().filter(is_chosen).map(|c| c.task.clone()).collect();
+        let tasks: Vec<_> = self.table().connections.iter().filter(is_chosen).map(|(_, c)| c.task.clone()).collect();
         for task in &tasks {
             task.abort();
         }
@@ -67,6 +71,13 @@ pub struct Connection {
     pub source: Option<SocketAddr>,
     pub task: AbortHandle,
     progress: Arc<Progress>,
+    opened_at: Instant,
+}
+
+impl Connection {
+    fn established_backend(&self) -> Option<SocketAddr> {
+        self.backend.filter(|_| self.source.is_some())
+    }
 }
 
 #[derive(Default)]
@@ -94,7 +105,10 @@ impl Table {
     }
 
     pub fn open(&mut self, id: u64, client: SocketAddr, vip: SocketAddr, task: AbortHandle, progress: Arc<Progress>) {
-        self.connections.insert(id, Connection { client, vip, backend: None, source: None, task, progress });
+        self.connections.insert(
+            id,
+            Connection { client, vip, backend: None, source: None, task, progress, opened_at: Instant::now() },
+        );
     }
 
     pub fn close(&mut self, id: u64) {
@@ -185,22 +199,27 @@ impl Table {
             .map(|(name, count)| CounterRow { dataplane: Dataplane::Proxy, name: name.into(), count })
     }
 
-    fn established(&self) -> impl Iterator<Item = (u64, SocketAddr, &Progress)> {
-        let established = self.connections.iter().filter(|(_, connection)| connection.source.is_some());
-        established.filter_map(|(&id, connection)| Some((id, connection.backend?, &*connection.progress)))
-    }
-
-    pub fn samples(&self) -> Vec<Sample> {
-        let sample = |(id, backend, progress): (_, _, &Progress)| {
-            let (sent, received) = progress.counts();
-            Sample { id, backend, sent: sent as u32, received: received as u32, exchange: progress.exchange() }
+    /// Samples every connection, or only those that are named.
+    pub fn samples(&self, only: Option<&[FlowKey]>) -> Vec<(FlowKey, Sample)> {
+        let sample = |(&number, connection): (&u64, &Connection)| {
+            let (backend, progress) = (connection.established_backend()?, &connection.progress);
+            let ((sent, received), id) = (progress.counts(), sample_id(Dataplane::Proxy, number));
+            let sample =
+                Sample { id, backend, sent: sent as u32, received: received as u32, exchange: progress.exchange() };
+            Some((FlowKey::Proxied(number), sample))
         };
-        self.established().map(sample).collect()
+        let find = |key: &FlowKey| {
+            if let FlowKey::Proxied(number) = key { self.connections.get_key_value(number) } else { None }
+        };
+        match only {
+            Some(keys) => keys.iter().filter_map(find).filter_map(sample).collect(),
+            None => self.connections.iter().filter_map(sample).collect(),
+        }
     }
 
     pub fn send_keepalives(&self, to: SocketAddr) {
-        for (_, _, progress) in self.established().filter(|&(_, backend, _)| backend == to) {
-            progress.send_keepalive.notify_one();
+        for connection in self.connections.values().filter(|connection| connection.established_backend() == Some(to)) {
+            connection.progress.send_keepalive.notify_one();
         }
     }
 
@@ -213,6 +232,7 @@ impl Table {
                 backend: connection.backend?,
                 source: connection.source.unwrap_or(connection.client),
                 state: if connection.source.is_some() { "established" } else { "connecting" }.into(),
+                age_seconds: Some(connection.opened_at.elapsed().as_secs()),
             })
         };
         self.connections.values().filter_map(flow).collect()

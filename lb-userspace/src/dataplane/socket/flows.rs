@@ -14,7 +14,7 @@ use crate::{
         },
         worker::ResetOutcome,
     },
-    sys::{bpf::entries, diag},
+    sys::diag,
 };
 
 /// Data that arrives between reading the sequence number and sending makes a RST miss, so it is sent this often.
@@ -41,19 +41,26 @@ impl FlowTable {
         self.maps.table_use().is_ok_and(|table| table.used == 0)
     }
 
-    pub fn reset(&self, backend: SocketAddr) -> ResetOutcome {
+    /// Resets those of the backend's connections whose cookies are chosen.
+    pub fn reset(&self, backend: SocketAddr, is_chosen: &dyn Fn(u64) -> bool) -> ResetOutcome {
         let mut cookies = BTreeSet::new();
-        let error = self.send_resets(backend, &mut cookies).err();
+        let error = self.send_resets(backend, is_chosen, &mut cookies).err();
         ResetOutcome { count: cookies.len() as u64, error }
     }
 
-    fn send_resets(&self, backend: SocketAddr, reset: &mut BTreeSet<u64>) -> Result<()> {
+    fn send_resets(
+        &self,
+        backend: SocketAddr,
+        is_chosen: &dyn Fn(u64) -> bool,
+        reset: &mut BTreeSet<u64>,
+    ) -> Result<()> {
         let Flows::Socket(flows) = &self.maps.flows else { return Ok(()) };
         let mut injector = Injector::default();
         for attempt in 0..=RESET_ATTEMPTS {
             let sockets =
                 diag::connected_to(backend).context("cannot list sockets, which needs the module tcp_diag")?;
-            let ours: Vec<_> = sockets.iter().filter_map(|s| Some((s, flows.get(&s.cookie, 0).ok()?))).collect();
+            let chosen = sockets.iter().filter(|socket| is_chosen(socket.cookie));
+            let ours: Vec<_> = chosen.filter_map(|socket| Some((socket, flows.get(&socket.cookie)?))).collect();
             if ours.is_empty() {
                 break;
             }
@@ -76,7 +83,7 @@ impl FlowTable {
         let Flows::Socket(flows) = &self.maps.flows else { return Ok(()) };
         let mut injector = Injector::default();
         for socket in diag::connected_to(backend)?.iter().filter(|socket| !socket.connecting) {
-            let Ok(flow) = flows.get(&socket.cookie, 0) else { continue };
+            let Some(flow) = flows.get(&socket.cookie) else { continue };
             let seq = next_expected(&flow, socket);
             injector.send(
                 backend,
@@ -93,7 +100,7 @@ impl FlowTable {
             return Ok(());
         }
         let Flows::Socket(flows) = &mut self.maps.flows else { return Ok(()) };
-        let mut missing = entries(flows)?;
+        let mut missing = flows.list()?;
         for backend in missing.iter().map(|(_, flow)| SocketAddr::from(flow.backend)).collect::<BTreeSet<_>>() {
             let alive: BTreeSet<_> = diag::connected_to(backend)?.iter().map(|socket| socket.cookie).collect();
             missing.retain(|(cookie, _)| !alive.contains(cookie));
@@ -102,7 +109,7 @@ impl FlowTable {
         let mut reaped = Vec::new();
         for (cookie, flow) in missing.iter().filter(|(cookie, _)| missing_before.contains(cookie)) {
             // A connection is counted only once TCP has started on it.
-            if flows.remove(cookie).is_ok() && flow.stage != SocketStage::Chosen as u32 {
+            if flows.remove(cookie) && flow.stage != SocketStage::Chosen as u32 {
                 reaped.push(flow.backend);
             }
         }

@@ -26,7 +26,7 @@ use super::{
         plan::{Routing, Update},
     },
     environment::Environment,
-    worker::{Driver, FlowSelector, ResetOutcome},
+    worker::{Driver, FlowSelector, ResetOutcome, sample_id},
 };
 use crate::{
     control::schema::CoveredCgroup,
@@ -158,13 +158,16 @@ impl Driver for SocketDriver {
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
         let mut outcome = ResetOutcome::default();
         // Nothing else takes a connection's path away, because no packet of it passes through the programs.
-        let FlowSelector::Backend(backend) = *selector else { return outcome };
+        let (FlowSelector::Backend(backend) | FlowSelector::Sampled { backend, .. }) = *selector else {
+            return outcome;
+        };
+        let is_chosen = |cookie| selector.has_connection(backend, sample_id(Dataplane::Socket, cookie));
         let inherited = self.inherited_table().unwrap_or_else(|error| {
             outcome.error = Some(error);
             None
         });
         for table in self.loaded.iter().map(|loaded| &loaded.table).chain(&inherited).chain(&self.retired) {
-            outcome.merge(table.reset(backend));
+            outcome.merge(table.reset(backend, &is_chosen));
         }
         outcome
     }

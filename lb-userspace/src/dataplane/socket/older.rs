@@ -42,7 +42,7 @@ pub fn list(endpoint: SocketAddr, environment: &Environment) -> Result<Vec<Conne
     let tables = Dataplane::EBPF.map(|dataplane| environment.inspector.maps_with_connections(dataplane)).concat();
     let is_carried = |socket: &TcpSocket| {
         tables.iter().any(|maps| match &maps.flows {
-            Flows::Socket(flows) => flows.get(&socket.cookie, 0).is_ok(),
+            Flows::Socket(flows) => flows.get(&socket.cookie).is_some(),
             Flows::Packet { flows, .. } => flows
                 .get(&Tuple { src: socket.local.into(), dst: endpoint.into() })
                 .is_some_and(|flow| flow.is_translated()),

@@ -8,14 +8,14 @@ use std::{
 
 use anyhow::Result;
 use lb_common::{Exchange, SocketFlow, SocketStage};
-use lb_core::pool::Sample;
+use lb_core::{model::Dataplane, pool::Sample};
 
 use crate::{
-    dataplane::ebpf::maps::{Flows, Maps},
-    sys::{
-        bpf::entries,
-        diag::{self, TcpSocket},
+    dataplane::{
+        ebpf::maps::{Flows, Maps},
+        worker::{FlowKey, sample_id},
     },
+    sys::diag::{self, TcpSocket},
 };
 
 /// Up to this many sockets are quicker to look up one by one than to list.
@@ -23,7 +23,7 @@ const FEW: usize = 100;
 
 fn flows_at(stage: SocketStage, maps: &Maps) -> Result<BTreeMap<u64, SocketFlow>> {
     let Flows::Socket(flows) = &maps.flows else { return Ok(BTreeMap::new()) };
-    Ok(entries(flows)?.into_iter().filter(|(_, flow)| flow.stage == stage as u32).collect())
+    Ok(flows.list()?.into_iter().filter(|(_, flow)| flow.stage == stage as u32).collect())
 }
 
 /// The cookie and the backend of each connect that has had no answer yet.
@@ -34,8 +34,16 @@ pub fn pending_connects(maps: &Maps) -> Result<Vec<(u64, SocketAddr)>> {
         .collect())
 }
 
-pub fn samples(maps: &Maps) -> Result<Vec<Sample>> {
-    let (flows, mut sockets) = (flows_at(SocketStage::Established, maps)?, Vec::new());
+/// Samples every connection, or only those that are named.
+pub fn samples(maps: &Maps, only: Option<&[FlowKey]>) -> Result<Vec<(FlowKey, Sample)>> {
+    let Flows::Socket(table) = &maps.flows else { return Ok(Vec::new()) };
+    let find =
+        |key: &FlowKey| if let FlowKey::Cookie(cookie) = key { Some((*cookie, table.get(cookie)?)) } else { None };
+    let flows = match only {
+        Some(keys) => keys.iter().filter_map(find).collect(),
+        None => flows_at(SocketStage::Established, maps)?,
+    };
+    let mut sockets = Vec::new();
     if flows.len() <= FEW {
         for flow in flows.values() {
             sockets.extend(diag::find(flow.client.into(), flow.backend.into())?);
@@ -46,13 +54,14 @@ pub fn samples(maps: &Maps) -> Result<Vec<Sample>> {
         }
     }
     let sample = |socket: &TcpSocket| Sample {
-        id: socket.cookie,
+        id: sample_id(Dataplane::Socket, socket.cookie),
         backend: socket.remote,
         sent: socket.bytes_sent as u32,
         received: socket.bytes_received as u32,
         exchange: exchange(socket),
     };
-    Ok(sockets.iter().filter(|socket| flows.contains_key(&socket.cookie)).map(sample).collect())
+    sockets.retain(|socket| flows.contains_key(&socket.cookie));
+    Ok(sockets.iter().map(|socket| (FlowKey::Cookie(socket.cookie), sample(socket))).collect())
 }
 
 fn exchange(socket: &TcpSocket) -> Exchange {

@@ -1,0 +1,79 @@
+//! VIPs that are added and removed while the agent runs. A removed one takes no new connections, and keeps its path
+//! until the last of its old ones has ended.
+
+use std::{net::SocketAddr, time::Duration};
+
+use super::{
+    Lifecycle,
+    event::{Action, ActionId, Outbox},
+    input::VipKind,
+    layout::{Capture, LayoutEntry, Role},
+    phase::{Context, LeftoverCheck, Vip},
+};
+use crate::model::{Dataplane, Time};
+
+const COUNT_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct RetiredVip {
+    address: SocketAddr,
+    /// Its connections go through this dataplane: the packet one's route, or the proxy's address on the node.
+    dataplane: Dataplane,
+    check: LeftoverCheck,
+}
+
+impl RetiredVip {
+    /// Returns None if the VIP's connections go on without any help.
+    fn of(vip: &Vip, context: &Context, now: Time) -> Option<Self> {
+        let dataplane = if vip.proxy_entry(context).is_some_and(|entry| entry.capture == Capture::Address) {
+            Dataplane::Proxy
+        } else if context.dataplanes.packet.has_confirmed(vip.address) {
+            Dataplane::Packet
+        } else {
+            return None;
+        };
+        Some(Self { address: vip.address, dataplane, check: LeftoverCheck::Due(now + COUNT_INTERVAL) })
+    }
+
+    pub fn layout_entry(&self, dataplane: Dataplane) -> Option<LayoutEntry> {
+        let capture = if dataplane == Dataplane::Proxy { Capture::Address } else { Capture::None };
+        (dataplane == self.dataplane).then_some(LayoutEntry { address: self.address, role: Role::Retire, capture })
+    }
+
+    pub fn count_if_due(&mut self, now: Time, outbox: &mut Outbox) {
+        if self.deadline().is_some_and(|at| at <= now) {
+            self.check = LeftoverCheck::Running(outbox.push(|id| Action::CountFlows { id, vip: self.address }));
+        }
+    }
+
+    /// Returns whether the VIP is still needed.
+    pub fn handle_count(&mut self, id: ActionId, count: Option<usize>, now: Time) -> bool {
+        if self.check != LeftoverCheck::Running(id) {
+            return true;
+        }
+        self.check = LeftoverCheck::Due(now + COUNT_INTERVAL);
+        count != Some(0)
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        if let LeftoverCheck::Due(at) = self.check { Some(at) } else { None }
+    }
+}
+
+impl Lifecycle {
+    /// Replaces the node-local VIPs. Those that stay are not disturbed.
+    pub fn set_local_vips(&mut self, addresses: &[SocketAddr], now: Time) {
+        let mut before: Vec<_> = self.vips.extract_if(.., |vip| !vip.is_floating()).collect();
+        for (place, &address) in addresses.iter().enumerate() {
+            let kept = before.extract_if(.., |vip| vip.address == address).next();
+            let new = || Vip { is_reloaded: true, ..Vip::new(address, VipKind::NodeLocal, self.shared.choice) };
+            self.vips.insert(place, kept.unwrap_or_else(new));
+        }
+        self.retired.retain(|retired| !addresses.contains(&retired.address));
+        self.retired.extend(before.iter().filter_map(|vip| RetiredVip::of(vip, &self.shared.context(), now)));
+    }
+
+    /// The removed VIPs that may still have connections.
+    pub fn retired_vips(&self) -> impl Iterator<Item = SocketAddr> {
+        self.retired.iter().map(|retired| retired.address)
+    }
+}

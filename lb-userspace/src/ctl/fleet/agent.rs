@@ -1,0 +1,57 @@
+//! Asks one node's agent for its metrics, through the apiserver and kubelet as `kubectl port-forward` does. So the node
+//! needs no open port, and the agent writes nothing to the API.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::{Request, client::conn::http1, header::HOST};
+use hyper_util::rt::TokioIo;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, api::Portforwarder};
+use lb_core::fleet::NodeView;
+use tokio::{io::DuplexStream, time::timeout};
+
+use super::{metrics, nodes::Route};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
+const BODY_LIMIT: usize = 1 << 20;
+/// kubelet's reason for closing a stream comes on a channel of its own, a moment apart.
+const REASON_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// A forwarder's task and its connection would outlive it.
+struct Tunnel(Portforwarder);
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+async fn get_metrics(stream: DuplexStream) -> Result<String> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let request = Request::get("/metrics").header(HOST, "localhost").body(Empty::<Bytes>::new())?;
+    let response = sender.send_request(request).await?;
+    ensure!(response.status().is_success(), "it answers {}", response.status());
+    let body = Limited::new(response.into_body(), BODY_LIMIT).collect().await.map_err(|error| anyhow!(error))?;
+    Ok(String::from_utf8_lossy(&body.to_bytes()).into_owned())
+}
+
+async fn through(client: &kube::Client, Route { namespace, pod, port }: &Route) -> Result<NodeView> {
+    let mut tunnel = Tunnel(Api::<Pod>::namespaced(client.clone(), namespace).portforward(pod, &[*port]).await?);
+    let (stream, reason) = tunnel.0.take_stream(*port).zip(tunnel.0.take_error(*port)).context("there is no stream")?;
+    let why = match get_metrics(stream).await {
+        Ok(text) => return metrics::parse(&text).with_context(|| format!("what answers on port {port} is no agent")),
+        Err(error) => timeout(REASON_TIMEOUT, reason).await.ok().flatten().unwrap_or_else(|| format!("{error:#}")),
+    };
+    // The container runtime's words for this fill several lines.
+    ensure!(!why.contains("connection refused"), "no agent listens on port {port} of its loopback");
+    Err(anyhow!("port {port}: {}", why.chars().take(200).collect::<String>()))
+}
+
+pub async fn ask(client: &kube::Client, route: &Route) -> Result<NodeView> {
+    let is_late = |_| anyhow!("no answer within {} s, from its kubelet or its agent", ANSWER_TIMEOUT.as_secs());
+    timeout(ANSWER_TIMEOUT, through(client, route)).await.map_err(is_late)?
+}

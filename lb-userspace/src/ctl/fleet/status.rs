@@ -1,0 +1,98 @@
+//! `lbctl status --cluster`.
+
+use std::{collections::BTreeMap, fmt, net::SocketAddr};
+
+use anyhow::Result;
+use lb_core::fleet::{self, NodeView, Oddity};
+use serde::Serialize;
+
+use super::{Scope, Survey, drain::Drains, nodes, survey};
+use crate::{
+    ctl::show::{or_dash, table},
+    kube::drains,
+};
+
+#[derive(Serialize)]
+pub struct Report {
+    /// Every node has answered, and is ready.
+    pub ready: bool,
+    nodes: Vec<NodeRow>,
+    apiservers: Vec<Share>,
+    #[serde(flatten)]
+    drains: Drains,
+}
+
+#[derive(Serialize)]
+struct NodeRow {
+    name: String,
+    odd: Vec<Oddity>,
+    /// Why it could not be asked.
+    reason: Option<String>,
+    agent: Option<NodeView>,
+}
+
+#[derive(Serialize)]
+struct Share {
+    address: SocketAddr,
+    connections: u64,
+    /// Its part of the connections of all nodes that answered, from 0 to 1.
+    share: f64,
+}
+
+pub async fn run(scope: &Scope) -> Result<Report> {
+    let client = scope.connect().await?.client;
+    let (nodes, records) = tokio::join!(nodes::find(&client, scope.health_port), drains::read(&client));
+    let drains = records.map_or_else(|error| Drains::unreadable(&error), |(records, _)| records.into());
+    Ok(Report::new(survey(&client, &nodes?).await, drains))
+}
+
+impl Report {
+    fn new(survey: Survey, drains: Drains) -> Self {
+        let views: Vec<_> = survey.iter().map(|(_, view)| view.as_ref().ok()).collect();
+        let mut counts = BTreeMap::<_, u64>::new();
+        for (&address, backend) in views.iter().flatten().flat_map(|view| &view.backends) {
+            *counts.entry(address).or_default() += backend.connections;
+        }
+        let total = counts.values().sum::<u64>().max(1) as f64;
+        let share = |(address, connections)| Share { address, connections, share: connections as f64 / total };
+        let ready = !views.is_empty() && views.iter().all(|view| view.is_some_and(|view| view.ready));
+        let mut nodes: Vec<_> = (fleet::oddities(&views).into_iter().zip(survey))
+            .map(|(odd, (name, view))| NodeRow { name, odd, reason: view.clone().err(), agent: view.ok() })
+            .collect();
+        nodes.sort_by_cached_key(|node| (node.odd.is_empty(), node.odd.first().copied(), node.name.clone()));
+        Self { ready, nodes, apiservers: counts.into_iter().map(share).collect(), drains }
+    }
+
+    fn row(&self, node: &NodeRow) -> Vec<String> {
+        let agent = node.agent.as_ref();
+        let state = agent.map_or("unknown", |agent| if agent.ready { "ready" } else { "not ready" });
+        let dataplanes = agent.map(|agent| joined(&agent.dataplanes, ","));
+        let mut row = vec![node.name.clone(), state.into(), or_dash(agent.map(|a| &a.version)), or_dash(dataplanes)];
+        for Share { address, .. } in &self.apiservers {
+            let backend = agent.and_then(|agent| agent.backends.get(address));
+            row.push(or_dash(backend.map(|backend| format!("{} ({})", backend.state, backend.connections))));
+        }
+        row.push(node.reason.clone().unwrap_or_else(|| joined(&node.odd, "; ")));
+        row
+    }
+}
+
+fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut header = ["NODE", "AGENT", "VERSION", "DATAPLANE"].map(String::from).to_vec();
+        header.extend(self.apiservers.iter().map(|share| share.address.to_string()));
+        header.push("NOTE".into());
+        writeln!(f, "{}", table(header, self.nodes.iter().map(|node| self.row(node))))?;
+        let share = |s: &Share| [s.address.to_string(), s.connections.to_string(), format!("{:.0}%", 100.0 * s.share)];
+        writeln!(f, "{}", table(["APISERVER", "CONNECTIONS", "SHARE"], self.apiservers.iter().map(share)))?;
+        if !self.drains.is_empty() {
+            writeln!(f, "{}", self.drains)?;
+        }
+        let count = |ready| self.nodes.iter().filter(|node| node.agent.as_ref().map(|a| a.ready) == ready).count();
+        writeln!(f, "Nodes: {} ready, {} not ready, {} unknown.", count(Some(true)), count(Some(false)), count(None))
+    }
+}

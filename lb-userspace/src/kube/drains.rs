@@ -1,0 +1,163 @@
+//! The drains that are meant for every node. Each is an annotation on the Service `default/kubernetes`, which even
+//! kubelet's credentials may watch, and which no apiserver rewrites.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::Service;
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, Patch, PatchParams},
+    runtime::watcher,
+};
+use lb_core::model::Drain;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::Instant;
+use tracing::debug;
+
+use super::{
+    access::{ApiAccess, explain, status_of, with_timeout},
+    watch::{self, Backoff},
+};
+
+const SERVICE: &str = "kubernetes";
+const PREFIX: &str = "apiserver-lb/drain-";
+const VERSION: u32 = 1;
+const MOST_RECORDS: usize = 64;
+/// An apiserver that has just started denies what it will soon allow.
+const DENIALS_TO_BELIEVE: u32 = 3;
+const LONGEST_PAUSE_WHEN_DENIED: Duration = Duration::from_secs(300);
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    backend: SocketAddr,
+    drain: Drain,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Records {
+    pub drains: BTreeMap<SocketAddr, Drain>,
+    /// A warning for each annotation that cannot be used.
+    pub warnings: Vec<String>,
+}
+
+pub enum DrainsReport {
+    Watching(Records),
+    /// The last records stand, but may be out of date.
+    Interrupted,
+    /// An undrain could never reach this agent, so it must keep no drain.
+    Denied,
+}
+
+fn key(backend: SocketAddr) -> String {
+    format!("{PREFIX}{}-{}", backend.ip(), backend.port()).replace(':', ".")
+}
+
+fn parse_record(name: &str, value: &str) -> Result<Record> {
+    let record: Record = serde_json::from_str(value)?;
+    ensure!(record.version == VERSION, "it is of version {}, and this release reads version {VERSION}", record.version);
+    ensure!(name == key(record.backend), "its name should be {}", key(record.backend));
+    Ok(record)
+}
+
+fn parse(annotations: &BTreeMap<String, String>) -> Records {
+    let mut records = Records::default();
+    for (name, value) in annotations.iter().filter(|(name, _)| name.starts_with(PREFIX)).take(MOST_RECORDS) {
+        match parse_record(name, value) {
+            Ok(record) => drop(records.drains.insert(record.backend, record.drain)),
+            Err(error) => {
+                let why: String = error.to_string().chars().take(200).collect();
+                records
+                    .warnings
+                    .push(format!("the annotation {name} of the Service default/{SERVICE} is ignored: {why}"));
+            }
+        }
+    }
+    records
+}
+
+/// Only the metadata matters, and the typed Service would add much to the program's size.
+fn api(client: kube::Client) -> Api<DynamicObject> {
+    Api::namespaced_with(client, "default", &ApiResource::erase::<Service>(&()))
+}
+
+/// Returns the records, and the version of the Service that they were read from.
+pub async fn read(client: &kube::Client) -> Result<(Records, String)> {
+    let service = with_timeout(api(client.clone()).get(SERVICE)).await?;
+    Ok((parse(service.annotations()), service.resource_version().unwrap_or_default()))
+}
+
+/// Writes drains, and removes those that are None. It fails with 409 if the Service has changed since `version`.
+pub async fn write(client: &kube::Client, changes: &BTreeMap<SocketAddr, Option<Drain>>, version: &str) -> Result<()> {
+    let annotation = |(&backend, drain): (&SocketAddr, &Option<Drain>)| {
+        (key(backend), drain.map(|drain| json!(Record { version: VERSION, backend, drain }).to_string()))
+    };
+    let annotations: BTreeMap<_, _> = changes.iter().map(annotation).collect();
+    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
+    with_timeout(api(client.clone()).patch(SERVICE, &PatchParams::default(), &patch)).await.map(drop)
+}
+
+pub async fn follow(mut access: ApiAccess, report: impl Fn(DrainsReport)) {
+    let mut backoff = Backoff::new();
+    loop {
+        let (started, mut has_listed) = (Instant::now(), false);
+        let work = async |client| {
+            let selector = watcher::Config::default().fields(&format!("metadata.name={SERVICE}"));
+            watch::follow(api(client), selector, |services, _| {
+                has_listed = true;
+                report(DrainsReport::Watching(services.first().map(|it| parse(it.annotations())).unwrap_or_default()));
+            })
+            .await
+        };
+        let error = access.session(work).await.and_then(Result::err);
+        if has_listed && started.elapsed() >= Duration::from_secs(1) {
+            backoff.reset();
+        }
+        let status = error.as_ref().and_then(status_of);
+        debug!(error = error.as_ref().map(explain), "the watch of the cluster's drains has ended");
+        let is_denied = matches!(status, Some(401 | 403)) && backoff.failures() >= DENIALS_TO_BELIEVE;
+        report(if is_denied { DrainsReport::Denied } else { DrainsReport::Interrupted });
+        if is_denied {
+            access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;
+        }
+        backoff.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lb_core::model::Disconnect;
+
+    use super::*;
+
+    /// Agents of every release must read this, so never edit it.
+    const VERSION_1: (&str, &str) = (
+        "apiserver-lb/drain-2001.db8..11-6443",
+        r#"{"version":1,"backend":"[2001:db8::11]:6443","drain":{"since":5,"until":9,"disconnect":{"id":7,"spread_seconds":2}}}"#,
+    );
+
+    fn parsed(value: &str) -> Records {
+        parse(&[(VERSION_1.0.into(), value.into()), ("another/annotation".into(), "{".into())].into())
+    }
+
+    #[test]
+    fn version_1_is_read() {
+        let drain = Drain { since: Some(5), until: Some(9), disconnect: Some(Disconnect { id: 7, spread_seconds: 2 }) };
+        let drains = [("[2001:db8::11]:6443".parse().unwrap(), drain)].into();
+        assert_eq!(parsed(VERSION_1.1), Records { drains, warnings: Vec::new() });
+    }
+
+    #[test]
+    fn a_record_is_either_used_or_warned_of() {
+        for bad in ["", "true", &VERSION_1.1.replace(":1,", ":2,"), &VERSION_1.1.replace("::11", "::12")] {
+            assert!(parsed(bad).drains.is_empty(), "{bad}");
+        }
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let records = parsed(&String::from_utf8_lossy(&crate::mutation::mutated(VERSION_1.1.as_bytes(), &mut rng)));
+            assert_eq!(records.drains.len() + records.warnings.len(), 1);
+        }
+    }
+}
