@@ -168,7 +168,7 @@ impl<'a> Machine<'a> {
         let sandbox = self.disk.join("busybox.tar");
         fs::write(
             &sandbox,
-            oci::image("localhost/busybox:lab", &[Path::new("/bin/busybox")], &["sleep", "infinity"])?,
+            oci::image("localhost/busybox:lab", Path::new("/bin/busybox"), &[], &["sleep", "infinity"])?,
         )?;
         self.import(&sandbox)
     }

@@ -13,26 +13,37 @@ pub fn file(name: &str, mode: u32, from: &Path) -> Result<File> {
     Ok((name.into(), mode, fs::read(from).with_context(|| format!("cannot read {}", from.display()))?))
 }
 
-pub fn tar(files: &[File]) -> Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    for (name, mode, bytes) in files {
-        let mut header = tar::Header::new_gnu();
-        header.set_entry_type(tar::EntryType::Regular);
-        header.set_mode(*mode);
-        header.set_size(bytes.len() as u64);
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_mtime(1);
-        archive.append_data(&mut header, name, &bytes[..])?;
-    }
-    Ok(archive.into_inner()?)
+fn header(kind: tar::EntryType, mode: u32, size: usize) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(1);
+    header
 }
 
-/// An OCI archive of one layer, which holds `programs` in `/bin` and runs the first of them.
-pub fn image(name: &str, programs: &[&Path], arguments: &[&str]) -> Result<Vec<u8>> {
-    let in_bin = |path: &&Path| file(&format!("bin/{}", path.file_name().unwrap_or_default().display()), 0o755, path);
-    let programs = programs.iter().map(in_bin).collect::<Result<Vec<_>>>()?;
-    image_of_layer(name, tar(&programs)?, &format!("/{}", programs[0].0), arguments)
+fn builder(files: &[File]) -> Result<tar::Builder<Vec<u8>>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for (name, mode, bytes) in files {
+        archive.append_data(&mut header(tar::EntryType::Regular, *mode, bytes.len()), name, &bytes[..])?;
+    }
+    Ok(archive)
+}
+
+pub fn tar(files: &[File]) -> Result<Vec<u8>> {
+    Ok(builder(files)?.into_inner()?)
+}
+
+/// An OCI archive of one layer, which holds `program` in `/bin`, with a hard link for each of its other names.
+pub fn image(name: &str, program: &Path, other_names: &[&str], arguments: &[&str]) -> Result<Vec<u8>> {
+    let path = format!("bin/{}", program.file_name().unwrap_or_default().display());
+    let mut layer = builder(&[file(&path, 0o755, program)?])?;
+    for name in other_names {
+        layer.append_link(&mut header(tar::EntryType::Link, 0o755, 0), format!("bin/{name}"), &path)?;
+    }
+    image_of_layer(name, layer.into_inner()?, &format!("/{path}"), arguments)
 }
 
 pub fn image_of_layer(name: &str, layer: Vec<u8>, program: &str, arguments: &[&str]) -> Result<Vec<u8>> {

@@ -19,7 +19,7 @@ const MANIFEST: &str = "deploy/apiserver-lb.yaml";
 /// Writes the image and the tarball beside the programs, and gives their paths.
 pub fn build(bin_dir: &Path) -> Result<[PathBuf; 2]> {
     let programs = PROGRAMS.map(|name| bin_dir.join(name));
-    let image = oci::image(&format!("localhost/apiserver-lb:{VERSION}"), &[&programs[0], &programs[1]], &["run"])?;
+    let image = oci::image(&format!("localhost/apiserver-lb:{VERSION}"), &programs[0], &PROGRAMS[1..], &["run"])?;
     let is_shipped = bin_dir == Profile::Release.bin_dir();
     ensure!(
         !is_shipped || image.len() < IMAGE_LIMIT,

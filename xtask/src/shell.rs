@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::OsStr,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -91,7 +92,12 @@ pub fn build_product(profile: Profile) -> Result<PathBuf> {
     let mut command = cargo();
     command.args(["build", "--locked", "--package=lb-userspace", "--target-dir=target", "--profile", profile.name()]);
     command.arg("--target").arg(target()).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
-    run(&mut command).map(|()| profile.bin_dir())
+    run(command.arg("--bin=apiserver-lb"))?;
+    let (dir, link) = (profile.bin_dir(), profile.bin_dir().join("lbctl"));
+    // It is not there before the first build.
+    let _ = fs::remove_file(&link);
+    fs::hard_link(dir.join("apiserver-lb"), link)?;
+    Ok(dir)
 }
 
 /// Builds one of the lab's test programs, and returns its path.
