@@ -45,6 +45,14 @@ calico:
   # Where agents may write it: tigera-operator under the Tigera operator.
   namespace: kube-system
 
+# Objects for the Prometheus operator and for Grafana. The labels are those by which yours select them.
+monitoring:
+  # This needs a healthAddress that Prometheus can reach, such as 0.0.0.0:6480.
+  podMonitor: {enabled: false, labels: {}, interval: 30s}
+  prometheusRule: {enabled: false, labels: {}}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
+
 # Changing either of these limits the agents to some nodes. They then leave Calico's ConfigMap alone, because it would
 # send the other nodes to a VIP that nothing serves.
 nodeSelector: {}

@@ -122,3 +122,36 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "n", peer: p, severity: warning}
             exp_annotations: {summary: "n has no BGP session with p. lbctl status names the likely cause."}
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="nodes",instance="n"}', values: 1 0x20}
+      - {series: 'apiserver_lb_build_info{job="nodes",instance="n",version="1"}', values: 1 stale}
+      - {series: 'up{job="nodes",instance="another-program"}', values: 1 0x20}
+      - {series: 'up{job="apiserver-lb",instance="never-started"}', values: 0x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbAgentDown, eval_time: 2m}
+      - alertname: ApiserverLbAgentDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodes, instance: "n", severity: critical}
+            exp_annotations: {summary: "The agent on n does not answer. Without it, no client there is moved off a failed apiserver."}
+          - exp_labels: {job: apiserver-lb, instance: never-started, severity: critical}
+            exp_annotations: {summary: "The agent on never-started does not answer. Without it, no client there is moved off a failed apiserver."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_backend_drained{instance="n",backend="b",scope="cluster",expires="false"}', values: 1x300}
+      - {series: 'apiserver_lb_backend_drained{instance="n",backend="c",scope="node",expires="true"}', values: 1x300}
+      - {series: 'apiserver_lb_settings_stale{instance="n"}', values: 1x300}
+    alert_rule_test:
+      - {alertname: ApiserverLbDrainForgotten, eval_time: 3h}
+      - alertname: ApiserverLbDrainForgotten
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: {backend: b, scope: cluster, severity: warning}
+            exp_annotations: {summary: "b has had a cluster drain without an end for four hours. lbctl undrain ends it."}
+      - {alertname: ApiserverLbSettingsStale, eval_time: 2m}
+      - alertname: ApiserverLbSettingsStale
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: "n", severity: warning}
+            exp_annotations: {summary: "The settings file of n is not in force. lbctl status says why."}

@@ -102,6 +102,10 @@ spec:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             {{- end }}
+          {{- if ((.Values.monitoring).podMonitor).enabled }}
+          ports:
+            - {name: health, containerPort: {{ regexFind "[0-9]+$" .Values.healthAddress }}}
+          {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false

@@ -14,6 +14,11 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  # `lbctl drain --cluster` annotates this Service.
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [kubernetes]
+    verbs: [list, watch]
 ---
 {{ include "apiserver-lb.binding" (dict "kind" "Role" "name" $name "namespace" "default" "release" .Release) }}
 {{- if has "auto" (splitList "," (include "apiserver-lb.intercept" .)) }}
