@@ -79,6 +79,8 @@ impl<'a> Cluster<'a> {
         fs::write(lab.dir.join("sa.key"), key.serialize_pem())?;
         fs::write(lab.dir.join("sa.pub"), key.public_key_pem())?;
         fs::write(lab.dir.join("tokens.csv"), "admin-token,admin,1,system:masters\nagent-token,agent,2\n")?;
+        let client = lab.authority.issue("kube-apiserver-kubelet-client", "system:masters", &[], false)?;
+        fs::write(lab.dir.join("kubelet-client.pem"), client.certificate.pem() + &client.key.serialize_pem())?;
         let rules = json!([{"level": "Metadata", "users": ["agent", "system:anonymous", "system:node:node"]}]);
         let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules});
         fs::write(lab.dir.join("audit.json"), policy.to_string())?;
@@ -143,6 +145,8 @@ impl<'a> Cluster<'a> {
              --token-auth-file={dir}/tokens.csv --authorization-mode=Node,RBAC --allow-privileged
              --service-account-key-file={dir}/sa.pub --service-account-signing-key-file={dir}/sa.key
              --service-account-issuer=https://kubernetes.default.svc --audit-policy-file={dir}/audit.json
+             --kubelet-client-certificate={dir}/kubelet-client.pem --kubelet-client-key={dir}/kubelet-client.pem
+             --kubelet-preferred-address-types=InternalIP
              --audit-log-path={audit} --shutdown-watch-termination-grace-period=1s --profiling=false",
             etcd = self.etcd.urls(),
             address = server.host.v4,
@@ -221,6 +225,25 @@ impl<'a> Cluster<'a> {
         output(self.kubectl_command()?.args(args.split_whitespace()))
     }
 
+    /// `lbctl --cluster` as an administrator runs it, on a machine that has no agent.
+    pub fn lbctl_command(&self, args: &str) -> Result<Command> {
+        let server = self.servers.iter().rfind(|server| server.process.is_some()).context("no apiserver is running")?;
+        let mut command = self.lab.switch.command(crate::built("lbctl")?);
+        command.env("KUBECONFIG", self.lab.kubeconfig(User::Admin, server.host.address())?);
+        command.args(args.split_whitespace()).arg("--cluster");
+        Ok(command)
+    }
+
+    pub fn lbctl(&self, args: &str) -> Result<String> {
+        output(&mut self.lbctl_command(args)?)
+    }
+
+    /// What `lbctl status --cluster` prints as JSON, whatever its exit code.
+    pub fn status(&self) -> Result<Value> {
+        let output = self.lbctl_command("status -o json")?.output()?;
+        serde_json::from_slice(&output.stdout).with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())
+    }
+
     pub fn apply(&self, object: &Value) -> Result<()> {
         let mut command = self.kubectl_command()?;
         command.args(["apply", "--server-side", "--force-conflicts", "--validate=false", "-f", "-"]);
@@ -244,9 +267,9 @@ impl<'a> Cluster<'a> {
         self.apply(&json!({"apiVersion": "v1", "kind": "List", "items": [role, binding]}))
     }
 
-    /// Lets [`User::Agent`] watch EndpointSlices, and nothing else.
+    /// Lets [`User::Agent`] watch EndpointSlices and Services, and nothing else.
     pub fn grant_discovery(&self) -> Result<()> {
-        self.grant(&[("endpointslices.discovery.k8s.io", &["list", "watch"])])
+        self.grant(&[("endpointslices.discovery.k8s.io", &["list", "watch"]), ("services", &["list", "watch"])])
     }
 
     /// Writes the list of apiservers by hand. They must run with `--endpoint-reconciler-type=none`.

@@ -26,6 +26,14 @@ pub struct Leaf {
     pub key: KeyPair,
 }
 
+impl Leaf {
+    pub fn server_config(&self) -> Result<Arc<rustls::ServerConfig>> {
+        let key = rustls::pki_types::PrivateKeyDer::Pkcs8(self.key.serialize_der().into());
+        let builder = rustls::ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        Ok(Arc::new(builder.with_no_client_auth().with_single_cert(vec![self.certificate.der().clone()], key)?))
+    }
+}
+
 impl Authority {
     pub fn new() -> Result<Self> {
         let mut params = CertificateParams::default();

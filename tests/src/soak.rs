@@ -3,6 +3,7 @@
 //! A fault may end a connection. It may never change a byte, and once the faults stop everything must be as before.
 
 use std::{
+    fs,
     net::{Ipv4Addr, SocketAddr, TcpStream},
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread::{self, sleep},
@@ -11,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{HashMap, Map, MapData};
-use lb_common::{SOCKET_FLOWS, SocketFlow};
+use lb_common::{SOCKET_FLOWS, SocketEntry, SocketFlow};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
@@ -24,6 +25,7 @@ use crate::{
 const LIST_CHANGES: u32 = 1000;
 const SLICE: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
 const MAPS: &str = "/api/v1/namespaces/default/configmaps";
+const SETTINGS: &str = "settings.yaml";
 const ANNOUNCERS_ASN: u32 = 64_501;
 const PROXY_LIMIT: usize = 500;
 /// A source whose SYNs the backends ignore.
@@ -87,9 +89,10 @@ fn overflow(agent: &Agent, dataplane: Dataplane) -> Result<()> {
             match dataplane {
                 // No process may hold enough sockets, so these are records whose sockets are gone.
                 Dataplane::Socket => {
-                    let map = Map::from_map_data(MapData::from_pin(agent.pin_dir.join("socket/lb_flows_v1"))?)?;
-                    let mut flows = HashMap::<_, u64, SocketFlow>::try_from(map)?;
-                    let orphan = SocketFlow { backend: vip.into(), ..SocketFlow::default() };
+                    let map = Map::from_map_data(MapData::from_pin(agent.pin_dir.join("socket/lb_flows_v2"))?)?;
+                    let mut flows = HashMap::<_, u64, SocketEntry>::try_from(map)?;
+                    let flow = SocketFlow { backend: vip.into(), ..SocketFlow::default() };
+                    let orphan = SocketEntry { flow, opened_at: 0 };
                     (0..SOCKET_FLOWS).try_for_each(|n| flows.insert(u64::MAX - u64::from(n), orphan, 0)).ok();
                     TcpStream::connect_timeout(&vip, Duration::from_secs(1)).ok();
                 }
@@ -181,6 +184,29 @@ impl<'a> Soak<'a> {
                 lab.silence(&self.announcers[index % 2].host).map(|_fault| sleep(length)).map(|()| "a BGP node cut off")
             }
             6 => self.restart_router(length).map(|()| "the router's daemon killed"),
+            7 => {
+                // The list changes all the time, and may lack this apiserver.
+                let backend = self.cluster.address(index);
+                self.cluster.lbctl(&format!("drain {backend} --disconnect --force --for {}s", length.as_secs() + 2))?;
+                sleep(length);
+                Ok("an apiserver drained for the cluster")
+            }
+            8 => {
+                let settings = ["dead-after: 500ms\nprefer: near", "prefer: 192.0.2.12/31", "dead-after: soon", "{}"];
+                fs::write(lab.dir.join(SETTINGS), settings[self.rng.usize(..settings.len())])?;
+                self.nodes.iter().try_for_each(|node| node.process()?.signal(Signal::SIGHUP))?;
+                Ok("the settings reloaded")
+            }
+            9 => {
+                let host = &self.nodes[1].host;
+                host.sh(&format!(
+                    "ip link add spare0 up type veth peer name spare1; ip addr add 203.0.113.1/24 dev spare0
+                     ip link set spare1 up; ip route add {} via 203.0.113.2",
+                    server.host.v4
+                ))?;
+                sleep(length / 2);
+                host.sh("ip link del spare0").map(|_| "a backend routed into a dead link")
+            }
             _ => self
                 .nodes
                 .iter()
@@ -192,12 +218,12 @@ impl<'a> Soak<'a> {
 
     /// Gives the number of faults.
     fn faults(&mut self, duration: Duration) -> Result<u64> {
-        let (started, mut kinds, mut count) = (Instant::now(), vec![6, 5, 2, 0, 1, 4, 3], 0);
+        let (started, mut kinds, mut count) = (Instant::now(), vec![9, 8, 7, 6, 5, 2, 0, 1, 4, 3], 0);
         // Every kind comes at least once, however short the run.
         while started.elapsed() < duration || !kinds.is_empty() {
             // A restart would hide a leak, so the agents live through the second half.
             let (kind, restarts) =
-                (kinds.pop().unwrap_or_else(|| self.rng.usize(..7)), started.elapsed() < duration / 2);
+                (kinds.pop().unwrap_or_else(|| self.rng.usize(..10)), started.elapsed() < duration / 2);
             let what = self.fault(kind, restarts)?;
             eprintln!("{:5} s  {what}", started.elapsed().as_secs());
             sleep(Duration::from_millis(self.rng.u64(..duration.as_millis().min(600_000) as u64 / 40)));
@@ -214,8 +240,10 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     cluster.list(&backends)?;
     let closed = lab.host("closed", 100)?;
     closed.sh("for n in $(seq 101 199); do ip addr add 192.0.2.$n/24 dev eth0; done")?;
+    fs::write(lab.dir.join(SETTINGS), "{}")?;
     let start = |dataplane| {
         let agent = lab.agent_on(dataplane, &backends)?.flag("--calico-configmap=never").user(User::Agent)?;
+        let agent = agent.flag(&format!("--config={SETTINGS}"));
         agent.host.sh(&format!("ip addr add {IGNORED}/32 dev lo"))?;
         agent.restricted(Restriction::After(format!("ulimit -n {}", 2 * PROXY_LIMIT + 256))).started()
     };

@@ -15,13 +15,10 @@ use std::{
 };
 
 use anyhow::Result;
-use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use crate::{
-    DEADLINE, Host, Lab, PORT,
-    pki::{Leaf, provider},
-};
+use crate::{DEADLINE, Host, Lab, PORT, pki::Leaf};
 
 const BLOCK: usize = 32 << 10;
 
@@ -78,10 +75,7 @@ impl StandIn {
     }
 
     fn start_with(leaf: Leaf, host: &Host) -> Result<Self> {
-        let key = PrivateKeyDer::Pkcs8(leaf.key.serialize_der().into());
-        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-        let config =
-            Arc::new(builder.with_no_client_auth().with_single_cert(vec![leaf.certificate.der().clone()], key)?);
+        let config = leaf.server_config()?;
         let listener: TcpListener = host.enter(|| {
             let socket = Socket::new(Domain::IPV6, Type::STREAM, None)?;
             socket.set_reuse_address(true)?;

@@ -5,6 +5,7 @@ use std::{
     io::{Read, Write},
     os::fd::AsRawFd,
     thread,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -25,11 +26,17 @@ fn create(name: &str) -> Result<File> {
 impl Host {
     /// Gives both hosts a device, which is down. The threads that join them end with the process.
     pub fn tunnel_to(&self, other: &Self, name: &str) -> Result<()> {
+        self.slow_tunnel_to(other, name, Duration::ZERO)
+    }
+
+    /// The same, holding each packet for a time in each direction.
+    pub fn slow_tunnel_to(&self, other: &Self, name: &str, delay: Duration) -> Result<()> {
         let (near, far) = (self.enter(|| create(name))?, other.enter(|| create(name))?);
         for (mut from, mut to) in [(near.try_clone()?, far.try_clone()?), (far, near)] {
             thread::spawn(move || {
                 let mut packet = [0; 2048];
                 while let Ok(length) = from.read(&mut packet) {
+                    thread::sleep(delay);
                     // A device that is down refuses the packet.
                     let _ = to.write(&packet[..length]);
                 }

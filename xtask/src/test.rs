@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The scenarios whose names start with one of these need something built beside the two programs.
-const NEED_PACKAGES: [&str; 4] = ["kubelet::", "kubespray::", "playbooks::", "systemd::"];
+const NEED_PACKAGES: [&str; 5] = ["kubelet::", "kubespray::", "maintenance::", "playbooks::", "systemd::"];
 const NEED_MACHINES: [&str; 2] = ["playbooks::", "systemd::"];
 const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
 const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];

@@ -35,13 +35,14 @@ fn renewal(cluster: &Cluster, through: usize) -> Result<String> {
     output(kubectl.args(["-n", "kube-node-lease", "get", "lease", "node", "-o", "jsonpath={.spec.renewTime}"]))
 }
 
-fn renews_again(cluster: &Cluster, through: usize) -> Result<()> {
+pub fn renews_again(cluster: &Cluster, through: usize) -> Result<()> {
     let before = eventually("the node's Lease", || renewal(cluster, through))?;
     eventually("a renewal", || require!(renewal(cluster, through)? != before, "there is none"))
 }
 
-fn kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane(lab: &Lab) -> Result<()> {
-    let mut cluster = Cluster::start(lab, 3, &[])?;
+/// A node whose kubelet reaches the cluster only through the static pod.
+pub fn on_the_static_pod<'a>(cluster: &Cluster<'a>) -> Result<Machine<'a>> {
+    let lab = cluster.lab;
     let mut machine = booted(lab, "node", "localhost:6443", false)?;
     let mut manifest = machine.command(built("apiserver-lb")?);
     manifest.args([
@@ -57,6 +58,12 @@ fn kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_pla
     eventually("its mirror pod to be ready", || {
         has(&cluster.kubectl("-n kube-system get pod apiserver-lb-node")?, "1/1")
     })?;
+    Ok(machine)
+}
+
+fn kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane(lab: &Lab) -> Result<()> {
+    let mut cluster = Cluster::start(lab, 3, &[])?;
+    let mut machine = on_the_static_pod(&cluster)?;
 
     // Every backend that kubelet uses dies, but one must be left.
     let used = eventually("kubelet's connections", || {
@@ -157,6 +164,7 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
     rolled_out(&cluster, "apiserver-lb")?;
     eventually("it to use its own rights", || {
         let status = machine.wait_vip("socket", "serving")?;
+        same(&status["agent"]["watches_drains"], &json!(true))?;
         has(&status["warnings"].to_string(), "add 127.0.0.1 to apiServer.certSANs")?;
         same(
             [&status["agent"]["discovery"], &status["agent"]["calico"]],

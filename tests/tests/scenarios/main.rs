@@ -11,19 +11,24 @@ mod cni;
 mod common;
 mod discovery;
 mod doctor;
+mod drains;
 mod failover;
 mod fallback;
+mod fleet;
 mod floating;
 mod flow_tables;
 mod forwarding;
 mod harmless;
 mod health;
+mod inspecting;
 mod intercept;
 mod inventories;
 mod kernel_route;
 mod kubelet;
 mod kubespray;
 mod last_release;
+mod maintenance;
+mod monitoring;
 mod neighbours;
 mod networks;
 mod next_release;
@@ -31,6 +36,7 @@ mod operating;
 mod packets;
 mod playbooks;
 mod proxy;
+mod reload;
 mod resets;
 mod restarts;
 mod shapes;
@@ -71,6 +77,8 @@ fn main() -> ExitCode {
         kubespray::ALL,
         inventories::ALL,
         kubelet::ALL,
+        maintenance::ALL,
+        drains::ALL,
         translation::ALL,
         bgp::ALL,
         health::ALL,
@@ -89,6 +97,10 @@ fn main() -> ExitCode {
         stand_by::ALL,
         cni::ALL,
         networks::ALL,
+        monitoring::ALL,
+        fleet::ALL,
+        reload::ALL,
+        inspecting::ALL,
         certificates::ALL,
         last_release::ALL,
         flow_tables::ALL,

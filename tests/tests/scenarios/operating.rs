@@ -124,11 +124,12 @@ fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
     node.sh(&format!("promtool check metrics < {}/metrics", lab.dir.display()))?;
     let (alerts, docs) = (
         fs::read_to_string(source("deploy/prometheus/alerts.yaml"))?,
-        fs::read_to_string(source("docs/operations.md"))?,
+        fs::read_to_string(source("docs/monitoring.md"))?,
     );
     let words = alerts.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    // It has no credentials, and so nothing to sync with. It intercepts nothing, and announces no route.
-    let elsewhere = ["sync", "endpoint", "floating_vip_route", "bgp_session_up"];
+    // It has no credentials, and so nothing to sync with. It intercepts nothing, announces no route,
+    // and has no drain.
+    let elsewhere = ["sync", "endpoint", "floating_vip_route", "bgp_session_up", "backend_drained"];
     words
         .filter(|word| word.starts_with("apiserver_lb_") && !elsewhere.iter().any(|part| word.contains(part)))
         .try_for_each(|name| has(&metrics, name))?;

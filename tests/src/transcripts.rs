@@ -1,0 +1,121 @@
+//! The output that the manual shows. It is recorded from a small cluster that goes through an outage and a maintenance.
+
+use std::{collections::BTreeMap, fs, process::Command, thread::sleep, time::Duration};
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
+
+use crate::{
+    Agent, Cluster, FLOATING_VIP, Floaters, Informers, KubectlProxy, LOOPBACK_VIP, Lab, PACKET_VIP, Registry,
+    Restriction, User, eventually, has,
+};
+
+/// Each is a command and what it printed, by the name that the manual gives it.
+pub type Transcripts = BTreeMap<&'static str, String>;
+
+struct Recorder<'a> {
+    lab: &'a Lab,
+    transcripts: Transcripts,
+}
+
+impl Recorder<'_> {
+    /// Runs the command until it prints `expected`.
+    fn record(
+        &mut self,
+        name: &'static str,
+        shown: &str,
+        expected: &str,
+        command: impl Fn() -> Result<Command>,
+    ) -> Result<()> {
+        let text = eventually(&format!("the transcript {name}"), || {
+            let output = command()?.output()?;
+            let text = String::from_utf8([output.stderr, output.stdout].concat())?;
+            has(&text, expected).map(|()| text)
+        })?;
+        // The lab's own paths differ from run to run.
+        let text = text.replace(&self.lab.cgroup.display().to_string(), "/sys/fs/cgroup/lab");
+        let text = text.replace(&self.lab.dir.display().to_string(), "/lab");
+        self.transcripts.insert(name, format!("$ {shown}\n{text}"));
+        Ok(())
+    }
+
+    fn on_node(&mut self, name: &'static str, agent: &Agent, args: &str, expected: &str) -> Result<()> {
+        self.record(name, &format!("sudo lbctl {args}"), expected, || agent.lbctl_command(args))
+    }
+
+    fn on_cluster(&mut self, name: &'static str, cluster: &Cluster, args: &str, expected: &str) -> Result<()> {
+        self.record(name, &format!("lbctl {args} --cluster"), expected, || cluster.lbctl_command(args))
+    }
+}
+
+pub fn record(lab: &Lab) -> Result<Transcripts> {
+    let mut recorder = Recorder { lab, transcripts: Transcripts::new() };
+    let cluster = Cluster::start(lab, 3, &[])?;
+    cluster.grant_discovery()?;
+    let (backends, mut registry) = (cluster.addresses(), Registry::new(&cluster)?);
+    let worker = |name, vips: &[_]| {
+        lab.agent(&lab.node(name)?, vips, &backends)?.flag("--calico-configmap=never").user(User::Agent)
+    };
+    let file = lab.dir.join("apiserver-lb.yaml");
+    fs::write(&file, "dead-after: 1s")?;
+    let mut workers = [
+        worker("worker1", &[LOOPBACK_VIP, PACKET_VIP])?.flag(&format!("--config={}", file.display())),
+        worker("worker2", &[LOOPBACK_VIP])?.flag(&format!("--intercept={FLOATING_VIP}")),
+        worker("worker3", &[LOOPBACK_VIP])?.restricted(Restriction::DenyBpf(libc::EPERM)),
+        worker("worker4", &[LOOPBACK_VIP])?,
+    ];
+    let mut floaters = Floaters::launch(lab, &cluster.hosts(), FLOATING_VIP, Ok)?;
+    let holder = floaters.settle()?;
+    let mut held = Vec::new();
+    for agent in &mut workers {
+        agent.start().and_then(|()| agent.wait_all_ready(&backends))?;
+        registry.add_agent(agent, "apiserver-lb")?;
+    }
+    let [first, intercepting, on_proxy, _] = &workers;
+    let pod = lab.pod(&first.host, &[])?;
+    let _scheduler = first.steered(backends[0], || Informers::start(lab, &first.host, LOOPBACK_VIP))?;
+    let _kubectl = KubectlProxy::start(lab, &pod, PACKET_VIP)?;
+    for agent in &workers[1..] {
+        held.extend(lab.connect_many(&agent.host, LOOPBACK_VIP, 3)?);
+    }
+    held.iter_mut().try_for_each(crate::Connection::check)?;
+    sleep(Duration::from_secs(2));
+    recorder.on_node("status", first, "status", "Agent      ready")?;
+    recorder.on_node("flows", first, "flows --process kube", "kubectl")?;
+    recorder.on_node("maps", first, "maps", "lb_flows")?;
+    recorder.on_node("doctor", first, "doctor", "This node will work")?;
+    recorder.on_node("intercepted", intercepting, "status", "intercepted")?;
+    recorder.on_node("on-proxy", on_proxy, "status", "EPERM")?;
+    recorder.on_node("floating", &floaters.agents[holder], "status", "held")?;
+    recorder.on_node("handover", &floaters.agents[holder], "handover", "is handed over")?;
+
+    let fault = lab.silence(&cluster.servers[0].host)?;
+    recorder.on_node("outage", first, "backends", "dead")?;
+    eventually("the reset", || has(&first.lbctl("events")?, "as it is dead"))?;
+    drop(fault);
+    workers.iter().try_for_each(|agent| agent.wait_all_ready(&backends))?;
+    recorder.on_node("events", first, "events", "reset")?;
+    if let Some(text) = recorder.transcripts.get_mut("events") {
+        // What comes before the outage is only this recording's own preparation.
+        let lines: Vec<_> = text.lines().collect();
+        let start = lines.iter().position(|line| line.contains(" dead ")).unwrap_or(1);
+        *text = format!("{}\n...\n{}\n", lines[0], lines[start..].join("\n"));
+    }
+
+    let drained = backends[1].ip();
+    recorder.on_cluster("drain", &cluster, &format!("drain {drained} --for 2h --disconnect --wait"), "DRAINED")?;
+    recorder.on_cluster("undrain", &cluster, &format!("undrain {drained}"), "No apiserver is drained")?;
+    workers.iter().try_for_each(|agent| agent.wait_all_ready(&backends))?;
+    fs::write(&file, "dead-after: 500")?;
+    recorder.on_node("bad-file", first, "status", "the old ones stay in force")?;
+    fs::write(&file, "dead-after: 1s")?;
+    eventually("the file to be taken", || crate::same(first.metric("settings_stale")?, 0.0))?;
+    workers[3].stop(Signal::SIGKILL)?;
+    recorder.on_node("unattended", &workers[3], "status", "unattended")?;
+    recorder.on_cluster("cluster", &cluster, "status", "3 ready, 0 not ready, 1 unknown")?;
+    ensure!(
+        !recorder.transcripts.values().any(|text| text.contains("lb-lab-")),
+        "a transcript names the lab's directory"
+    );
+    Ok(recorder.transcripts)
+}
