@@ -6,6 +6,7 @@ mod e2e;
 mod ebpf;
 #[cfg(test)]
 mod imports;
+mod manual;
 mod next;
 mod package;
 mod previous;
@@ -89,6 +90,8 @@ enum Task {
     Sbom,
     /// Write deploy/apiserver-lb.yaml from the chart
     Manifest,
+    /// Write what lbctl prints in the lab into the manual
+    Manual,
     /// Run the formatters and linters, with warnings denied
     Lint,
 }
@@ -111,6 +114,7 @@ fn main() -> Result<()> {
         Task::Image => package::dist(&shell::build_product(Profile::Release)?),
         Task::Sbom => package::sbom(),
         Task::Manifest => setup::ensure(&[Need::Lab]).and_then(|()| package::manifest(false)),
+        Task::Manual => shell::in_lab(&[Need::Lab], manual::refresh),
         Task::Lint => lint(),
     }
 }

@@ -13,6 +13,7 @@ use super::{
     contestant::Contestant,
     health::{self, Fault},
     table::Table,
+    timeline,
 };
 
 /// What has not happened by then is reported as never.
@@ -38,6 +39,7 @@ pub fn run(lab: &Lab, rounds: usize, leader_rounds: usize) -> Result<()> {
     health::leaders(&mut run, leader_rounds)?;
     if rounds > 0 {
         run.rolling_restart()?;
+        std::fs::write(crate::shell::root().join("docs/failover.svg"), timeline::draw(&run.table))?;
     }
     println!("\n{}", run.table);
     Ok(())

@@ -3,6 +3,7 @@
 mod agent;
 mod bgp;
 mod chart;
+mod cluster;
 mod contestant;
 mod cost;
 mod failover;
@@ -13,6 +14,7 @@ mod large_node;
 mod programs;
 mod speed;
 mod table;
+mod timeline;
 
 use std::time::Duration;
 
@@ -48,7 +50,9 @@ pub enum Bench {
     LargeNode,
     /// What each idle agent costs an apiserver, beside haproxy's checks
     Cost,
-    /// Simulate 5,000 nodes through a crash and a rolling restart
+    /// How long `lbctl --cluster` takes, with 500 nodes
+    Cluster,
+    /// Simulate 5,000 nodes through a crash, a rolling restart and a disconnect
     Fleet,
     /// A seeded mix of faults under load, checking every byte and that nothing leaks
     Soak {
@@ -70,6 +74,7 @@ pub fn bench(which: Bench) -> Result<()> {
         Bench::Agent => in_lab(NEEDS, agent::run),
         Bench::LargeNode => in_lab(NEEDS, large_node::run),
         Bench::Cost => in_lab(NEEDS, cost::run),
+        Bench::Cluster => in_lab(NEEDS, cluster::run),
         Bench::Fleet => run(cargo().args(["test", "--locked", "--workspace", "--lib", "a_fleet", "--", "--nocapture"])),
         Bench::Soak { minutes, seed } => {
             in_lab(NEEDS, |lab| lb_lab::soak::run(lab, Duration::from_secs(minutes * 60), seed))

@@ -44,8 +44,12 @@ impl Table {
         self.samples.push((row, column, value));
     }
 
+    pub fn samples(&self, row: &str, column: &str) -> Vec<f64> {
+        self.samples.iter().filter(|s| s.0 == row && s.1 == column).map(|s| s.2).collect()
+    }
+
     fn cell(&self, row: &str, column: &str) -> String {
-        let samples: Vec<_> = self.samples.iter().filter(|s| s.0 == row && s.1 == column).map(|s| s.2).collect();
+        let samples = self.samples(row, column);
         match [0.5, 1.0].map(|share| number(quantile(&samples, share))) {
             _ if samples.is_empty() => String::new(),
             [median, worst] if median == worst => median,

@@ -1,0 +1,35 @@
+//! `cargo xtask manual`: writes what `lbctl` prints in the lab into the manual's pages.
+
+use std::fs;
+
+use anyhow::Result;
+use lb_lab::{Lab, manual, transcripts};
+
+pub fn refresh(lab: &Lab) -> Result<()> {
+    let transcripts = transcripts::record(lab)?;
+    for page in manual::pages()? {
+        fs::write(&page, manual::with_transcripts(&fs::read_to_string(&page)?, &transcripts)?)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn every_link_in_the_manual_leads_somewhere() {
+    let anchor = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.replace(|c: char| !c.is_alphanumeric() && c != '-' && c != '_', "")
+    };
+    let mut broken = Vec::new();
+    for page in manual::pages().unwrap() {
+        let text = fs::read_to_string(&page).unwrap();
+        for link in text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0)) {
+            let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_anchor = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted);
+            if !target.exists() || !(wanted.is_empty() || fs::read_to_string(target).is_ok_and(has_anchor)) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
+}
