@@ -115,30 +115,44 @@ pub fn leaves_one_ready(listed: &BTreeMap<SocketAddr, Readiness>, drained: &BTre
 /// How far a drain for the whole cluster has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DrainProgress {
-    connections: u64,
+    pub connections: u64,
     nodes_with_connections: usize,
     /// These may still open connections to it.
     undrained_nodes: usize,
-    pub unknown_nodes: usize,
+    /// These cannot be asked, or are not ready. An agent that is starting has not yet counted its connections.
+    unknown_nodes: usize,
+    /// These have no backend at the address. They may reach the same apiserver by another.
+    unaware_nodes: usize,
+    nodes: usize,
 }
 
 impl DrainProgress {
     pub fn of(drained: &[SocketAddr], nodes: &[Option<&NodeView>]) -> Self {
-        let mut progress =
-            Self { unknown_nodes: nodes.iter().filter(|node| node.is_none()).count(), ..Self::default() };
-        for node in nodes.iter().flatten() {
+        let mut progress = Self { nodes: nodes.len(), ..Self::default() };
+        for node in nodes {
+            progress.unknown_nodes += usize::from(!node.is_some_and(|node| node.ready));
+            let Some(node) = node else { continue };
             let views = || drained.iter().filter_map(|address| node.backends.get(address));
             let connections: u64 = views().map(|view| view.connections).sum();
             progress.connections += connections;
             progress.nodes_with_connections += usize::from(connections > 0);
             progress.undrained_nodes += usize::from(views().any(|view| !view.drained));
+            progress.unaware_nodes += usize::from(views().next().is_none());
         }
         progress
     }
 
-    /// Whether nothing is left on the nodes that answered.
-    pub fn is_done(&self) -> bool {
-        self.connections == 0 && self.undrained_nodes == 0
+    /// Why the count of connections cannot be relied on, if it cannot.
+    pub fn doubt(&self) -> Option<&'static str> {
+        if self.undrained_nodes > 0 {
+            Some("some nodes have not seen it")
+        } else if self.unaware_nodes + self.unknown_nodes >= self.nodes {
+            Some("no node that answers has such a backend")
+        } else if self.unknown_nodes > 0 && self.connections == 0 {
+            Some("not every node could be asked")
+        } else {
+            None
+        }
     }
 }
 
@@ -148,8 +162,11 @@ impl fmt::Display for DrainProgress {
         if self.undrained_nodes > 0 {
             write!(f, "; nodes that have not seen the drain: {}", self.undrained_nodes)?;
         }
+        if self.unaware_nodes > 0 {
+            write!(f, "; nodes that do not know this address: {}", self.unaware_nodes)?;
+        }
         if self.unknown_nodes > 0 {
-            write!(f, "; nodes that cannot be asked: {}", self.unknown_nodes)?;
+            write!(f, "; nodes that are not ready or cannot be asked: {}", self.unknown_nodes)?;
         }
         Ok(())
     }
@@ -192,12 +209,20 @@ mod tests {
     }
 
     #[test]
-    fn a_drain_is_not_done_while_a_node_may_still_connect() {
-        let done = |connections, drained| {
-            let backends = [(at(1), BackendView { state: BackendState::Ready, connections, drained })].into();
-            DrainProgress::of(&[at(1)], &[Some(&NodeView { backends, ..NodeView::default() })]).is_done()
+    fn no_connections_is_not_done_while_a_node_may_still_connect_or_cannot_tell() {
+        let node = |ready, drained| {
+            let backends = [(at(1), BackendView { state: BackendState::Ready, connections: 0, drained })].into();
+            NodeView { backends, ready, ..NodeView::default() }
         };
-        assert_eq!([done(0, true), done(1, true), done(0, false)], [true, false, false]);
+        let is_done = |host, other: Option<NodeView>| {
+            DrainProgress::of(&[at(host)], &[Some(&node(true, true)), other.as_ref()]).doubt().is_none()
+        };
+        assert!(is_done(1, Some(node(true, true))));
+        for (host, other) in
+            [(1, Some(node(true, false))), (1, Some(node(false, true))), (1, None), (2, Some(node(true, true)))]
+        {
+            assert!(!is_done(host, other.clone()), "{host} {other:?}");
+        }
     }
 
     #[test]

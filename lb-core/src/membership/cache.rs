@@ -21,7 +21,7 @@ pub struct Cache {
     pub backends: BTreeMap<SocketAddr, u64>,
     pub drained: BTreeSet<SocketAddr>,
     pub own_apiserver: Binding,
-    /// The details of the drains in `drained`.
+    /// The details of this node's drains. One that expires is not in `drained`, where the first release would keep it for ever.
     pub drain_terms: BTreeMap<SocketAddr, Drain>,
     /// The cluster's drains as they were last seen, so that they hold from the moment of a restart.
     pub cluster_drains: BTreeMap<SocketAddr, Drain>,

@@ -24,12 +24,12 @@ impl Membership {
     /// Drains a backend on this node, or with None ends that. The next [`super::Action::Save`] holds the change.
     pub fn set_drain(&mut self, backend: SocketAddr, drain: Option<Drain>, now: Time) -> Result<(), NotABackend> {
         let member = self.members.iter().find(|m| m.address == backend && m.status != MemberStatus::Removed).copied();
-        if !self.cache.drained.remove(&backend) && member.is_none() {
+        let was_drained = self.cache.drained.remove(&backend) | self.cache.drain_terms.remove(&backend).is_some();
+        if !was_drained && member.is_none() {
             return Err(NotABackend);
         }
-        self.cache.drain_terms.remove(&backend);
         if let Some(drain) = drain {
-            self.cache.drained.insert(backend);
+            self.cache.drained.extend(drain.until.is_none().then_some(backend));
             self.cache.drain_terms.insert(backend, drain);
         }
         if member.is_some_and(|member| member.own) {
@@ -42,8 +42,9 @@ impl Membership {
     }
 
     pub fn drains(&self, backend: SocketAddr) -> Vec<(DrainScope, Drain)> {
-        let terms = self.cache.drain_terms.get(&backend).copied().unwrap_or_default();
-        let of_node = self.cache.drained.contains(&backend).then_some((DrainScope::Node, terms));
+        let without_terms = self.cache.drained.contains(&backend).then(Drain::default);
+        let of_node =
+            self.cache.drain_terms.get(&backend).copied().or(without_terms).map(|drain| (DrainScope::Node, drain));
         let of_cluster = self.cache.cluster_drains.get(&backend).map(|&drain| (DrainScope::Cluster, drain));
         of_node.into_iter().chain(of_cluster).collect()
     }
@@ -57,9 +58,7 @@ impl Membership {
 
     pub(super) fn forget_ended_drains(&mut self, now: Time) {
         let (now, cache) = (self.unix_time(now), &mut self.cache);
-        for (backend, _) in cache.drain_terms.extract_if(.., |_, drain| drain.has_expired(now)) {
-            cache.drained.remove(&backend);
-        }
+        cache.drain_terms.retain(|_, drain| !drain.has_expired(now));
         cache.cluster_drains.retain(|_, drain| !drain.has_expired(now));
         let in_force = || cache.drain_terms.values().chain(cache.cluster_drains.values());
         cache.disconnected.retain(|&id| in_force().any(|drain| drain.disconnect.is_some_and(|order| order.id == id)));
@@ -76,7 +75,10 @@ mod tests {
     use lb_common::Tier;
 
     use super::*;
-    use crate::membership::{Cache, Discovery, Event};
+    use crate::{
+        membership::{Cache, Discovery, Event},
+        model::BackendState,
+    };
 
     const NOON: u64 = 1_800_000_000;
 
@@ -103,6 +105,7 @@ mod tests {
         membership.handle_event(Event::ClusterDrains([(at(1), until(30)), (at(2), until(90))].into()), Time::ZERO);
         let mut membership = started(Discovery::Api, membership.cache().clone(), NOON + 10);
         assert_eq!(drained(&membership), [at(1), at(2)]);
+        assert!(membership.cache().drained.is_empty(), "the first release would never end it");
         for (seconds, left) in [(20, &[at(1), at(2)][..]), (50, &[at(2)]), (80, &[])] {
             assert_eq!(membership.deadline(), Some(Duration::from_secs(seconds)));
             membership.poll(Duration::from_secs(seconds));
@@ -126,6 +129,17 @@ mod tests {
         assert_eq!(membership.disconnects().len(), 0);
         membership.handle_event(order(8), Time::ZERO);
         assert_eq!((membership.disconnects().len(), membership.cache().disconnected.len()), (1, 0));
+    }
+
+    #[test]
+    fn a_removed_seed_goes_at_once_if_another_is_ready_and_otherwise_stays() {
+        for (state, expected) in [(BackendState::Ready, 2), (BackendState::Dead, 3)] {
+            let mut membership = started(Discovery::Off, Cache::default(), NOON);
+            membership.handle_event(Event::Seed { name: "old".into(), addresses: Some(vec![at(3)]) }, Time::ZERO);
+            membership.handle_plan(&[PlanEntry { state, ..PlanEntry::ready(at(1)) }], Time::ZERO);
+            membership.handle_event(Event::SeedRemoved { name: "old".into() }, Time::ZERO);
+            assert_eq!(membership.members().iter().filter(|m| m.status != MemberStatus::Removed).count(), expected);
+        }
     }
 
     #[test]

@@ -169,12 +169,6 @@ impl Membership {
         if self.discovery == Discovery::CacheOnly && plan.iter().any(|entry| entry.state == BackendState::Ready) {
             self.inherited.clear();
         }
-        let is_successor = |entry: &PlanEntry| {
-            entry.state == BackendState::Ready && self.status(entry.address) == MemberStatus::Current
-        };
-        if plan.iter().any(is_successor) {
-            self.former_seeds.clear();
-        }
         self.update_members(now);
     }
 
@@ -246,6 +240,11 @@ impl Membership {
 
     fn update_members(&mut self, now: Time) {
         self.forget_ended_drains(now);
+        let is_successor =
+            |(&address, &state)| state == BackendState::Ready && self.status(address) == MemberStatus::Current;
+        if self.states.iter().any(is_successor) {
+            self.former_seeds.clear();
+        }
         let mut standings = BTreeMap::new();
         let stand_ins: Vec<_> = self.inherited.iter().chain(&self.former_seeds).copied().collect();
         for address in self.seed_addresses().into_iter().chain(self.cache.by_recency()).chain(stand_ins) {

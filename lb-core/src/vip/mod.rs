@@ -111,6 +111,12 @@ impl Lifecycle {
         (self.shared.dataplanes, self.started) = (dataplanes(inheritance), true);
     }
 
+    /// Whether nothing that an earlier agent left is still waiting to be adopted.
+    pub fn has_taken_over(&self) -> bool {
+        let states = Dataplane::EBPF.map(|dataplane| self.shared.dataplanes.get(dataplane));
+        self.started && states.iter().all(|state| state.is_hidden() || !state.awaits_takeover())
+    }
+
     pub fn is_started(&self) -> bool {
         self.started
     }

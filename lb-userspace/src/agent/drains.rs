@@ -11,7 +11,10 @@ use lb_core::{
 use tracing::{debug, info};
 
 use super::{Agent, message::Message};
-use crate::{dataplane::FlowSelector, kube::drains::DrainsReport};
+use crate::{
+    dataplane::FlowSelector,
+    kube::drains::{DrainsReport, Records},
+};
 
 impl Agent {
     pub(super) fn set_drain(
@@ -34,7 +37,10 @@ impl Agent {
         self.watches_drains = matches!(report, DrainsReport::Watching(_));
         let records = match report {
             DrainsReport::Watching(records) => records,
-            DrainsReport::Denied => Default::default(),
+            DrainsReport::Denied => {
+                let warning = "`lbctl drain --cluster` cannot reach this node, which may not watch the Service default/kubernetes";
+                Records { warnings: vec![warning.into()], ..Records::default() }
+            }
             DrainsReport::Interrupted => return,
         };
         self.drain_warnings = records.warnings;
@@ -48,7 +54,7 @@ impl Agent {
         });
         self.journal.record_drains(drains.collect());
         // Until the dataplanes have been loaded, the connections that they will adopt cannot be seen.
-        if !self.lifecycle.is_started() {
+        if !self.lifecycle.has_taken_over() {
             return;
         }
         self.disconnects.update(&self.membership.disconnects(), &self.plan.borrow(), now);

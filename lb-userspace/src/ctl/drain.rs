@@ -1,6 +1,10 @@
 //! `lbctl drain` and `undrain` on one node, and what they share with the same for a whole cluster.
 
-use std::{net::SocketAddr, thread::sleep, time::Duration};
+use std::{
+    net::SocketAddr,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -18,6 +22,8 @@ use crate::{
 };
 
 const WAIT_INTERVAL: Duration = Duration::from_millis(250);
+/// This is long enough for an agent to restart, or to see a drain.
+const DOUBT_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 pub struct Terms {
@@ -48,16 +54,33 @@ impl Terms {
     }
 }
 
-/// Prints a line to standard error each time that it differs from the last.
-#[derive(Default)]
-pub struct Progress(String);
+/// The state of `--wait`.
+pub struct Progress {
+    last_line: String,
+    last_without_doubt: Instant,
+}
 
 impl Progress {
+    pub fn new() -> Self {
+        Self { last_line: String::new(), last_without_doubt: Instant::now() }
+    }
+
+    /// Prints a line to standard error, if it differs from the last.
     pub fn show(&mut self, line: String) {
-        if line != self.0 {
+        if line != self.last_line {
             eprintln!("{line}");
-            self.0 = line;
+            self.last_line = line;
         }
+    }
+
+    /// `doubt` says why the count cannot be relied on. It becomes an error if it lasts.
+    pub fn is_done(&mut self, connections: u64, doubt: Option<String>) -> Result<bool> {
+        let Some(doubt) = doubt else {
+            self.last_without_doubt = Instant::now();
+            return Ok(connections == 0);
+        };
+        ensure!(self.last_without_doubt.elapsed() < DOUBT_TIMEOUT, doubt);
+        Ok(false)
     }
 }
 
@@ -88,17 +111,17 @@ pub fn undrain(dirs: &Dirs, seed: &Seed) -> Result<()> {
 }
 
 fn wait(dirs: &Dirs, drained: &[SocketAddr]) -> Result<()> {
-    let mut progress = Progress::default();
+    let mut progress = Progress::new();
     loop {
-        let mut backends = client::request::<Status>(&dirs.state, &Request::Status)?.backends;
+        let Status { mut backends, ready, .. } = client::request(&dirs.state, &Request::Status)?;
         backends.retain(|backend| drained.contains(&backend.address));
         let left: u64 = backends.iter().map(|backend| backend.connections).sum();
         progress.show(format!("connections left: {left}"));
-        if left == 0 {
+        if progress.is_done(left, (!ready).then(|| "the agent is not ready, so its count is not reliable".into()))? {
             return Ok(());
         }
         let is_drained = backends.iter().any(|b| !b.drains.is_empty() || b.state == BackendState::Draining);
-        ensure!(is_drained, "the drain has ended, with connections left");
+        ensure!(is_drained || left == 0, "the drain has ended, with connections left");
         sleep(WAIT_INTERVAL);
     }
 }

@@ -80,6 +80,11 @@ impl Inspector {
         self.views().maps.values().cloned().collect()
     }
 
+    fn present_and_retired_maps(&self) -> Vec<Arc<Maps>> {
+        let views = self.views();
+        views.maps.values().chain(&views.retired).cloned().collect()
+    }
+
     pub(super) fn proxy(&self) -> Option<Arc<Shared>> {
         self.views().proxy.clone()
     }
@@ -97,7 +102,7 @@ impl Inspector {
         if let Some(proxy) = self.proxy() {
             total.extend(&proxy.table().counts);
         }
-        for maps in self.all_maps() {
+        for maps in self.present_and_retired_maps() {
             for (backend, count) in maps.connections()? {
                 *total.entry(backend).or_default() += count;
             }
@@ -107,17 +112,12 @@ impl Inspector {
 
     /// The backends that have any connection which we could reset.
     pub fn connected_backends(&self) -> Result<BTreeSet<SocketAddr>> {
-        let mut counts = Vec::from_iter(self.connections()?);
-        let retired = self.views().retired.clone();
-        for maps in retired {
-            counts.extend(maps.connections()?);
-        }
-        Ok(counts.into_iter().filter(|&(_, count)| count > 0).map(|(backend, _)| backend).collect())
+        Ok(self.connections()?.into_iter().filter(|&(_, count)| count > 0).map(|(backend, _)| backend).collect())
     }
 
     pub fn flows(&self) -> Result<Vec<Flow>> {
         let mut flows = self.proxy().map(|proxy| proxy.table().flows()).unwrap_or_default();
-        for maps in self.all_maps() {
+        for maps in self.present_and_retired_maps() {
             flows.extend(maps.flows()?);
         }
         Ok(flows)

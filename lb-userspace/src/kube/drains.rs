@@ -26,7 +26,7 @@ const PREFIX: &str = "apiserver-lb/drain-";
 const VERSION: u32 = 1;
 const MOST_RECORDS: usize = 64;
 /// An apiserver that has just started denies what it will soon allow.
-const DENIALS_TO_BELIEVE: u32 = 3;
+const DENIALS_TO_BELIEVE: u32 = 4;
 const LONGEST_PAUSE_WHEN_DENIED: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
@@ -100,7 +100,7 @@ pub async fn write(client: &kube::Client, changes: &BTreeMap<SocketAddr, Option<
 }
 
 pub async fn follow(mut access: ApiAccess, report: impl Fn(DrainsReport)) {
-    let mut backoff = Backoff::new();
+    let (mut backoff, mut denials) = (Backoff::new(), 0);
     loop {
         let (started, mut has_listed) = (Instant::now(), false);
         let work = async |client| {
@@ -117,7 +117,8 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(DrainsReport)) {
         }
         let status = error.as_ref().and_then(status_of);
         debug!(error = error.as_ref().map(explain), "the watch of the cluster's drains has ended");
-        let is_denied = matches!(status, Some(401 | 403)) && backoff.failures() >= DENIALS_TO_BELIEVE;
+        denials = if matches!(status, Some(401 | 403)) && !has_listed { denials + 1 } else { 0 };
+        let is_denied = denials >= DENIALS_TO_BELIEVE;
         report(if is_denied { DrainsReport::Denied } else { DrainsReport::Interrupted });
         if is_denied {
             access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;

@@ -54,6 +54,6 @@ fn the_odd_nodes_come_first_and_an_unknown_one_has_its_reason(lab: &Lab) -> Resu
         ensure!(!table.contains('\u{1b}'), "a node's text reached the terminal");
         has(&table, "\\u001b[2J")
     })?;
-    // Unknown is not done.
-    has(&error_of(cluster.lbctl("drain 192.0.2.99 --force --wait"))?, "not every node could be asked")
+    // These agents have no credentials, so the drain never reaches them.
+    has(&error_of(cluster.lbctl("drain 192.0.2.12 --force --wait"))?, "some nodes have not seen it")
 }

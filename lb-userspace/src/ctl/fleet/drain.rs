@@ -168,17 +168,15 @@ pub async fn undrain(scope: &Scope, seed: &Seed) -> Result<Drains> {
 }
 
 async fn wait(scope: &Scope, client: &kube::Client, backends: &[SocketAddr]) -> Result<()> {
-    let (mut progress, mut was_incomplete) = (Progress::default(), false);
+    let mut progress = Progress::new();
     loop {
         let survey = survey(client, &nodes::find(client, scope.health_port).await?).await;
         let views: Vec<_> = survey.iter().map(|(_, view)| view.as_ref().ok()).collect();
         let left = fleet::DrainProgress::of(backends, &views);
         progress.show(left.to_string());
-        // A node that was merely slow gets a second chance.
-        match left.is_done() {
-            true if left.unknown_nodes == 0 => return Ok(()),
-            true if was_incomplete => bail!("not every node could be asked: `lbctl status --cluster` says why"),
-            is_done => was_incomplete = is_done,
+        let doubt = left.doubt().map(|why| format!("{why}; see `lbctl status --cluster`"));
+        if progress.is_done(left.connections, doubt)? {
+            return Ok(());
         }
         sleep(WAIT_INTERVAL).await;
         let in_force = Drains::from(read(client).await?.0).drains;
