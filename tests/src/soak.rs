@@ -273,6 +273,7 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     soak.restart_router(Duration::ZERO)?;
     // An agent's watch may be older than its programs. It then has no flow until it carries a change.
     soak.cluster.list(&backends[..2]).and_then(|()| soak.cluster.list(&backends))?;
+    soak.cluster.kubectl("annotate service kubernetes soak=started")?;
     sleep(Duration::from_secs(2));
     let baseline = soak.agents().map(footprint).collect::<Result<Vec<_>>>()?;
     let stop = AtomicBool::new(false);

@@ -4,6 +4,7 @@
 //! A connection that starts with a TLS handshake gets 200 to every request, after 30 s if its path has `slow` in it. On any other, the first byte is a command.
 
 use std::{
+    collections::BTreeMap,
     io::{self, BufRead, BufReader, Read, Write},
     net::{Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
     sync::{
@@ -29,16 +30,19 @@ pub fn fill(buffer: &mut [u8], offset: u64) {
     }
 }
 
+/// When each path was asked for.
+type Throttled = BTreeMap<String, Vec<Instant>>;
+
 #[derive(Default)]
 struct Switches {
     paused: AtomicBool,
     endless: AtomicBool,
     /// While this is set, requests to the API get 429, and their times are kept.
-    throttled: Mutex<Option<Vec<Instant>>>,
+    throttled: Mutex<Option<Throttled>>,
 }
 
 impl Switches {
-    fn throttled(&self) -> MutexGuard<'_, Option<Vec<Instant>>> {
+    fn throttled(&self) -> MutexGuard<'_, Option<Throttled>> {
         self.throttled.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -136,7 +140,7 @@ impl StandIn {
     }
 
     /// Answers requests to the API with 429 from now on. Returns when each of those has come so far.
-    pub fn throttle(&self) -> Vec<Instant> {
+    pub fn throttle(&self) -> Throttled {
         self.switches.throttled().get_or_insert_default().clone()
     }
 
@@ -221,7 +225,7 @@ fn serve(mut stream: TcpStream, config: Arc<ServerConfig>, switches: &Switches) 
                 }
                 let path = std::mem::take(&mut head).split(' ').nth(1).unwrap_or_default().to_owned();
                 if let Some(times) = switches.throttled().as_mut().filter(|_| path.starts_with("/api")) {
-                    times.push(Instant::now());
+                    times.entry(path.split('?').take(1).collect()).or_default().push(Instant::now());
                     let seconds = StandIn::RETRY_AFTER.as_secs();
                     let answer = format!(
                         "HTTP/1.1 429 Too Many Requests\r\nRetry-After: {seconds}\r\nContent-Length: 0\r\n\r\n"

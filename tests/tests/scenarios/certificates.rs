@@ -258,8 +258,10 @@ fn retry_after_is_obeyed(lab: &Lab) -> Result<()> {
     let (server, _) = stand_in(lab)?;
     server.throttle();
     let _agents = nodes_of(lab, &[server.host.address()], &[Dataplane::Proxy], |agent| agent.user(User::Agent))?;
-    let times = eventually("three requests", || {
-        Some(server.throttle()).filter(|times| times.len() >= 3).context("there are fewer")
+    let all = eventually("three requests for the list, and three for the drains", || {
+        let is_enough = |times: &&Vec<_>| times.len() >= 3;
+        Some(server.throttle()).filter(|all| all.values().filter(is_enough).count() >= 2).context("there are fewer")
     })?;
-    require!(times.windows(2).all(|pair| pair[1] - pair[0] >= StandIn::RETRY_AFTER), "{times:?}")
+    let mut pairs = all.values().flat_map(|times| times.windows(2));
+    require!(pairs.all(|pair| pair[1] - pair[0] >= StandIn::RETRY_AFTER), "{all:?}")
 }

@@ -101,7 +101,7 @@ fn unreachable_addresses_and_another_clusters_get_no_traffic(lab: &Lab) -> Resul
         })?;
         lost.iter().try_for_each(|&address| agent.wait_state(address, "dead"))?;
         // Not even when ours is drained.
-        agent.lbctl(&format!("drain {}", seeds[0]))?;
+        agent.lbctl(&format!("drain --force {}", seeds[0]))?;
         same(used(agent)?, [11])
     })
     .map(drop)
