@@ -1,6 +1,6 @@
 //! Netfilter's record of a connection, which knows the addresses that it had before any NAT.
 
-use std::{io, net::SocketAddr};
+use std::{fs, io, net::SocketAddr};
 
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
@@ -30,6 +30,10 @@ fn ends(tuple: &[Tuple]) -> Option<(SocketAddr, SocketAddr)> {
 
 /// Takes the source and destination of a TCP connection as they leave netfilter, and returns them as they entered it.
 pub fn before_nat(source: SocketAddr, destination: SocketAddr) -> io::Result<Option<(SocketAddr, SocketAddr)>> {
+    // Asking would load the kernel's module on a node that does without it.
+    if fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").unwrap_or("0".into()).trim() == "0" {
+        return Ok(None);
+    }
     let family = if source.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
     let query = ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleReply(tuple(destination, source))]);
     let mut found = None;
