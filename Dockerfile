@@ -3,8 +3,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
 RUN target="$(uname -m)-unknown-linux-gnu" \
-    && RUSTFLAGS="-Ctarget-feature=+crt-static -Cforce-unwind-tables=no" \
-        cargo build --locked --release --bin apiserver-lb --target "$target" \
+    && RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --release --bin apiserver-lb --target "$target" \
     && install -D -t /image/bin "target/$target/release/apiserver-lb" \
     && ln /image/bin/apiserver-lb /image/bin/lbctl
 

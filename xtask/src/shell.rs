@@ -87,14 +87,11 @@ impl Profile {
     }
 }
 
-/// A panic aborts, and the program has no symbols, so unwind tables would only take a megabyte of memory on each node.
-const RUSTFLAGS: &str = "-Ctarget-feature=+crt-static -Cforce-unwind-tables=no";
-
 /// Builds the two programs, statically linked, and returns their directory.
 pub fn build_product(profile: Profile) -> Result<PathBuf> {
     let mut command = cargo();
     command.args(["build", "--locked", "--package=lb-userspace", "--target-dir=target", "--profile", profile.name()]);
-    command.arg("--target").arg(target()).env("RUSTFLAGS", RUSTFLAGS);
+    command.arg("--target").arg(target()).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
     run(command.arg("--bin=apiserver-lb"))?;
     let (dir, link) = (profile.bin_dir(), profile.bin_dir().join("lbctl"));
     // It is not there before the first build.
