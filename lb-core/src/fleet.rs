@@ -17,6 +17,8 @@ pub struct NodeView {
     pub ready: bool,
     pub dataplanes: BTreeSet<Dataplane>,
     pub backends: BTreeMap<SocketAddr, BackendView>,
+    /// The backends may have more connections than it shows.
+    pub counts_incomplete: bool,
     /// Its settings file has changed, and is not wholly in force.
     pub stale_settings: bool,
 }
@@ -119,18 +121,18 @@ pub struct DrainProgress {
     nodes_with_connections: usize,
     /// These may still open connections to it.
     undrained_nodes: usize,
-    /// These cannot be asked, or are not ready. An agent that is starting has not yet counted its connections.
+    /// These cannot be asked, are not ready, or cannot count all of their connections.
     unknown_nodes: usize,
     /// These have no backend at the address. They may reach the same apiserver by another.
     unaware_nodes: usize,
-    nodes: usize,
+    aware_nodes: usize,
 }
 
 impl DrainProgress {
     pub fn of(drained: &[SocketAddr], nodes: &[Option<&NodeView>]) -> Self {
-        let mut progress = Self { nodes: nodes.len(), ..Self::default() };
+        let mut progress = Self::default();
         for node in nodes {
-            progress.unknown_nodes += usize::from(!node.is_some_and(|node| node.ready));
+            progress.unknown_nodes += usize::from(!node.is_some_and(|node| node.ready && !node.counts_incomplete));
             let Some(node) = node else { continue };
             let views = || drained.iter().filter_map(|address| node.backends.get(address));
             let connections: u64 = views().map(|view| view.connections).sum();
@@ -138,6 +140,7 @@ impl DrainProgress {
             progress.nodes_with_connections += usize::from(connections > 0);
             progress.undrained_nodes += usize::from(views().any(|view| !view.drained));
             progress.unaware_nodes += usize::from(views().next().is_none());
+            progress.aware_nodes += usize::from(views().next().is_some());
         }
         progress
     }
@@ -146,10 +149,12 @@ impl DrainProgress {
     pub fn doubt(&self) -> Option<&'static str> {
         if self.undrained_nodes > 0 {
             Some("some nodes have not seen it")
-        } else if self.unaware_nodes + self.unknown_nodes >= self.nodes {
+        } else if self.aware_nodes == 0 {
             Some("no node that answers has such a backend")
         } else if self.unknown_nodes > 0 && self.connections == 0 {
             Some("not every node could be asked")
+        } else if self.unaware_nodes > 0 && self.connections == 0 {
+            Some("some nodes do not know this address, and may reach that apiserver by another")
         } else {
             None
         }
@@ -166,7 +171,7 @@ impl fmt::Display for DrainProgress {
             write!(f, "; nodes that do not know this address: {}", self.unaware_nodes)?;
         }
         if self.unknown_nodes > 0 {
-            write!(f, "; nodes that are not ready or cannot be asked: {}", self.unknown_nodes)?;
+            write!(f, "; nodes that are not ready or cannot say: {}", self.unknown_nodes)?;
         }
         Ok(())
     }
@@ -184,7 +189,7 @@ mod tests {
         let backends =
             (1..).zip(states).map(|(host, &state)| (at(host), BackendView { state, connections: 1, drained: false }));
         let (version, dataplanes) = (version.into(), dataplanes.iter().copied().collect());
-        NodeView { version, ready: true, dataplanes, backends: backends.collect(), stale_settings: false }
+        NodeView { version, ready: true, dataplanes, backends: backends.collect(), ..NodeView::default() }
     }
 
     #[test]
@@ -218,9 +223,14 @@ mod tests {
             DrainProgress::of(&[at(host)], &[Some(&node(true, true)), other.as_ref()]).doubt().is_none()
         };
         assert!(is_done(1, Some(node(true, true))));
-        for (host, other) in
-            [(1, Some(node(true, false))), (1, Some(node(false, true))), (1, None), (2, Some(node(true, true)))]
-        {
+        for (host, other) in [
+            (1, Some(node(true, false))),
+            (1, Some(node(false, true))),
+            (1, Some(NodeView { counts_incomplete: true, ..node(true, true) })),
+            (1, Some(NodeView { backends: BTreeMap::new(), ..node(true, true) })),
+            (1, None),
+            (2, Some(node(true, true))),
+        ] {
             assert!(!is_done(host, other.clone()), "{host} {other:?}");
         }
     }

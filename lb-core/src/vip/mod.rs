@@ -117,6 +117,20 @@ impl Lifecycle {
         self.started && states.iter().all(|state| state.is_hidden() || !state.awaits_takeover())
     }
 
+    /// Whether every connection can be counted. Those of an earlier agent's programs cannot, until they are adopted.
+    pub fn sees_every_connection(&self) -> bool {
+        self.started
+            && !Dataplane::EBPF.into_iter().any(|dataplane| self.shared.dataplanes.get(dataplane).awaits_takeover())
+    }
+
+    /// Whether a dataplane that takes new connections may be choosing their backends by an earlier plan.
+    pub fn has_stale_plan(&self) -> bool {
+        let (context, socket) = (self.shared.context(), &self.shared.dataplanes.socket);
+        let has_hooks = !self.hooks.is_empty() || self.vips.iter().any(|vip| vip.hook.is_some());
+        (has_hooks && socket.is_proven() && socket.failure().is_some())
+            || self.vips.iter().any(|vip| context.dataplanes.get(vip.dataplane(&context)).failure().is_some())
+    }
+
     pub fn is_started(&self) -> bool {
         self.started
     }

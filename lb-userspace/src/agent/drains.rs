@@ -57,7 +57,12 @@ impl Agent {
         if !self.lifecycle.has_taken_over() {
             return;
         }
-        self.disconnects.update(&self.membership.disconnects(), &self.plan.borrow(), now);
+        if self.lifecycle.has_stale_plan() {
+            // A client that is reset could come back to the same backend, so no other counts as ready.
+            self.disconnects.update(&self.membership.disconnects(), &[], now);
+        } else {
+            self.disconnects.update(&self.membership.disconnects(), &self.plan.borrow(), now);
+        }
         for (backend, action) in self.disconnects.poll(now) {
             match action {
                 DisconnectAction::List => {

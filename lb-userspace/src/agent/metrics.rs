@@ -103,6 +103,8 @@ impl Metrics {
         let connections =
             status.backends.iter().map(|backend| (vec![backend.address.to_string()], backend.connections));
         gauge("backend_connections", "Connections through a VIP to a backend.", &["backend"], connections.collect())?;
+        let incomplete = vec![(vec![], status.counts_incomplete.into())];
+        gauge("counts_incomplete", "1 while some connections cannot be counted.", &[], incomplete)?;
         let drains = status.backends.iter().flat_map(|backend| {
             backend.drains.iter().map(|drain| {
                 (vec![backend.address.to_string(), drain.scope.to_string(), drain.until.is_some().to_string()], 1)

@@ -52,7 +52,9 @@ impl Queries {
         let _ = timeout(FRESHNESS_TIMEOUT, self.host.poll_now()).await;
         let (mut draft, inspector) = (self.ask(Query::Status).await?, self.inspector.clone());
         let _ = timeout(FRESHNESS_TIMEOUT, draft.applied).await;
-        draft.status.add_connections(blocking(move || inspector.connections()).await.unwrap_or_default());
+        let counts = blocking(move || inspector.connections()).await;
+        draft.status.counts_incomplete |= counts.is_err();
+        draft.status.add_connections(counts.unwrap_or_default());
         Ok(draft.status)
     }
 

@@ -53,6 +53,7 @@ impl Agent {
             vips: vips.iter().map(vip).collect(),
             endpoints: endpoints.iter().map(endpoint).collect(),
             backends,
+            counts_incomplete: !self.lifecycle.sees_every_connection(),
             floating: self.floating.clone(),
             warnings: self.warnings(&vips),
         };

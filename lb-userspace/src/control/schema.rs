@@ -38,6 +38,8 @@ pub struct Status {
     pub vips: Vec<Vip>,
     pub endpoints: Vec<Endpoint>,
     pub backends: Vec<Backend>,
+    /// The backends may have more connections than are shown.
+    pub counts_incomplete: bool,
     pub floating: Option<Floating>,
     pub warnings: Vec<String>,
 }

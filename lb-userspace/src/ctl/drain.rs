@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use lb_core::model::{BackendState, Disconnect, Drain};
 
@@ -73,14 +73,20 @@ impl Progress {
         }
     }
 
-    /// `doubt` says why the count cannot be relied on. It becomes an error if it lasts.
+    /// `doubt` says why the count cannot be relied on.
     pub fn is_done(&mut self, connections: u64, doubt: Option<String>) -> Result<bool> {
-        let Some(doubt) = doubt else {
-            self.last_without_doubt = Instant::now();
-            return Ok(connections == 0);
-        };
-        ensure!(self.last_without_doubt.elapsed() < DOUBT_TIMEOUT, doubt);
-        Ok(false)
+        match doubt {
+            Some(doubt) => self.tolerate(anyhow!(doubt)).map(|()| false),
+            None => {
+                self.last_without_doubt = Instant::now();
+                Ok(connections == 0)
+            }
+        }
+    }
+
+    /// Returns the error only once there has been no reliable count for some time.
+    pub fn tolerate(&self, error: anyhow::Error) -> Result<()> {
+        if self.last_without_doubt.elapsed() < DOUBT_TIMEOUT { Ok(()) } else { Err(error) }
     }
 }
 
@@ -113,15 +119,27 @@ pub fn undrain(dirs: &Dirs, seed: &Seed) -> Result<()> {
 fn wait(dirs: &Dirs, drained: &[SocketAddr]) -> Result<()> {
     let mut progress = Progress::new();
     loop {
-        let Status { mut backends, ready, .. } = client::request(&dirs.state, &Request::Status)?;
-        backends.retain(|backend| drained.contains(&backend.address));
-        let left: u64 = backends.iter().map(|backend| backend.connections).sum();
-        progress.show(format!("connections left: {left}"));
-        if progress.is_done(left, (!ready).then(|| "the agent is not ready, so its count is not reliable".into()))? {
-            return Ok(());
+        match client::request(&dirs.state, &Request::Status) {
+            Ok(status) if has_none_left(&status, drained, &mut progress)? => return Ok(()),
+            Ok(_) => {}
+            Err(error) => progress.tolerate(error)?,
         }
-        let is_drained = backends.iter().any(|b| !b.drains.is_empty() || b.state == BackendState::Draining);
-        ensure!(is_drained || left == 0, "the drain has ended, with connections left");
         sleep(WAIT_INTERVAL);
     }
+}
+
+fn has_none_left(status: &Status, drained: &[SocketAddr], progress: &mut Progress) -> Result<bool> {
+    let backends = || status.backends.iter().filter(|backend| drained.contains(&backend.address));
+    let left: u64 = backends().map(|backend| backend.connections).sum();
+    progress.show(format!("connections left: {left}"));
+    let is_drained = backends().any(|backend| !backend.drains.is_empty() || backend.state == BackendState::Draining);
+    let doubt = if !status.ready {
+        Some("the agent is not ready, so its count is not reliable")
+    } else if status.counts_incomplete {
+        Some("the agent cannot count every connection; see `lbctl status`")
+    } else {
+        ensure!(is_drained || left == 0, "the drain has ended, with connections left");
+        None
+    };
+    progress.is_done(left, doubt.map(String::from))
 }

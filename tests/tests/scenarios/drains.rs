@@ -100,5 +100,14 @@ fn disconnect_moves_each_connection_once_and_only_to_a_ready_backend(lab: &Lab) 
     agent.start()?;
     same(&agent.backends()?[&seeds[0]]["drains"][0]["disconnect"], &json!(true))?;
     sleep(Duration::from_secs(4));
-    check_all(&mut later)
+    check_all(&mut later)?;
+
+    // `--wait` outlasts a restart of the agent.
+    let waiting = lab.spawn("lbctl", &mut agent.lbctl_command(&format!("drain {} --wait", seeds[0]))?)?;
+    waiting.wait_for_log("connections left")?;
+    agent.stop(Signal::SIGKILL)?;
+    sleep(Duration::from_secs(1));
+    agent.start()?;
+    drop(later);
+    waiting.wait_for_log("connections left: 0")
 }

@@ -123,6 +123,11 @@ fn a_second_bpffs_over_the_pins_cuts_nothing(lab: &Lab) -> Result<()> {
     same(agent.lbctl("status")?.matches("a second bpffs").count(), 2)?;
     agent.vips.iter().try_for_each(|&vip| lab.connect(&agent.host, vip)?.check())?;
     one_program_on_each_hook(&agent)?;
+    // It cannot see their connections either, so it must not say that a drained backend has none.
+    let backend = servers[0].host.address();
+    has(&error_of(agent.lbctl(&format!("drain {backend} --force --wait")))?, "cannot count every connection")?;
+    agent.lbctl(&format!("undrain {backend}"))?;
+    same(agent.metric("counts_incomplete")?, 1.0)?;
     check_all(&mut held)?;
     agent.stop(Signal::SIGTERM)?;
     has(&error_of(output(&mut agent.restricted_lbctl_command("cleanup")?))?, "with the capability SYS_ADMIN")?;

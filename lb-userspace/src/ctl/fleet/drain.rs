@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Scope, nodes, survey};
+use super::{Scope, Survey, nodes, survey};
 use crate::{
     config::Seed,
     control::schema::BackendDrain,
@@ -167,19 +167,29 @@ pub async fn undrain(scope: &Scope, seed: &Seed) -> Result<Drains> {
     Ok(read(&client).await?.0.into())
 }
 
+/// A request may fail meanwhile: `--disconnect` moves this program's own connection too, if that uses a VIP.
 async fn wait(scope: &Scope, client: &kube::Client, backends: &[SocketAddr]) -> Result<()> {
     let mut progress = Progress::new();
     loop {
-        let survey = survey(client, &nodes::find(client, scope.health_port).await?).await;
-        let views: Vec<_> = survey.iter().map(|(_, view)| view.as_ref().ok()).collect();
-        let left = fleet::DrainProgress::of(backends, &views);
-        progress.show(left.to_string());
-        let doubt = left.doubt().map(|why| format!("{why}; see `lbctl status --cluster`"));
-        if progress.is_done(left.connections, doubt)? {
-            return Ok(());
+        match nodes::find(client, scope.health_port).await {
+            Ok(nodes) if has_none_left(&survey(client, &nodes).await, backends, &mut progress)? => return Ok(()),
+            Ok(_) => {}
+            Err(error) => progress.tolerate(error)?,
         }
         sleep(WAIT_INTERVAL).await;
-        let in_force = Drains::from(read(client).await?.0).drains;
-        ensure!(in_force.iter().any(|row| backends.contains(&row.backend)), "it has ended, with connections left");
+        match read(client).await {
+            Ok((records, _)) => {
+                let is_in_force = Drains::from(records).drains.iter().any(|row| backends.contains(&row.backend));
+                ensure!(is_in_force, "it has ended, with connections left");
+            }
+            Err(error) => progress.tolerate(error)?,
+        }
     }
+}
+
+fn has_none_left(answers: &Survey, backends: &[SocketAddr], progress: &mut Progress) -> Result<bool> {
+    let views: Vec<_> = answers.iter().map(|(_, view)| view.as_ref().ok()).collect();
+    let left = fleet::DrainProgress::of(backends, &views);
+    progress.show(left.to_string());
+    progress.is_done(left.connections, left.doubt().map(|why| format!("{why}; see `lbctl status --cluster`")))
 }

@@ -42,6 +42,7 @@ fn add(view: &mut NodeView, sample: &Sample) -> Option<()> {
     match sample.name {
         "build_info" => view.version = sample.label("version")?.chars().take(40).collect(),
         "ready" => view.ready = true,
+        "counts_incomplete" => view.counts_incomplete = true,
         "settings_stale" => view.stale_settings = true,
         "vip_state" => drop(view.dataplanes.insert(sample.typed::<Dataplane>("dataplane")?)),
         "backend_state" => backend(view, sample)?.state = sample.typed("state")?,
