@@ -8,7 +8,7 @@ use super::{
     event::{Action, ActionId, Outbox},
     input::VipKind,
     layout::{Capture, LayoutEntry, Role},
-    phase::{Context, LeftoverCheck, Vip},
+    phase::{CaptureMethod, Cause, Context, EbpfDuty, Fallback, LeftoverCheck, Phase, Vip},
 };
 use crate::model::{Dataplane, Time};
 
@@ -18,6 +18,8 @@ pub struct RetiredVip {
     address: SocketAddr,
     /// Its connections go through this dataplane: the packet one's route, or the proxy's address on the node.
     dataplane: Dataplane,
+    /// Why eBPF was not serving it, if its address is on the node for that reason.
+    fallback_cause: Option<Cause>,
     check: LeftoverCheck,
 }
 
@@ -31,7 +33,25 @@ impl RetiredVip {
         } else {
             return None;
         };
-        Some(Self { address: vip.address, dataplane, check: LeftoverCheck::Due(now + COUNT_INTERVAL) })
+        let fallback_cause = match &vip.phase {
+            Phase::Fallback(fallback) if dataplane == Dataplane::Proxy => Some(fallback.cause.clone()),
+            _ => None,
+        };
+        Some(Self { address: vip.address, dataplane, fallback_cause, check: LeftoverCheck::Due(now + COUNT_INTERVAL) })
+    }
+
+    /// Puts a VIP that has been added again back in its fallback. Starting on eBPF would take the address away from its
+    /// connections.
+    fn restore(self, vip: &mut Vip, now: Time) {
+        if let Some(cause) = self.fallback_cause {
+            let retry = vip.wait_to_retry(&cause, now);
+            vip.phase = Phase::Fallback(Fallback {
+                cause,
+                method: CaptureMethod::Address,
+                ebpf_duty: EbpfDuty::Nothing,
+                retry,
+            });
+        }
     }
 
     pub fn layout_entry(&self, dataplane: Dataplane) -> Option<LayoutEntry> {
@@ -41,7 +61,12 @@ impl RetiredVip {
 
     pub fn count_if_due(&mut self, now: Time, outbox: &mut Outbox) {
         if self.deadline().is_some_and(|at| at <= now) {
-            self.check = LeftoverCheck::Running(outbox.push(|id| Action::CountFlows { id, vip: self.address }));
+            let vip = self.address;
+            self.check = LeftoverCheck::Running(outbox.push(|id| match self.dataplane {
+                // The address may also lead to the node's own apiserver, whose connections no dataplane carries.
+                Dataplane::Proxy => Action::CountConnections { id, vip, from_pods_only: false },
+                _ => Action::CountFlows { id, vip },
+            }));
         }
     }
 
@@ -66,9 +91,12 @@ impl Lifecycle {
         for (place, &address) in addresses.iter().enumerate() {
             let kept = before.extract_if(.., |vip| vip.address == address).next();
             let new = || Vip { is_reloaded: true, ..Vip::new(address, VipKind::NodeLocal, self.shared.choice) };
-            self.vips.insert(place, kept.unwrap_or_else(new));
+            let mut vip = kept.unwrap_or_else(new);
+            for retired in self.retired.extract_if(.., |retired| retired.address == address) {
+                retired.restore(&mut vip, now);
+            }
+            self.vips.insert(place, vip);
         }
-        self.retired.retain(|retired| !addresses.contains(&retired.address));
         self.retired.extend(before.iter().filter_map(|vip| RetiredVip::of(vip, &self.shared.context(), now)));
     }
 

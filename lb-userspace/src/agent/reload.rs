@@ -41,16 +41,22 @@ pub async fn follow(settings: Settings, mut hangups: Signal, inbox: Inbox) {
         }
         return;
     };
+    let read = || {
+        let path = path.to_owned();
+        async { blocking(move || Ok(read_small(&path)?)).await.ok() }
+    };
     let (mut last_read, mut loaded) = (None, None);
     loop {
         let is_asked = timeout(POLL_INTERVAL, hangups.recv()).await.is_ok();
-        let path = path.to_owned();
-        let contents = Some(blocking(move || Ok(read_small(&path)?)).await.ok());
-        let is_steady = std::mem::replace(&mut last_read, contents) == last_read;
+        let is_steady = std::mem::replace(&mut last_read, Some(read().await)) == last_read;
         if is_asked || (is_steady && loaded != last_read) {
-            loaded.clone_from(&last_read);
             let settings = settings.clone();
-            inbox.send(Message::Settings(blocking(move || load(settings).map(Box::new)).await));
+            let config = blocking(move || load(settings).map(Box::new)).await;
+            // Loading reads the file again, and a write may have begun just before.
+            if Some(read().await) == last_read {
+                loaded.clone_from(&last_read);
+                inbox.send(Message::Settings(config));
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ use crate::common::*;
 
 crate::scenarios![
     new_settings_cut_no_connection_and_bad_ones_change_nothing,
+    a_removed_vip_keeps_its_connections_to_the_nodes_own_apiserver,
     a_preferred_backend_is_used_alone_until_it_fails,
 ];
 
@@ -60,6 +61,21 @@ fn new_settings_cut_no_connection_and_bad_ones_change_nothing(lab: &Lab) -> Resu
         eventually("the warning", || has(&problem(&agent)?.to_string(), "need a restart: log-format"))
     };
     lb_lab::in_parallel(&cases, check).map(drop)
+}
+
+fn a_removed_vip_keeps_its_connections_to_the_nodes_own_apiserver(lab: &Lab) -> Result<()> {
+    let (server, file) = (stand_ins(lab, 1)?.remove(0), lab.dir.join("settings.yaml"));
+    fs::write(&file, format!("vip: {PACKET_VIP}"))?;
+    let agent = lab.agent(&server.host, &[], &[server.host.address()])?.flag("--dataplane=proxy");
+    let agent = agent.flag(&format!("--config={}", file.display())).started()?;
+    let mut held = lab.connect(&agent.host, PACKET_VIP)?;
+    fs::write(&file, format!("vip: {LOOPBACK_VIP}"))?;
+    eventually("the VIP to be removed", || has(&agent.lbctl("status")?, "no longer a VIP"))?;
+    // This is long enough for it to be looked at again.
+    std::thread::sleep(Duration::from_secs(7));
+    held.check()?;
+    drop(held);
+    eventually("its address to go", || same(agent.host.snapshot()?.contains("198.51.100.1 "), false))
 }
 
 fn a_preferred_backend_is_used_alone_until_it_fails(lab: &Lab) -> Result<()> {

@@ -41,3 +41,24 @@ fn the_proxys_plan_is_not_stale_on_a_node_without_ebpf() {
     let node = started(node);
     assert!(node.lifecycle.sees_every_connection() && !node.lifecycle.has_stale_plan());
 }
+
+#[test]
+fn a_vip_that_is_removed_and_added_again_keeps_its_connections() {
+    let vip = address(ROUTED);
+    for (choice, has_ebpf) in
+        [(DataplaneChoice::Auto, true), (DataplaneChoice::Auto, false), (DataplaneChoice::Proxy, true)]
+    {
+        let mut node = node(&[ROUTED], choice);
+        if !has_ebpf {
+            node.refused.insert(Packet, FailureKind::Lasting);
+        }
+        let mut node = started(node);
+        let before = node.ready_on();
+        node.connect(vip, true);
+        for vips in [&[][..], &[vip]] {
+            node.lifecycle.set_local_vips(vips, node.now);
+            node.run(ms(20_000));
+        }
+        assert_eq!((node.ready_on(), node.connections.len()), (before, 1), "{choice:?}, {has_ebpf}");
+    }
+}
