@@ -90,7 +90,7 @@ impl Journal {
         let Change { kind, address: Some(address), state, reason, .. } = &change else { return };
         match (kind.as_str(), is_bad) {
             ("backend", true) => warn!(backend = %address, reason, "{kind} {address}: {state}"),
-            ("backend", false) => info!(backend = %address, reason, "{kind} {address}: {state}"),
+            ("backend" | "drain", false) => info!(backend = %address, reason, "{kind} {address}: {state}"),
             ("peer", true) => warn!(peer = %address, reason, "{kind} {address}: {state}"),
             ("peer", false) => info!(peer = %address, reason, "{kind} {address}: {state}"),
             (_, true) => warn!(vip = %address, reason, "{kind} {address}: {state}"),
@@ -174,22 +174,19 @@ impl Journal {
     }
 
     pub fn record_drains(&mut self, drains: Vec<(SocketAddr, DrainScope, Drain)>) {
-        let before = std::mem::replace(&mut self.drains, drains);
+        let before = std::mem::take(&mut self.drains);
         for &(backend, scope, _) in &before {
-            if !self.drains.iter().any(|now| (now.0, now.1) == (backend, scope)) {
-                self.history.append(Change::now("drain", backend, &"ended", Some(format!("for the {scope}"))));
+            if !drains.iter().any(|now| (now.0, now.1) == (backend, scope)) {
+                self.record(false, Change::now("drain", backend, &"ended", Some(format!("for the {scope}"))));
             }
         }
-        for &(backend, scope, drain) in self.drains.iter().filter(|drain| !before.contains(drain)) {
+        for &(backend, scope, drain) in drains.iter().filter(|drain| !before.contains(drain)) {
             let until = drain.until.map(|until| format!(", until {}", timestamp(until))).unwrap_or_default();
             let disconnect = if drain.disconnect.is_some() { ", with --disconnect" } else { "" };
-            self.history.append(Change::now(
-                "drain",
-                backend,
-                &"in force",
-                Some(format!("for the {scope}{until}{disconnect}")),
-            ));
+            let terms = format!("for the {scope}{until}{disconnect}");
+            self.record(false, Change::now("drain", backend, &"in force", Some(terms)));
         }
+        self.drains = drains;
     }
 
     pub fn record_disconnect(&mut self, backend: SocketAddr, moved: usize, stuck: usize) {

@@ -26,7 +26,7 @@ const PREFIX: &str = "apiserver-lb/drain-";
 const VERSION: u32 = 1;
 const MOST_RECORDS: usize = 64;
 /// An apiserver that has just started denies what it will soon allow.
-const DENIALS_TO_BELIEVE: u32 = 4;
+const DENIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE_WHEN_DENIED: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
@@ -64,7 +64,8 @@ fn parse_record(name: &str, value: &str) -> Result<Record> {
 
 fn parse(annotations: &BTreeMap<String, String>) -> Records {
     let mut records = Records::default();
-    for (name, value) in annotations.iter().filter(|(name, _)| name.starts_with(PREFIX)).take(MOST_RECORDS) {
+    let mut ours = annotations.iter().filter(|(name, _)| name.starts_with(PREFIX));
+    for (name, value) in ours.by_ref().take(MOST_RECORDS) {
         match parse_record(name, value) {
             Ok(record) => drop(records.drains.insert(record.backend, record.drain)),
             Err(error) => {
@@ -74,6 +75,12 @@ fn parse(annotations: &BTreeMap<String, String>) -> Records {
                     .push(format!("the annotation {name} of the Service default/{SERVICE} is ignored: {why}"));
             }
         }
+    }
+    if let Some((name, _)) = ours.next() {
+        let warning = format!(
+            "the Service default/{SERVICE} has over {MOST_RECORDS} drains, so those from {name} on are ignored"
+        );
+        records.warnings.push(warning);
     }
     records
 }
@@ -100,7 +107,7 @@ pub async fn write(client: &kube::Client, changes: &BTreeMap<SocketAddr, Option<
 }
 
 pub async fn follow(mut access: ApiAccess, report: impl Fn(DrainsReport)) {
-    let (mut backoff, mut denials) = (Backoff::new(), 0);
+    let (mut backoff, mut denied_since) = (Backoff::new(), None);
     loop {
         let (started, mut has_listed) = (Instant::now(), false);
         let work = async |client| {
@@ -117,8 +124,9 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(DrainsReport)) {
         }
         let status = error.as_ref().and_then(status_of);
         debug!(error = error.as_ref().map(explain), "the watch of the cluster's drains has ended");
-        denials = if matches!(status, Some(401 | 403)) && !has_listed { denials + 1 } else { 0 };
-        let is_denied = denials >= DENIALS_TO_BELIEVE;
+        let was_denied = matches!(status, Some(401 | 403)) && !has_listed;
+        denied_since = was_denied.then(|| denied_since.unwrap_or(started));
+        let is_denied = denied_since.is_some_and(|since| since.elapsed() >= DENIAL_TIMEOUT);
         report(if is_denied { DrainsReport::Denied } else { DrainsReport::Interrupted });
         if is_denied {
             access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;
@@ -148,6 +156,17 @@ mod tests {
         let drain = Drain { since: Some(5), until: Some(9), disconnect: Some(Disconnect { id: 7, spread_seconds: 2 }) };
         let drains = [("[2001:db8::11]:6443".parse().unwrap(), drain)].into();
         assert_eq!(parsed(VERSION_1.1), Records { drains, warnings: Vec::new() });
+    }
+
+    #[test]
+    fn records_beyond_the_limit_are_warned_of() {
+        let annotation = |host| {
+            let backend = SocketAddr::from(([192, 0, 2, host], 6443));
+            let drain = Drain { since: None, until: None, disconnect: None };
+            (key(backend), json!(Record { version: VERSION, backend, drain }).to_string())
+        };
+        let records = parse(&(0..=MOST_RECORDS as u8).map(annotation).collect());
+        assert_eq!((records.drains.len(), records.warnings.len()), (MOST_RECORDS, 1));
     }
 
     #[test]

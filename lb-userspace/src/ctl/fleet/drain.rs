@@ -17,6 +17,7 @@ use lb_core::{
 };
 use serde::Serialize;
 use tokio::{
+    net::TcpStream,
     sync::watch,
     time::{sleep, timeout},
 };
@@ -118,12 +119,14 @@ async fn update(
 }
 
 async fn readiness(cluster: &Cluster, backend: SocketAddr) -> (SocketAddr, Readiness) {
+    // A firewall between here and there may refuse or drop.
+    if !matches!(timeout(PROBE_TIMEOUT, TcpStream::connect(backend)).await, Ok(Ok(_))) {
+        return (backend, Readiness::Unreachable);
+    }
     let mut prober = Prober::new(backend, watch::channel(Some(cluster.credentials.clone())).1, Arc::new(drop));
     let readiness = match timeout(PROBE_TIMEOUT, prober.probe(readyz::FULL)).await.map(|(outcome, _)| outcome) {
         Ok(ProbeOutcome::Ready | ProbeOutcome::Denied | ProbeOutcome::Incompatible(_)) => Readiness::Ready,
-        Ok(ProbeOutcome::Unready(_) | ProbeOutcome::ShuttingDown) => Readiness::NotReady,
-        // A firewall between here and there may refuse or drop.
-        _ => Readiness::Unreachable,
+        _ => Readiness::NotReady,
     };
     (backend, readiness)
 }
