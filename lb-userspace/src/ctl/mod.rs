@@ -116,6 +116,19 @@ impl Output {
         }
         Ok(())
     }
+
+    /// Prints a report and returns its verdict, which stands even if the reader has left.
+    fn print_verdict(self, value: &impl Serialize, text: &str, is_well: bool) -> Result<bool> {
+        match self.print(value, text) {
+            Err(error) if !is_broken_pipe(&error) => Err(error),
+            _ => Ok(is_well),
+        }
+    }
+}
+
+/// As in `lbctl flows | head`.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 pub fn main() -> ExitCode {
@@ -123,7 +136,7 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Doctor(flags) => match Config::load(*flags, dirs) {
             Ok(config) => block_on(doctor::run(config))
-                .and_then(|report| output.print(&report, &report.to_string()).map(|()| report.ok)),
+                .and_then(|report| output.print_verdict(&report, &report.to_string(), report.ok)),
             Err(error) => return usage_error(&error),
         },
         command => run(command, &dirs.into(), output),
@@ -131,10 +144,7 @@ pub fn main() -> ExitCode {
     match result {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
-        // As in `lbctl flows | head`.
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
@@ -147,13 +157,11 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
     match command {
         Command::Status(scope) if scope.cluster => {
             let report = block_on(fleet::status::run(&scope))?;
-            output.print(&report, &report.to_string())?;
-            return Ok(report.ready);
+            return output.print_verdict(&report, &report.to_string(), report.ready);
         }
         Command::Status(_) => {
             let status = node::status(dirs)?;
-            output.print(&status, &show::status(&status))?;
-            return Ok(status.ready);
+            return output.print_verdict(&status, &show::status(&status), status.ready);
         }
         Command::Backends => {
             let backends = node::status(dirs)?.backends;

@@ -54,6 +54,10 @@ fn the_odd_nodes_come_first_and_an_unknown_one_has_its_reason(lab: &Lab) -> Resu
         ensure!(!table.contains('\u{1b}'), "a node's text reached the terminal");
         has(&table, "\\u001b[2J")
     })?;
+    // The verdict stands although nobody reads the table, as behind `head`.
+    let (reader, writer) = std::io::pipe()?;
+    drop(reader);
+    same(agent("i-absent")?.lbctl_command("status")?.stdout(writer).status()?.code(), Some(1))?;
     // These agents have no credentials, so the drain never reaches them.
     has(&error_of(cluster.lbctl("drain 192.0.2.12 --force --wait"))?, "some nodes have not seen it")
 }
