@@ -33,7 +33,7 @@ const WATCHED_PROBE_INTERVAL: Duration = Duration::from_secs(15);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// This is added while discovery polls, so that probes and polls together stay within one request per 5 s.
 const POLLING_ALLOWANCE: Duration = Duration::from_millis(1500);
-/// The same for an apiserver that routers send clients to. No dataplane sees those clients wait.
+/// The time between probes of an apiserver that routers send clients to. No dataplane sees those clients wait.
 const ANNOUNCED_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// How the cluster's list of apiservers is being followed.

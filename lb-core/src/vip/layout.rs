@@ -24,7 +24,7 @@ pub enum Role {
     /// Leave its connections to this node's own apiserver.
     Yield,
     /// Carry the connections that it has, and take no new ones.
-    Drain,
+    KeepFlows,
     /// The same for a node-local VIP, whose connections need its route or its address too.
     Retire,
     /// It is the cluster's own endpoint. `backends` has a bit for each place in the plan that may get its connections.

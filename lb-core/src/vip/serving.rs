@@ -45,7 +45,7 @@ impl Vip {
             (_, Retry::Trial { .. }) if self.ebpf() == Dataplane::Packet => vec![serve],
             (EbpfDuty::HandingOver, _) => vec![serve],
             // No rules keep new connections to a floating VIP away from the packet dataplane.
-            (EbpfDuty::Connections { .. }, _) if self.is_floating() => vec![entry(self.address, Role::Drain)],
+            (EbpfDuty::Connections { .. }, _) if self.is_floating() => vec![entry(self.address, Role::KeepFlows)],
             (EbpfDuty::Connections { .. }, _) => vec![serve],
             (EbpfDuty::Nothing, _) => Vec::new(),
         };

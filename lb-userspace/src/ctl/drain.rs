@@ -55,12 +55,12 @@ impl Terms {
 }
 
 /// The state of `--wait`.
-pub struct Progress {
+pub struct WaitState {
     last_line: String,
     last_without_doubt: Instant,
 }
 
-impl Progress {
+impl WaitState {
     pub fn new() -> Self {
         Self { last_line: String::new(), last_without_doubt: Instant::now() }
     }
@@ -117,7 +117,7 @@ pub fn undrain(dirs: &Dirs, seed: &Seed) -> Result<()> {
 }
 
 fn wait(dirs: &Dirs, drained: &[SocketAddr]) -> Result<()> {
-    let mut progress = Progress::new();
+    let mut progress = WaitState::new();
     loop {
         match client::request(&dirs.state, &Request::Status) {
             Ok(status) if has_none_left(&status, drained, &mut progress)? => return Ok(()),
@@ -128,7 +128,7 @@ fn wait(dirs: &Dirs, drained: &[SocketAddr]) -> Result<()> {
     }
 }
 
-fn has_none_left(status: &Status, drained: &[SocketAddr], progress: &mut Progress) -> Result<bool> {
+fn has_none_left(status: &Status, drained: &[SocketAddr], progress: &mut WaitState) -> Result<bool> {
     let backends = || status.backends.iter().filter(|backend| drained.contains(&backend.address));
     let left: u64 = backends().map(|backend| backend.connections).sum();
     progress.show(format!("connections left: {left}"));

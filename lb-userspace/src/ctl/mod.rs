@@ -68,7 +68,7 @@ enum Output {
 #[derive(Subcommand)]
 enum Command {
     /// The agent, its VIPs and its backends. Exits 1 unless the agent is ready
-    Status(fleet::Scope),
+    Status(fleet::ClusterFlags),
     /// Each backend's state and connections
     Backends,
     /// Each connection through a VIP, with its age and its process or pod
@@ -86,14 +86,14 @@ enum Command {
         #[command(flatten)]
         terms: drain::Terms,
         #[command(flatten)]
-        scope: fleet::Scope,
+        scope: fleet::ClusterFlags,
     },
     /// Use a drained backend again
     Undrain {
         #[arg(value_name = "HOST[:PORT]", value_parser = values::seed)]
         backend: Seed,
         #[command(flatten)]
-        scope: fleet::Scope,
+        scope: fleet::ClusterFlags,
     },
     /// Give the floating VIP to another node, as before a reboot, and say to which
     Handover,

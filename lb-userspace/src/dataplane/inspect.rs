@@ -51,8 +51,8 @@ pub struct Inspector(Arc<Mutex<Views>>);
 #[derive(Default)]
 pub(super) struct Views {
     pub maps: BTreeMap<Dataplane, Arc<Maps>>,
-    /// These are the socket dataplane's former maps, which still describe connections.
-    pub retired: Vec<Arc<Maps>>,
+    /// The socket dataplane no longer uses these, but they still describe connections.
+    pub former_maps: Vec<Arc<Maps>>,
     pub proxy: Option<Arc<Shared>>,
     pub cgroup: Option<CoveredCgroup>,
 }
@@ -68,7 +68,7 @@ impl Inspector {
 
     /// The dataplane's present and former maps, where they describe any connection.
     pub(super) fn maps_with_connections(&self, dataplane: Dataplane) -> Vec<Arc<Maps>> {
-        let mut all = self.views().retired.clone();
+        let mut all = self.views().former_maps.clone();
         all.extend(self.maps(dataplane));
         // The counts are much quicker to read than the table.
         let is_used = |maps: &Maps| maps.connections().is_ok_and(|counts| counts.iter().any(|&(_, count)| count > 0));
@@ -80,9 +80,9 @@ impl Inspector {
         self.views().maps.values().cloned().collect()
     }
 
-    fn present_and_retired_maps(&self) -> Vec<Arc<Maps>> {
+    fn present_and_former_maps(&self) -> Vec<Arc<Maps>> {
         let views = self.views();
-        views.maps.values().chain(&views.retired).cloned().collect()
+        views.maps.values().chain(&views.former_maps).cloned().collect()
     }
 
     pub(super) fn proxy(&self) -> Option<Arc<Shared>> {
@@ -102,7 +102,7 @@ impl Inspector {
         if let Some(proxy) = self.proxy() {
             total.extend(&proxy.table().counts);
         }
-        for maps in self.present_and_retired_maps() {
+        for maps in self.present_and_former_maps() {
             for (backend, count) in maps.connections()? {
                 *total.entry(backend).or_default() += count;
             }
@@ -117,7 +117,7 @@ impl Inspector {
 
     pub fn flows(&self) -> Result<Vec<Flow>> {
         let mut flows = self.proxy().map(|proxy| proxy.table().flows()).unwrap_or_default();
-        for maps in self.present_and_retired_maps() {
+        for maps in self.present_and_former_maps() {
             flows.extend(maps.flows()?);
         }
         Ok(flows)

@@ -22,13 +22,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Scope, Survey, nodes, survey};
+use super::{ClusterFlags, NodeAnswers, nodes, survey};
 use crate::{
     config::Seed,
     control::schema::BackendDrain,
     ctl::{
         api::{self, Cluster},
-        drain::{Progress, Terms},
+        drain::{Terms, WaitState},
         show::{self, or_dash, table},
     },
     kube::{
@@ -138,7 +138,7 @@ async fn probe_listed(cluster: &Cluster) -> Result<BTreeMap<SocketAddr, Readines
     Ok(join_all(probes).await.into_iter().collect())
 }
 
-pub async fn drain(scope: &Scope, seed: &Seed, terms: &Terms) -> Result<Drains> {
+pub async fn drain(scope: &ClusterFlags, seed: &Seed, terms: &Terms) -> Result<Drains> {
     let (cluster, backends) = (scope.connect().await?, api::resolve(seed).await?);
     let listed = if terms.force { BTreeMap::new() } else { probe_listed(&cluster).await? };
     let is_drained = read(&cluster.client).await?.0.drains.keys().any(|backend| backends.contains(backend));
@@ -164,15 +164,15 @@ pub async fn drain(scope: &Scope, seed: &Seed, terms: &Terms) -> Result<Drains> 
     Ok(read(&cluster.client).await?.0.into())
 }
 
-pub async fn undrain(scope: &Scope, seed: &Seed) -> Result<Drains> {
+pub async fn undrain(scope: &ClusterFlags, seed: &Seed) -> Result<Drains> {
     let (client, backends) = (scope.connect().await?.client, api::resolve(seed).await?);
     update(&client, backends.into_iter().map(|backend| (backend, None)).collect(), |_| Ok(())).await?;
     Ok(read(&client).await?.0.into())
 }
 
 /// A request may fail meanwhile: `--disconnect` moves this program's own connection too, if that uses a VIP.
-async fn wait(scope: &Scope, client: &kube::Client, backends: &[SocketAddr]) -> Result<()> {
-    let mut progress = Progress::new();
+async fn wait(scope: &ClusterFlags, client: &kube::Client, backends: &[SocketAddr]) -> Result<()> {
+    let mut progress = WaitState::new();
     loop {
         match nodes::find(client, scope.health_port).await {
             Ok(nodes) if has_none_left(&survey(client, &nodes).await, backends, &mut progress)? => return Ok(()),
@@ -190,7 +190,7 @@ async fn wait(scope: &Scope, client: &kube::Client, backends: &[SocketAddr]) -> 
     }
 }
 
-fn has_none_left(answers: &Survey, backends: &[SocketAddr], progress: &mut Progress) -> Result<bool> {
+fn has_none_left(answers: &NodeAnswers, backends: &[SocketAddr], progress: &mut WaitState) -> Result<bool> {
     let views: Vec<_> = answers.iter().map(|(_, view)| view.as_ref().ok()).collect();
     let left = fleet::DrainProgress::of(backends, &views);
     progress.show(left.to_string());

@@ -21,7 +21,7 @@ use crate::kube::access::explain;
 const NODES_AT_ONCE: usize = 256;
 
 #[derive(Args)]
-pub struct Scope {
+pub struct ClusterFlags {
     /// Cover every node of the cluster, through its API
     #[arg(long)]
     pub cluster: bool,
@@ -33,16 +33,16 @@ pub struct Scope {
     health_port: u16,
 }
 
-impl Scope {
+impl ClusterFlags {
     async fn connect(&self) -> Result<Cluster> {
         Cluster::of_operator(self.kubeconfig.clone()).await
     }
 }
 
 /// Each node's name, with what its agent says or why it could not be asked.
-type Survey = Vec<(String, Result<NodeView, String>)>;
+type NodeAnswers = Vec<(String, Result<NodeView, String>)>;
 
-async fn survey(client: &kube::Client, nodes: &[Node]) -> Survey {
+async fn survey(client: &kube::Client, nodes: &[Node]) -> NodeAnswers {
     let ask = async |node: &Node| {
         let view = match &node.route {
             Ok(route) => agent::ask(client, route).await.map_err(|error| explain(&error)),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use lb_core::fleet::{self, NodeView, Oddity};
 use serde::Serialize;
 
-use super::{Scope, Survey, drain::Drains, nodes, survey};
+use super::{ClusterFlags, NodeAnswers, drain::Drains, nodes, survey};
 use crate::{
     ctl::show::{or_dash, table},
     kube::drains,
@@ -39,7 +39,7 @@ struct Share {
     share: f64,
 }
 
-pub async fn run(scope: &Scope) -> Result<Report> {
+pub async fn run(scope: &ClusterFlags) -> Result<Report> {
     let client = scope.connect().await?.client;
     let (nodes, records) = tokio::join!(nodes::find(&client, scope.health_port), drains::read(&client));
     let drains = records.map_or_else(|error| Drains::unreadable(&error), |(records, _)| records.into());
@@ -47,7 +47,7 @@ pub async fn run(scope: &Scope) -> Result<Report> {
 }
 
 impl Report {
-    fn new(survey: Survey, drains: Drains) -> Self {
+    fn new(survey: NodeAnswers, drains: Drains) -> Self {
         let views: Vec<_> = survey.iter().map(|(_, view)| view.as_ref().ok()).collect();
         let mut counts = BTreeMap::<_, u64>::new();
         for (&address, backend) in views.iter().flatten().flat_map(|view| &view.backends) {

@@ -123,7 +123,7 @@ impl Maps {
                 endpoints.push((bit, backends));
                 Some(PlannedVip::intercepted(entry.address.into(), bit, has_moved))
             }
-            Role::Yield | Role::Drain | Role::Retire => None,
+            Role::Yield | Role::KeepFlows | Role::Retire => None,
         };
         for (slot, vip) in plan.vips.iter_mut().zip(update.layout.iter().filter_map(planned)) {
             *slot = vip;

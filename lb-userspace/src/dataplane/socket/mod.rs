@@ -128,7 +128,7 @@ impl SocketDriver {
 
     fn publish_retired(&self) -> Result<()> {
         let views = self.retired.iter().map(|table| table.maps.try_clone().map(Arc::new)).collect::<Result<_>>()?;
-        self.environment.inspector.views().retired = views;
+        self.environment.inspector.views().former_maps = views;
         Ok(())
     }
 }
