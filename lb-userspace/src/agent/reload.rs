@@ -48,7 +48,7 @@ pub async fn follow(settings: Settings, mut hangups: Signal, inbox: Inbox) {
     let (mut last_read, mut loaded) = (None, None);
     loop {
         let is_asked = timeout(POLL_INTERVAL, hangups.recv()).await.is_ok();
-        let is_steady = std::mem::replace(&mut last_read, Some(read().await)) == last_read;
+        let is_steady = last_read.replace(read().await) == last_read;
         if is_asked || (is_steady && loaded != last_read) {
             let settings = settings.clone();
             let config = blocking(move || load(settings).map(Box::new)).await;

@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
-use lb_lab::{Agent, Dataplane, Lab, StandIn, eventually};
+use lb_lab::{Agent, Dataplane, LOOPBACK_VIP, Lab, PACKET_VIP, StandIn, eventually};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
