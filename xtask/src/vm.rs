@@ -66,6 +66,7 @@ fn init(filter: Option<&str>) -> String {
         r#"#!/bin/sh
 export PATH=/tools:/bin:/sbin LB_BIN_DIR=/lb LB_IN_VM=yes
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
+modprobe tun
 uname -r
 scenarios() {{ for name in "$@"; do /lb/scenarios --color=never --test-threads=1 "$name" > /tmp/out 2>&1; grep . /tmp/out; grep -q 'result: ok. [1-9]' /tmp/out || return; done; }}
 {chosen} && echo {PASSED}

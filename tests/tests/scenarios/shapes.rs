@@ -112,8 +112,11 @@ pub const BOND: Shape = Shape {
     ..PLAIN
 };
 
-pub const VLAN: Shape =
-    Shape { link: Link::Made("ip link add link eth0 name eth1 type vlan id 7"), ..TUN_BESIDE_ETHERNET };
+/// The variants share one switch, so each takes its VLAN's number from the lower of its two hosts.
+pub const VLAN: Shape = Shape {
+    link: Link::Made("a=${OWN##*.} b=${PEER##*.}; ip link add link eth0 name eth1 type vlan id $((a < b ? a : b))"),
+    ..TUN_BESIDE_ETHERNET
+};
 
 /// The pod and the second link are in a VRF, and the agent is not.
 pub const VRF: Shape = Shape {
