@@ -66,6 +66,8 @@ struct Loaded {
     checked_vips: Option<Vec<SocketAddr>>,
 }
 
+const HOOK_ATTEMPTS: u32 = 3;
+
 pub struct PacketDriver {
     environment: Environment,
     loaded: Option<Loaded>,
@@ -104,12 +106,21 @@ impl PacketDriver {
         let Environment { config, scope, .. } = &self.environment;
         let known = survey.take().filter(|survey| survey.covers(&backends));
         let survey = survey.insert(known.map_or_else(|| Survey::take(&backends), Ok).during(Step::Attach)?);
-        let paths = Paths::find(config, layout, &backends, survey).during(Step::Attach)?;
-        let update = Update { layout, plan, backends: &backends, routing: paths.routing() };
-        instance.write(&update)?;
-        let was_in_place = applied.is_some();
-        let attached = hooks.apply(&paths, survey, &mut instance.programs, &mut instance.links);
-        let mut path_changed = attached.during(Step::Attach)?;
+        let find_paths = || Paths::find(config, layout, &backends, survey).during(Step::Attach);
+        let update = |paths: &Paths| Update { layout, plan, backends: &backends, routing: paths.routing() };
+        let (mut paths, mut path_changed, was_in_place) = (find_paths()?, false, applied.is_some());
+        // Attaching a hook is slow, and the network may change meanwhile. A VIP's route on an interface that has just lost
+        // its address would give masqueraded pods another source address, and so end their connections.
+        for attempt in 1..=HOOK_ATTEMPTS {
+            instance.write(&update(&paths))?;
+            let attached = hooks.apply(&paths, survey, &mut instance.programs, &mut instance.links);
+            path_changed |= attached.during(Step::Attach)?;
+            let present = find_paths()?;
+            if present == paths || attempt == HOOK_ATTEMPTS {
+                break;
+            }
+            paths = present;
+        }
         path_changed |= routes::add(&paths).during(Step::Attach)?;
         if path_changed || applied.as_ref() != Some(&paths) {
             routes::remove_leftovers(&paths, scope).during(Step::Attach)?;
@@ -123,7 +134,7 @@ impl PacketDriver {
         if path_changed && was_in_place {
             info!("the packet dataplane's hooks or routes changed, and were put in place again");
         }
-        instance.finish_migration(&update)?;
+        instance.finish_migration(&update(&paths))?;
         if !was_in_place {
             clients.recount_shares(&instance.maps).during(Step::MapCreation)?;
         }
