@@ -160,14 +160,26 @@ pub fn lan(vip: IpAddr, name: Option<&str>) -> Result<Lan, String> {
     })
 }
 
+/// The node's own end. `Address` is that only where there is no `Local`, and is otherwise the peer of a point-to-point link.
 pub fn ip_of(message: &AddressMessage) -> Option<IpAddr> {
-    message.attributes.iter().rev().find_map(|attribute| match attribute {
-        AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
-        _ => None,
-    })
+    let attributes = || message.attributes.iter();
+    let local = attributes().find_map(|a| if let AddressAttribute::Local(ip) = a { Some(*ip) } else { None });
+    local.or_else(|| attributes().find_map(|a| if let AddressAttribute::Address(ip) = a { Some(*ip) } else { None }))
 }
 
 fn addresses() -> io::Result<Vec<(IpAddr, AddressMessage)>> {
     let parse = |reply| if let Message::NewAddress(message) = reply { Some((ip_of(&message)?, message)) } else { None };
     Ok(query(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?.into_iter().filter_map(parse).collect())
+}
+
+#[test]
+fn the_peer_of_a_point_to_point_link_is_not_taken_for_the_node() {
+    use AddressAttribute::{Address, Local};
+    let [own, peer] = ["2001:db8::1", "2001:db8::2"].map(|ip| ip.parse().unwrap());
+    // The kernel sends the first order for IPv4, and the second for IPv6.
+    for attributes in [vec![Address(peer), Local(own)], vec![Local(own), Address(peer)], vec![Address(own)]] {
+        let mut message = AddressMessage::default();
+        message.attributes = attributes;
+        assert_eq!(ip_of(&message), Some(own));
+    }
 }
