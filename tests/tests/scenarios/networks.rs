@@ -11,7 +11,7 @@ use lb_lab::{Agent, DEADLINE, Host, Lab, PACKET_VIP, PACKET_VIP6, StandIn, event
 use nix::sys::signal::Signal;
 use socket2::SockRef;
 
-use crate::{common::*, shapes::*};
+use crate::{common::*, doctor::finds, shapes::*};
 
 macro_rules! compare {
     ($($name:ident: $shape:ident,)* ; $($other:ident,)*) => {
@@ -39,6 +39,7 @@ compare! {
     in_vm_ip_in_ip: IP_IN_IP,
     ;
     an_uplink_that_returns_is_served_before_the_agent_hears_of_it,
+    a_point_to_point_link_carries_the_vip_to_either_end,
 }
 
 const FAR: [&str; 2] = ["10.99.0.1", "fd00:99::1"];
@@ -183,6 +184,27 @@ fn an_uplink_that_returns_is_served_before_the_agent_hears_of_it(lab: &Lab) -> R
         site.run(server, &format!("ip route replace $P4 via {back}; ip route replace $N4 dev {unused}"))?;
         held.iter().try_for_each(|stream| StandIn::echo(stream, 128 << 10))?;
         site.agent.process()?.signal(Signal::SIGCONT)?;
+    }
+    Ok(())
+}
+
+fn a_point_to_point_link_carries_the_vip_to_either_end(lab: &Lab) -> Result<()> {
+    let (node, far) = (lab.node("node")?, lab.node("far")?);
+    node.tunnel_to(&far, "tun0")?;
+    for (side, own, peer) in [(&node, 2, 1), (&far, 1, 2)] {
+        side.sh(&format!(
+            "ip link set tun0 mtu 1400 up; ip addr add fd00:1::{own} peer fd00:1::{peer} dev tun0 nodad"
+        ))?;
+    }
+    let _servers = [StandIn::start(lab, &node)?, StandIn::start(lab, &far)?];
+    for (backend, is_own) in [("[fd00:1::2]:6443", true), ("[fd00:1::1]:6443", false)] {
+        let mut agent = lab.agent(&node, &[PACKET_VIP6], &[backend.parse()?])?.flag("--dataplane=ebpf").started()?;
+        connect(&node, PACKET_VIP6).context(backend)?;
+        if !is_own {
+            finds(&agent, 0, &[("tc on tun0", "ok", "no other program")])?;
+        }
+        agent.stop(Signal::SIGTERM)?;
+        agent.lbctl("cleanup")?;
     }
     Ok(())
 }

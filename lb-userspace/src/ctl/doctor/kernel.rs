@@ -127,10 +127,7 @@ fn foreign(ids: &[u32]) -> Vec<String> {
         aya::programs::loaded_programs().map_while(Result::ok).filter(|info| ids.contains(&info.id())).collect();
     let name =
         |id: &u32| loaded.iter().find(|info| info.id() == *id).and_then(|info| info.name_as_str().map(String::from));
-    let ours = |name: &String| {
-        socket::HOOKS.iter().any(|(ours, _)| ours == name)
-            || ["lb_ingress", "lb_floating", "lb_egress"].contains(&name.as_str())
-    };
+    let ours = |name: &String| socket::HOOKS.iter().any(|(ours, _)| ours == name) || packet::is_tc_program(name);
     ids.iter().map(|id| name(id).unwrap_or(format!("program {id}"))).filter(|name| !ours(name)).collect()
 }
 

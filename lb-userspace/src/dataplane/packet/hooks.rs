@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// These are for egress and for ingress.
-const BARE_PROGRAMS: [&str; 2] = ["lb_egress_l3", "lb_ingress_l3"];
+pub const BARE_PROGRAMS: [&str; 2] = ["lb_egress_l3", "lb_ingress_l3"];
 
 pub struct Hooks {
     ingress_hook: IngressHook,

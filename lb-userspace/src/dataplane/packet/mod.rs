@@ -47,6 +47,11 @@ fn ingress_program(floating: bool) -> &'static str {
     if floating { "lb_floating" } else { "lb_ingress" }
 }
 
+/// Whether a program on a tc hook is one of ours, by its name.
+pub fn is_tc_program(name: &str) -> bool {
+    [ingress_program(false), ingress_program(true), "lb_egress"].contains(&name) || hooks::BARE_PROGRAMS.contains(&name)
+}
+
 pub fn object(floating: bool, xdp: bool) -> Object {
     let programs = [ingress_program(floating), "lb_egress"].into_iter().chain(xdp.then_some("lb_xdp")).collect();
     Object { dataplane: Dataplane::Packet, bytes: aya::include_bytes_aligned!("../../../ebpf/packet.o"), programs }
