@@ -1,13 +1,13 @@
 //! The output that the manual shows. It is recorded from a small cluster that goes through an outage and a maintenance.
 
-use std::{collections::BTreeMap, fs, process::Command, thread::sleep, time::Duration};
+use std::{collections::BTreeMap, fs, net::SocketAddr, process::Command, thread::sleep, time::Duration};
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use crate::{
-    Agent, Cluster, FLOATING_VIP, Floaters, Informers, KubectlProxy, LOOPBACK_VIP, Lab, PACKET_VIP, Registry,
-    Restriction, User, eventually, has,
+    Agent, Cluster, Daemon, FLOATING_VIP, Floaters, Informers, KubectlProxy, LOOPBACK_VIP, Lab, Neighbour, PACKET_VIP,
+    Registry, Restriction, Router, User, eventually, has,
 };
 
 /// Each is a command and what it printed, by the name that the manual gives it.
@@ -45,6 +45,19 @@ impl Recorder<'_> {
 
     fn on_cluster(&mut self, name: &'static str, cluster: &Cluster, args: &str, expected: &str) -> Result<()> {
         self.record(name, &format!("lbctl {args} --cluster"), expected, || cluster.lbctl_command(args))
+    }
+
+    /// The second of the node's two peers is given with the wrong AS number.
+    fn bgp(&mut self, backends: &[SocketAddr]) -> Result<()> {
+        const OWN_ASN: u32 = 64_501;
+        let (hosts, router) = ([self.lab.node("announcer")?], Router::new(self.lab, &[])?);
+        let _speaker = router.speak(Daemon::Bird, &Neighbour::of(&hosts, OWN_ASN, None), "")?;
+        let mut agent = self.lab.agent(&hosts[0], &[LOOPBACK_VIP], backends)?;
+        agent = agent.flag(&format!("--floating-vip={PACKET_VIP}")).flag("--announce=bgp");
+        agent = agent.flag(&format!("--bgp-asn={OWN_ASN}")).flag(&format!("--bgp-peer=192.0.2.1,asn={}", Router::ASN));
+        agent = agent.flag("--bgp-peer=2001:db8::1,asn=64502").started()?;
+        agent.wait_all_ready(backends)?;
+        self.on_node("bgp", &agent, "status", "but --bgp-peer says")
     }
 }
 
@@ -113,6 +126,7 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     workers[3].stop(Signal::SIGKILL)?;
     recorder.on_node("unattended", &workers[3], "status", "unattended")?;
     recorder.on_cluster("cluster", &cluster, "status", "3 ready, 0 not ready, 1 unknown")?;
+    recorder.bgp(&backends)?;
     ensure!(
         !recorder.transcripts.values().any(|text| text.contains("lb-lab-")),
         "a transcript names the lab's directory"
