@@ -3,6 +3,7 @@
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
+    sync::{Mutex, PoisonError},
     time::Duration,
 };
 
@@ -62,6 +63,9 @@ struct Site<'a> {
 
 impl<'a> Site<'a> {
     fn build(lab: &'a Lab, shape: &Shape, Variant { masquerade, strict }: Variant) -> Result<Self> {
+        // A kind of device is unknown to everyone else while the first to use it is still loading its module.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let (node, host) = (lab.node(&format!("node{:x}", fastrand::u32(..)))?, lab.node("server")?);
         let pod = lab.pod(&node, &if masquerade { vec![] } else { vec![&host] })?;
         let near = [host.address(), host.address6()];
@@ -95,6 +99,7 @@ impl<'a> Site<'a> {
         site.run(&node, shape.node)?;
         node.sysctl("net/ipv4/conf/all/rp_filter", if strict { "1" } else { "2" })?;
         site.run(&node, if strict { STRICT_FOR_IPV6 } else { "" })?;
+        drop(turn);
         site.agent.start()?;
         Ok(site)
     }
