@@ -15,7 +15,10 @@ use nix::{
     unistd::pipe2,
 };
 use socket2::Socket;
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    task::yield_now,
+};
 
 const BUFFER: usize = 16 << 10;
 const PIPE_SIZE: usize = 1 << 20;
@@ -47,7 +50,7 @@ pub async fn relay(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: impl Fn(u
             Ok((read, buffer[written..read].to_vec()))
         });
         let (read, unsent) = match step {
-            Ok((0, _)) => return to.get_ref().shutdown(Shutdown::Write),
+            Ok((0, _)) => return pass_on_end(to).await,
             Ok(step) => step,
             Err(error) if would_block(&error) => {
                 readable.clear_ready();
@@ -68,6 +71,14 @@ pub async fn relay(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: impl Fn(u
             splice_burst(from, to, &sent).await?;
         }
     }
+}
+
+/// Ending a connection costs as much as opening one, and is less urgent. So a connection that has just arrived goes first. It
+/// needs one turn of the event loop to dial, and one to send its first bytes.
+async fn pass_on_end(to: &AsyncFd<Socket>) -> io::Result<()> {
+    yield_now().await;
+    yield_now().await;
+    to.get_ref().shutdown(Shutdown::Write)
 }
 
 pub fn release_pipes() {
@@ -99,7 +110,7 @@ async fn splice_burst(from: &AsyncFd<Socket>, to: &AsyncFd<Socket>, sent: &impl 
             sent(written);
         }
         // One large LIST must not hold up everyone's small requests.
-        tokio::task::yield_now().await;
+        yield_now().await;
     }
     // Only an empty pipe gets here. One that an error left with bytes in it is closed.
     PIPES.with_borrow_mut(|pipes| {
