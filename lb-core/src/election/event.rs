@@ -23,6 +23,8 @@ pub enum Event {
     /// The Lease names this machine.
     Lease(Mac),
     Eligibility(Eligibility),
+    /// Whether every node's kernel answers questions, as it does without strict ARP for an address that a Service shares.
+    KernelsAnswer(bool),
     /// A question could not be sent, so the silence means nothing.
     ProbeNotSent,
     /// An operator wants another node to have the address.

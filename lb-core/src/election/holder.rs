@@ -51,6 +51,7 @@ struct Conflict {
     rival: Mac,
     since: Time,
     heard_at: Time,
+    has_announced: bool,
     lease_holder: Option<Mac>,
 }
 
@@ -73,6 +74,11 @@ impl Holder {
 
     pub fn has_just_succeeded(&self, mac: Mac, now: Time) -> bool {
         self.predecessor.is_some_and(|(predecessor, at)| predecessor == mac && now < at + FABRIC_DELAY)
+    }
+
+    /// Whether that machine is a rival which has announced the address, and not only answered for it.
+    pub fn is_challenged_by(&self, mac: Mac) -> bool {
+        self.conflict.as_ref().is_some_and(|conflict| conflict.rival == mac && conflict.has_announced)
     }
 
     pub fn is_checking(&self) -> bool {
@@ -106,9 +112,10 @@ impl Holder {
         }
         let conflict = self.conflict.get_or_insert_with(|| {
             context.actions.push(Action::ReadLease);
-            Conflict { rival, since: now, heard_at: now, lease_holder: None }
+            Conflict { rival, since: now, heard_at: now, has_announced, lease_holder: None }
         });
         (conflict.rival, conflict.heard_at) = (rival, now);
+        conflict.has_announced |= has_announced;
         let patience = conflict.patience(context.own_mac);
         // Of two that both think that they will stay, only the one that the Lease names does.
         let will_stay = patience == LEASE_HOLDER_WAIT || (patience == LOWER_MAC_WAIT && now == conflict.since);

@@ -72,6 +72,8 @@ struct Context {
     own_mac: Mac,
     eligibility: Eligibility,
     has_known_a_holder: bool,
+    /// Standbys answer too, so only an announcement shows a rival.
+    kernels_answer: bool,
     /// This grows with each round that a live holder did not answer, and shrinks with each that it did.
     recent_misses: u32,
     /// These machines have answered a knock, so an answer in their name counts only while they still do.
@@ -96,6 +98,7 @@ impl Election {
             own_mac,
             eligibility: Eligibility::Ineligible,
             has_known_a_holder: false,
+            kernels_answer: false,
             recent_misses: 0,
             knockable: VecDeque::new(),
             rng: fastrand::Rng::with_seed(seed),
@@ -175,6 +178,7 @@ impl Election {
                 (self.context.eligibility, self.eligibility_since) = (eligibility, now);
             }
             Event::Eligibility(_) => {}
+            Event::KernelsAnswer(answer) => self.context.kernels_answer = answer,
             Event::ProbeNotSent => {
                 let run = self.unsent_probes.filter(|&(_, last)| now < last + PROBE_INTERVAL * 2);
                 let since = run.map_or(now, |(first, _)| first);
@@ -247,6 +251,9 @@ impl Election {
         }
         let (rival, has_announced) = match frame {
             Event::Answered(mac) | Event::Alive(mac) if holder.has_just_succeeded(mac, now) => return,
+            Event::Answered(mac) | Event::Alive(mac) if context.kernels_answer && !holder.is_challenged_by(mac) => {
+                return;
+            }
             Event::Answered(mac) if context.answers_knocks(mac) => return context.actions.push(Action::Knock(mac)),
             Event::Answered(mac) | Event::Alive(mac) => (mac, false),
             Event::Announced(mac) => {

@@ -3,6 +3,7 @@
 use std::{
     io::{Read, Write},
     net::{IpAddr, TcpListener, TcpStream, UdpSocket},
+    thread::sleep,
     time::Duration,
 };
 
@@ -138,6 +139,9 @@ fn a_service_may_share_the_address(lab: &Lab) -> Result<()> {
         strict_arp("0")?;
         eventually("a warning", || has(&floaters.agents[0].lbctl("status")?, "set ipvs.strictARP"))?;
         has(&String::from_utf8(floaters.agents[0].doctor("table")?.stdout)?, "set ipvs.strictARP")?;
+        // A holder would give way to a real rival sooner than this.
+        sleep(Duration::from_secs(3));
+        same(floaters.holders()?, [holder])?;
         strict_arp("1")?;
         same(floaters.settle()?, holder)?;
         held.check()?;

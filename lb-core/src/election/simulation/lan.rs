@@ -59,6 +59,7 @@ pub struct Lan {
     pub lease: Option<usize>,
     /// A machine that answers for the address whatever happens, and never a knock.
     pub has_stranger: bool,
+    kernels_answer: bool,
     pub now: Time,
     /// How often a node began to answer for the address.
     pub claims: u32,
@@ -89,6 +90,7 @@ impl Lan {
             has_router: true,
             lease: None,
             has_stranger: false,
+            kernels_answer: false,
             now: Time::ZERO,
             claims: 0,
             client_uses: None,
@@ -117,6 +119,12 @@ impl Lan {
 
     pub fn tell(&mut self, index: usize, event: Event) {
         self.nodes[index].inbox.push(event);
+    }
+
+    /// Puts the address on every node, whose kernel then answers for it.
+    pub fn let_kernels_answer(&mut self) {
+        self.kernels_answer = true;
+        self.nodes.iter_mut().for_each(|node| node.inbox.push(Event::KernelsAnswer(true)));
     }
 
     pub fn run(&mut self, millis: u64) {
@@ -192,7 +200,7 @@ impl Lan {
             Action::Probe { as_eligible } => {
                 for to in others {
                     let Node { election, trouble, .. } = &self.nodes[to];
-                    let answers = election.answers() && *trouble != Trouble::Stalled;
+                    let answers = self.kernels_answer || (election.answers() && *trouble != Trouble::Stalled);
                     if self.deliver(to, side, Event::Asked { by: mac(from), is_eligible: as_eligible })
                         && answers
                         && self.sends(to)

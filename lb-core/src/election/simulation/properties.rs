@@ -68,6 +68,33 @@ fn a_holder_that_was_stalled_or_cut_off_does_not_take_its_successors_clients() {
 }
 
 #[test]
+fn the_answers_of_standbys_kernels_never_move_the_address() {
+    for seed in 0..100 {
+        let mut lan = Lan::new(2 + seed as usize % 3, seed);
+        let holder = lan.settle();
+        lan.let_kernels_answer();
+        lan.run(30_000);
+        assert_eq!((lan.holders(), lan.claims, lan.client_moves), (vec![holder], 0, 0), "seed {seed}");
+    }
+}
+
+#[test]
+fn two_holders_find_each_other_although_every_kernel_answers() {
+    for seed in 0..200 {
+        let mut lan = Lan::new(4, seed);
+        (lan.nodes[2].side, lan.nodes[3].side) = (1, 1);
+        lan.run(5000 + seed * 50);
+        let both = lan.holders();
+        assert_eq!(both.len(), 2, "seed {seed}");
+        lan.lease = both.get(seed as usize % 3).copied();
+        lan.let_kernels_answer();
+        lan.nodes.iter_mut().for_each(|node| node.side = 0);
+        lan.run(15_000);
+        assert!(lan.holders().len() == 1 && lan.client_uses == Some(lan.holder()), "seed {seed}: {:?}", lan.holders());
+    }
+}
+
+#[test]
 fn a_first_node_with_nobody_to_hear_serves_itself_and_announces_once_somebody_is_there() {
     let mut lan = Lan::new(1, 1);
     lan.has_router = false;

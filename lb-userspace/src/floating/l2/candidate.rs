@@ -118,6 +118,7 @@ impl Candidate {
         }
         let eligibility = addresses.iter().map(|address| address.eligibility).reduce(Eligibility::with);
         session.handle_event(Event::Eligibility(eligibility.unwrap_or_default()));
+        session.handle_event(Event::KernelsAnswer(session.kernels_answer(&addresses)));
         if std::mem::replace(&mut self.handovers, handovers) != handovers {
             session.handle_event(Event::HandOver);
         }

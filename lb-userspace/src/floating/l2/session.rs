@@ -168,9 +168,18 @@ impl ElectionSession {
         Ok(())
     }
 
+    fn sharing_problem(&self, state: &AddressState) -> Option<String> {
+        let is_shared = state.other_owner == Some(AddressOwner::Service);
+        is_shared.then(|| shared_address_problem(state.vip.ip(), &self.socket.lan))?
+    }
+
+    /// Whether every node's kernel answers for the election's address. kube-proxy sets them all up as it has this one.
+    pub fn kernels_answer(&self, states: &[AddressState]) -> bool {
+        states.iter().any(|state| state.vip == self.socket.vip && self.sharing_problem(state).is_some())
+    }
+
     pub fn warnings(&self, states: &[AddressState]) -> Vec<String> {
-        let shared = states.iter().filter(|state| state.other_owner == Some(AddressOwner::Service));
-        let problems = shared.filter_map(|state| shared_address_problem(state.vip.ip(), &self.socket.lan));
+        let problems = states.iter().filter_map(|state| self.sharing_problem(state));
         problems.chain(self.second.as_ref().and_then(SecondAddress::warning)).collect()
     }
 }
