@@ -166,17 +166,25 @@ impl<'a> Cluster<'a> {
         connection.and_then(|mut connection| connection.get("/readyz")).is_ok()
     }
 
+    /// An apiserver ends itself when one of its start-up hooks runs out of time. kubelet would start it again.
     pub fn wait_ready(&mut self, index: usize) -> Result<()> {
+        match self.wait_ready_or_ended(index) {
+            Err(error) if error.to_string().contains("PostStartHook") => {
+                eprintln!("{error}; it gets one more try");
+                self.launch(index)?;
+                self.wait_ready_or_ended(index)
+            }
+            result => result,
+        }
+    }
+
+    fn wait_ready_or_ended(&mut self, index: usize) -> Result<()> {
         let ended = eventually(&format!("{} to be ready", self.servers[index].host.name), || {
             let running = self.servers[index].process.as_mut().is_some_and(Process::is_running);
             ensure!(!running || self.is_ready(index), "/readyz does not pass");
             Ok(!running)
         })?;
-        ensure!(
-            !ended,
-            "the apiserver ended at once: {}",
-            self.servers[index].log().lines().last().unwrap_or_default()
-        );
+        ensure!(!ended, "the apiserver ended at once: {}", last_words(&self.servers[index].log()));
         Ok(())
     }
 
@@ -325,4 +333,10 @@ impl Lab {
             .arg(self.dir.join("kubectl"));
         Ok(command)
     }
+}
+
+/// Why an apiserver ended. It may log more lines after the fatal one.
+fn last_words(log: &str) -> &str {
+    let is_fatal = |line: &&str| ["F0", "F1", "panic:", "fatal error:"].iter().any(|start| line.starts_with(start));
+    log.lines().find(is_fatal).or_else(|| log.lines().last()).unwrap_or_default()
 }
