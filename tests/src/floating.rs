@@ -56,9 +56,16 @@ impl<'a> Floaters<'a> {
         })
     }
 
-    /// Waits until every agent is ready and finds every backend ready, and gives the holder.
+    /// Waits until every agent is ready, finds every backend ready and knows of a holder, and gives the holder.
     pub fn settle(&mut self) -> Result<usize> {
         self.wait_ready()?;
+        // One that knows of none may be claiming the address just now, and may win.
+        for agent in &self.agents {
+            eventually("a holder to be known", || {
+                let floating = &agent.json("status")?["floating"];
+                crate::require!(floating["holder"].is_string() || floating["problem"].is_string(), "it has {floating}")
+            })?;
+        }
         self.holder()
     }
 

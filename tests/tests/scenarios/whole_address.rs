@@ -26,6 +26,7 @@ crate::scenarios![
 const PAIR: [std::net::SocketAddr; 2] = [FLOATING_VIP, FLOATING_VIP6];
 /// RKE2's servers register on this one.
 const OTHER_PORT: u16 = 9345;
+const ARP_IGNORE: &str = "net/ipv4/conf/all/arp_ignore";
 
 /// Tells each client the host's number.
 fn serve_other_port(host: &Host) -> Result<()> {
@@ -125,9 +126,9 @@ fn a_service_may_share_the_address(lab: &Lab) -> Result<()> {
         };
         hosts.iter().try_for_each(change)
     };
-    let strict_arp = |value| hosts.iter().try_for_each(|host| host.sysctl("net/ipv4/conf/all/arp_ignore", value));
+    let strict_arp = || hosts.iter().try_for_each(|host| host.sysctl(ARP_IGNORE, "1"));
     for forward in ["masquerade", "local"] {
-        strict_arp("1")?;
+        strict_arp()?;
         let flags = [format!("--floating-vip={FLOATING_VIP},{FLOATING_VIP6}"), format!("--forward={forward}")];
         let mut floaters = Floaters::launch_pair(lab, &hosts, FLOATING_VIP, &flags)?;
         let holder = floaters.settle()?;
@@ -136,13 +137,16 @@ fn a_service_may_share_the_address(lab: &Lab) -> Result<()> {
         for agent in &floaters.agents {
             eventually("the agent to notice", || same(&agent.json("status")?["vips"][2]["dataplane"], "local"))?;
         }
-        strict_arp("0")?;
-        eventually("a warning", || has(&floaters.agents[0].lbctl("status")?, "set ipvs.strictARP"))?;
+        // The holder must know of the Service before the standby's kernel answers, or that is a rival like any other.
+        for index in [holder, 1 - holder] {
+            hosts[index].sysctl(ARP_IGNORE, "0")?;
+            eventually("a warning", || has(&floaters.agents[index].lbctl("status")?, "set ipvs.strictARP"))?;
+        }
         has(&String::from_utf8(floaters.agents[0].doctor("table")?.stdout)?, "set ipvs.strictARP")?;
         // A holder would give way to a real rival sooner than this.
         sleep(Duration::from_secs(3));
         same(floaters.holders()?, [holder])?;
-        strict_arp("1")?;
+        strict_arp()?;
         same(floaters.settle()?, holder)?;
         held.check()?;
         // The Service stays on each node for that node's own clients.
