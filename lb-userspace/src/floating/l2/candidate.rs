@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{find_lans, frames::Outgoing, session::ElectionSession};
+use super::{find_lans, frames::Outgoing, second::SecondAddress, session::ElectionSession};
 use crate::{
     config::{Config, FloatingConfig},
     control::schema::Floating,
@@ -118,7 +118,7 @@ impl Candidate {
         }
         let eligibility = addresses.iter().map(|address| address.eligibility).reduce(Eligibility::with);
         session.handle_event(Event::Eligibility(eligibility.unwrap_or_default()));
-        session.handle_event(Event::KernelsAnswer(session.kernels_answer(&addresses)));
+        let mut warnings = session.check_shared_addresses(&addresses);
         if std::mem::replace(&mut self.handovers, handovers) != handovers {
             session.handle_event(Event::HandOver);
         }
@@ -141,7 +141,8 @@ impl Candidate {
             }
         }
         session.answer_askers();
-        self.reporter.report_status(Floating { warnings: session.warnings(&addresses), ..self.status(session) });
+        warnings.extend(session.second.as_ref().and_then(SecondAddress::warning));
+        self.reporter.report_status(Floating { warnings, ..self.status(session) });
         Ok(())
     }
 }

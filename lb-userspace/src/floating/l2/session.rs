@@ -168,19 +168,18 @@ impl ElectionSession {
         Ok(())
     }
 
-    fn sharing_problem(&self, state: &AddressState) -> Option<String> {
-        let is_shared = state.other_owner == Some(AddressOwner::Service);
-        is_shared.then(|| shared_address_problem(state.vip.ip(), &self.socket.lan))?
-    }
-
-    /// Whether every node's kernel answers for the election's address. kube-proxy sets them all up as it has this one.
-    pub fn kernels_answer(&self, states: &[AddressState]) -> bool {
-        states.iter().any(|state| state.vip == self.socket.vip && self.sharing_problem(state).is_some())
-    }
-
-    pub fn warnings(&self, states: &[AddressState]) -> Vec<String> {
-        let problems = states.iter().filter_map(|state| self.sharing_problem(state));
-        problems.chain(self.second.as_ref().and_then(SecondAddress::warning)).collect()
+    /// Warns of each address that every node's kernel answers for, and tells the election whether its own is one.
+    /// kube-proxy sets up the other nodes as it has this one.
+    pub fn check_shared_addresses(&mut self, states: &[AddressState]) -> Vec<String> {
+        let (mut warnings, mut kernels_answer) = (Vec::new(), false);
+        for state in states.iter().filter(|state| state.other_owner == Some(AddressOwner::Service)) {
+            if let Some(problem) = shared_address_problem(state.vip.ip(), &self.socket.lan) {
+                kernels_answer |= state.vip == self.socket.vip;
+                warnings.push(problem);
+            }
+        }
+        self.handle_event(Event::KernelsAnswer(kernels_answer));
+        warnings
     }
 }
 
