@@ -89,8 +89,11 @@ fn two_holders_find_each_other_although_every_kernel_answers() {
         lan.lease = both.get(seed as usize % 3).copied();
         lan.let_kernels_answer();
         lan.nodes.iter_mut().for_each(|node| node.side = 0);
+        lan.client_moves = 0;
         lan.run(15_000);
         assert!(lan.holders().len() == 1 && lan.client_uses == Some(lan.holder()), "seed {seed}: {:?}", lan.holders());
+        // Holders that ignored each other's answers too would go on announcing in turn, and draw the client each time.
+        assert!(lan.client_moves <= 3, "seed {seed}: the client moved {} times", lan.client_moves);
     }
 }
 
