@@ -184,7 +184,7 @@ impl<'a> Cluster<'a> {
             ensure!(!running || self.is_ready(index), "/readyz does not pass");
             Ok(!running)
         })?;
-        ensure!(!ended, "the apiserver ended at once: {}", last_words(&self.servers[index].log()));
+        ensure!(!ended, "the apiserver ended before it was ready: {}", last_words(&self.servers[index].log()));
         Ok(())
     }
 
