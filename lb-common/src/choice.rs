@@ -42,9 +42,24 @@ pub fn choice_key(tier: u8, passed_over: bool, connections: u64, weight: u8, ran
     u64::from(tier) << 56 | u64::from(passed_over) << 55 | load << 28 | luck << 8
 }
 
+/// The key of a backend that has failed a connection since the agent went. Nobody will find out when it is back, so it
+/// comes after every other, and of several the one that failed first is tried first.
+#[inline(always)]
+pub fn key_after_failure(failed_at_ns: u64) -> u64 {
+    (Tier::LastResort as u64 + 1) << 56 | (failed_at_ns >> 16) << 8
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn without_an_agent_a_backend_that_failed_comes_last_and_the_oldest_failure_first() {
+        let worst_of_the_others = choice_key(Tier::LastResort as u8, true, u64::MAX, 1, u32::MAX);
+        let keys = [0, 1_000_000, u64::MAX].map(key_after_failure);
+        assert!(worst_of_the_others < keys[0] && keys[0] < keys[1] && keys[1] < keys[2]);
+        assert!(keys.iter().all(|key| key & 0xff == 0 && key | 0xff != u64::MAX));
+    }
 
     #[test]
     fn tier_beats_load_and_load_beats_luck() {

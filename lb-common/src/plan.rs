@@ -11,6 +11,8 @@ pub const MAX_ENDPOINTS: usize = 8;
 pub const DIRECT_PRIORITY: u32 = 0x6440;
 /// The sequence and acknowledgement numbers of the stray segment by which a standby asks whether the holder is alive.
 pub const KNOCK: u32 = u32::from_be_bytes(*b"lbkn");
+/// The programs take the agent for gone when its last heartbeat is this old. It beats once a second.
+pub const HEARTBEAT_LIFETIME_NS: u64 = 4_000_000_000;
 /// Plans are written round a ring and then selected in [`Control`], so no connect sees half of one.
 pub const PLAN_SLOTS: u32 = 8;
 /// Entries in the per-backend maps. A backend that left the plan keeps its entry while it has connections.
@@ -40,22 +42,29 @@ impl Plan {
 pub struct PlannedVip {
     pub address: Endpoint,
     /// Zero for a VIP, and one for a spare port that exists only for the agent's self-test. For an intercepted
-    /// endpoint, the second byte is its bit in [`PlannedBackend::endpoints`], and the third says whether the
-    /// connections from before the hook have been moved.
+    /// address, the second byte is its bit in [`PlannedBackend::endpoints`], and the third has flags.
     pub spare: u32,
 }
 
 impl PlannedVip {
-    const HAS_MOVED: u32 = 1 << 16;
+    /// The connections from before the hook have been moved.
+    pub const HAS_MOVED: u32 = 1 << 16;
+    /// The intercepted address is a VIP that tc cannot serve. It has no other path, so it needs no heartbeat.
+    pub const OUTLIVES_AGENT: u32 = 1 << 17;
 
-    pub fn intercepted(address: Endpoint, bit: u8, has_moved: bool) -> Self {
-        Self { address, spare: u32::from(bit) << 8 | if has_moved { Self::HAS_MOVED } else { 0 } }
+    pub fn intercepted(address: Endpoint, bit: u8, flags: u32) -> Self {
+        Self { address, spare: u32::from(bit) << 8 | flags }
     }
 
-    /// Zero unless this is an intercepted endpoint.
+    /// Zero unless this is an intercepted address.
     #[inline(always)]
     pub fn endpoint_bit(&self) -> u8 {
         (self.spare >> 8) as u8
+    }
+
+    #[inline(always)]
+    pub fn outlives_agent(&self) -> bool {
+        self.spare & Self::OUTLIVES_AGENT != 0
     }
 
     pub fn has_moved(&self) -> bool {

@@ -40,11 +40,22 @@ pub enum TroubleKind {
     ShortConnection = 4,
     /// A connect has begun, and the agent should see whether it ends.
     Connect = 5,
+    /// A SYN had to be sent again.
+    UnansweredSyn = 6,
+    /// A process has begun to listen on a VIP's port. This event names no backend.
+    Listen = 7,
 }
 
 impl TroubleKind {
-    pub const ALL: [Self; 5] =
-        [Self::Refusal, Self::Retransmission, Self::Failure, Self::ShortConnection, Self::Connect];
+    pub const ALL: [Self; 7] = [
+        Self::Refusal,
+        Self::Retransmission,
+        Self::Failure,
+        Self::ShortConnection,
+        Self::Connect,
+        Self::UnansweredSyn,
+        Self::Listen,
+    ];
     /// These bits of [`Stats::reported_at`] hold the severity of that report.
     pub const SEVERITY_BITS: u64 = 3;
 
@@ -52,11 +63,17 @@ impl TroubleKind {
     #[inline(always)]
     pub fn severity(self) -> u64 {
         match self {
-            Self::Connect => 0,
+            Self::Connect | Self::Listen => 0,
             Self::ShortConnection => 1,
-            Self::Retransmission => 2,
+            Self::Retransmission | Self::UnansweredSyn => 2,
             Self::Refusal | Self::Failure => 3,
         }
+    }
+
+    /// Whether the backend did not take a new connection.
+    #[inline(always)]
+    pub fn is_failed_connect(self) -> bool {
+        matches!(self, Self::Refusal | Self::Failure | Self::UnansweredSyn)
     }
 }
 

@@ -10,13 +10,14 @@
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
     helpers::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns},
     macros::map,
     maps::{Array, HashMap, RingBuf},
 };
 use lb_common::{
-    BACKEND_SLOTS, BackendInfo, Control, Counter, CounterKind, Endpoint, Event, MAX_BACKENDS, MAX_VIPS, PLAN_SLOTS,
-    Plan, Stats, TroubleKind, choice_key, tier_from_lan,
+    BACKEND_SLOTS, BackendInfo, Control, Counter, CounterKind, Endpoint, Event, HEARTBEAT_LIFETIME_NS, MAX_BACKENDS,
+    MAX_VIPS, PLAN_SLOTS, Plan, PlannedVip, Stats, TroubleKind, choice_key, key_after_failure, tier_from_lan,
 };
 
 #[map(name = "lb_control")]
@@ -31,6 +32,12 @@ static STATS: HashMap<Endpoint, Stats> = HashMap::with_max_entries(BACKEND_SLOTS
 static COUNTERS: Array<Counter> = Array::with_max_entries(CounterKind::SLOTS, 0);
 #[map(name = "lb_events")]
 static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+/// When the agent last vouched for the plan. This map and the next are not pinned: each agent's programs have their own.
+#[map(name = "lb_heartbeat")]
+static HEARTBEAT: Array<u64> = Array::with_max_entries(1, 0);
+/// When each backend last failed a connection with no agent there to judge it.
+#[map(name = "lb_failures")]
+static FAILURES: HashMap<Endpoint, u64> = HashMap::with_max_entries(BACKEND_SLOTS, BPF_F_NO_PREALLOC);
 
 pub const MILLISECOND: u64 = 1_000_000;
 const REPORT_INTERVAL: u64 = 50 * MILLISECOND;
@@ -96,11 +103,23 @@ pub fn is_vip(control: &Control, address: &Endpoint) -> bool {
     lb_find_vip(control.slot, address) != 0
 }
 
-/// None for an address that is not in the plan, zero for a VIP, and otherwise the intercepted endpoint's bit.
 #[inline(always)]
-pub fn endpoint_bit(control: &Control, address: &Endpoint) -> Option<u8> {
-    let found = lb_find_vip(control.slot, address);
-    (found != 0).then_some((found >> 8) as u8)
+fn last_heartbeat() -> u64 {
+    HEARTBEAT.get(0).copied().unwrap_or(0)
+}
+
+/// Whether an agent keeps the plan current.
+#[inline(always)]
+pub fn is_attended(now: u64) -> bool {
+    now < last_heartbeat().wrapping_add(HEARTBEAT_LIFETIME_NS)
+}
+
+/// The plan's entry for a VIP or an intercepted address.
+#[inline(always)]
+pub fn find_vip(control: &Control, address: &Endpoint) -> Option<&'static PlannedVip> {
+    let slot = control.slot;
+    let index = lb_find_vip(slot, address).checked_sub(1)?;
+    Some(&PLANS.get(slot)?.vips[index as usize % MAX_VIPS])
 }
 
 // The verifier checks an exported function once, instead of once for each way of reaching it, and takes its pointers
@@ -116,7 +135,7 @@ extern "C" fn lb_find_vip(slot: u32, address: *const Endpoint) -> u32 {
             break;
         }
         if plan.vips[index].address == *address {
-            return 1 | u32::from(plan.vips[index].endpoint_bit()) << 8;
+            return index as u32 + 1;
         }
     }
     0
@@ -185,6 +204,12 @@ extern "C" fn lb_key(slot: u32, index: u32, wanted: u32, from_lan: u32, now: u64
     if passed_over && endpoint != 0 {
         return u64::MAX;
     }
+    if !is_attended(now)
+        && let Some(&mut failed_at) = entry(&FAILURES, &backend.address)
+        && failed_at > last_heartbeat()
+    {
+        return key_after_failure(failed_at) | index as u64;
+    }
     choice_key(tier, passed_over, stats.connections(info), backend.weight, random()) | index as u64
 }
 
@@ -196,12 +221,21 @@ pub fn report(backend: &Endpoint, sign: TroubleKind) {
     if severity >= TroubleKind::Retransmission.severity() {
         stats.marked_at = now;
     }
+    if sign.is_failed_connect() && !is_attended(now) {
+        // The map has room for every backend of a plan.
+        let _ = FAILURES.insert(backend, &now, 0);
+    }
     let last = stats.reported_at;
     if now >= last.wrapping_add(REPORT_INTERVAL) || severity > last & TroubleKind::SEVERITY_BITS {
         stats.reported_at = now & !TroubleKind::SEVERITY_BITS | severity;
         // The ring fills only while no agent reads it, and the mark above needs no agent.
-        let _ = EVENTS.output::<Event>(&Event { backend: *backend, sign: sign as u32 }, 0);
+        send_event(backend, sign);
     }
+}
+
+#[inline(always)]
+pub fn send_event(backend: &Endpoint, sign: TroubleKind) {
+    let _ = EVENTS.output::<Event>(&Event { backend: *backend, sign: sign as u32 }, 0);
 }
 
 /// Counts a rare event. Those that an operator must hear of also reach the log, once a minute at most.

@@ -8,25 +8,34 @@ use aya_ebpf::{
     Global,
     bindings::{
         BPF_F_NO_PREALLOC, BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_RETRANS_CB, BPF_SOCK_OPS_RETRANS_CB_FLAG,
-        BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TIMEOUT_INIT, BPF_TCP_CLOSE,
-        BPF_TCP_CLOSE_WAIT, BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT,
+        BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_LISTEN_CB, BPF_SOCK_OPS_TIMEOUT_INIT,
+        BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT, BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT,
     },
-    helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie},
+    helpers::{bpf_bind, bpf_get_current_uid_gid, bpf_get_netns_cookie, bpf_get_socket_cookie},
     macros::{cgroup_sock_addr, map, sock_ops},
-    maps::HashMap,
+    maps::{Array, HashMap, LruHashMap},
     programs::{SockAddrContext, SockOpsContext},
 };
 use lb_common::{
-    Be16, Control, CounterKind, DIRECT_PRIORITY, Endpoint, Ip, SHORT_CONNECTION, SOCKET_FLOWS, SocketEntry, SocketFlow,
-    SocketStage, TLS_ALERT, TroubleKind,
+    Be16, Control, CounterKind, DIRECT_PRIORITY, Endpoint, Ip, MAX_VIPS, PlannedVip, SHORT_CONNECTION, SOCKET_FLOWS,
+    SocketEntry, SocketFlow, SocketStage, TLS_ALERT, TroubleKind,
 };
 use lb_ebpf::{
-    Families, choose, choose_for_endpoint, coarse_now, control, count, endpoint_bit, entry, increment, report,
-    socket_state, stats,
+    Families, MILLISECOND, choose, choose_for_endpoint, coarse_now, control, count, entry, find_vip, increment,
+    is_attended, now, report, send_event, socket_state, stats,
 };
 
 #[map(name = "lb_flows")]
 static FLOWS: HashMap<u64, SocketEntry> = HashMap::with_max_entries(SOCKET_FLOWS, BPF_F_NO_PREALLOC);
+/// The user who listens on a VIP, as the agent last saw it. This map and the next two are not pinned.
+#[map(name = "lb_listeners")]
+static LISTENERS: HashMap<Endpoint, u32> = HashMap::with_max_entries(MAX_VIPS as u32, 0);
+/// When the agent was last told of a new listener.
+#[map(name = "lb_listened_at")]
+static LISTENED_AT: Array<u64> = Array::with_max_entries(1, 0);
+/// The cookies of the sockets that were left to an endpoint on purpose, so that the agent does not try to move them.
+#[map(name = "lb_bypassed")]
+static BYPASSED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(2048, 0);
 
 /// The cookie of the node's network namespace. A pod's loopback is its own.
 #[unsafe(no_mangle)]
@@ -36,6 +45,10 @@ static NODE_NAMESPACE: Global<u64> = Global::new(0);
 const ALLOW: i32 = 1;
 const TCP: u32 = 6;
 const AF_INET: u32 = 2;
+const AF_INET6: u16 = 10;
+const ROOT: u32 = 0;
+/// The agent waits for longer than this before it looks, and so also finds a listener whose report was left out.
+const LISTEN_REPORT_INTERVAL: u64 = 10 * MILLISECOND;
 
 /// Reads a context field. The verifier allows only whole loads at constant offsets, which the optimiser must not merge.
 macro_rules! get {
@@ -124,20 +137,16 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
         return None;
     }
     let vip = address::<V6>(ctx);
-    let endpoint = endpoint_bit(control, &vip)?;
+    let planned = find_vip(control, &vip)?;
     // SAFETY: `raw` is this program's context.
     if unsafe { bpf_get_netns_cookie(raw.cast()) } != NODE_NAMESPACE.load() {
         return None;
     }
     let families = if V6 { Families::Both } else { Families::V4 };
-    let backend = *if endpoint == 0 {
+    let backend = *if planned.endpoint_bit() == 0 {
         backend_for_vip(ctx, control, &vip, families)?
     } else {
-        let socket = get!(raw, __bindgen_anon_1.sk);
-        if get!(socket, priority) == DIRECT_PRIORITY {
-            return None;
-        }
-        choose_for_endpoint(control, families, endpoint)?
+        backend_for_endpoint(ctx, control, planned, families)?
     };
     let flow = SocketFlow { vip, backend, stage: SocketStage::Chosen as u32, ..SocketFlow::default() };
     let cookie = cookie(raw);
@@ -160,9 +169,10 @@ fn backend_for_vip(
     vip: &Endpoint,
     families: Families,
 ) -> Option<&'static Endpoint> {
-    // A real listener wins: an apiserver's calls to itself must never reach a peer.
     // SAFETY: `ctx` is this program's context.
-    if unsafe { socket_state(ctx.sock_addr.cast(), &Endpoint::new(vip.ip, Be16(0)), vip) } == BPF_TCP_LISTEN {
+    if unsafe { socket_state(ctx.sock_addr.cast(), &Endpoint::new(vip.ip, Be16(0)), vip) } == BPF_TCP_LISTEN
+        && listener_wins(vip)
+    {
         count(CounterKind::Shadowed);
         return None;
     }
@@ -171,6 +181,75 @@ fn backend_for_vip(
         count(CounterKind::NoBackend);
     }
     backend
+}
+
+/// A listener of root's gets every connection. Any other gets only those of its own user, so that no user can cut the
+/// node off, and an apiserver's calls to itself never reach a peer, whoever runs it.
+#[inline(always)]
+fn listener_wins(vip: &Endpoint) -> bool {
+    match entry(&LISTENERS, vip) {
+        Some(&mut user) => user == ROOT || user == bpf_get_current_uid_gid() as u32,
+        // An agent learns of a new listener within moments. Without one, it may be the balancer that replaces us.
+        None => !is_attended(coarse_now()),
+    }
+}
+
+#[inline(always)]
+fn backend_for_endpoint(
+    ctx: &SockAddrContext,
+    control: &Control,
+    planned: &PlannedVip,
+    families: Families,
+) -> Option<&'static Endpoint> {
+    let socket = get!(ctx.sock_addr, __bindgen_anon_1.sk);
+    if get!(socket, priority) == DIRECT_PRIORITY {
+        return None;
+    }
+    let backend = choose_for_endpoint(control, families, planned.endpoint_bit())?;
+    if planned.outlives_agent() {
+        return Some(backend);
+    }
+    // A client that has chosen its own way to the endpoint may have none to a backend.
+    let has_source = get!(socket, src_ip4) != 0 || get_ip6!(socket, src_ip6) != Ip([0; 4]);
+    let has_own_route = has_source || get!(socket, bound_dev_if) != 0 || get!(socket, mark) != 0;
+    let (is_attended, changes_family) = (is_attended(coarse_now()), backend.ip.is_v4() != planned.address.ip.is_v4());
+    if has_own_route || (is_attended && changes_family && !prepare_for_ipv4(ctx)) {
+        let _ = BYPASSED.insert(&cookie(ctx.sock_addr), &0, 0);
+        return None;
+    }
+    is_attended.then_some(backend)
+}
+
+/// Binds an IPv6 socket to `::ffff:0.0.0.0`, which restricts nothing but the family. The kernel refuses that if the
+/// socket has `IPV6_V6ONLY`, and a program has no other way to read that option.
+#[inline(always)]
+fn prepare_for_ipv4(ctx: &SockAddrContext) -> bool {
+    #[repr(C)]
+    struct SockAddrIn6 {
+        family: u16,
+        port: u16,
+        flow_info: u32,
+        ip: Ip,
+        scope: u32,
+    }
+    let mut any = SockAddrIn6 { family: AF_INET6, port: 0, flow_info: 0, ip: Ip::v4(0), scope: 0 };
+    // SAFETY: `ctx` is this program's context, and the address has the length that is given.
+    unsafe { bpf_bind(ctx.sock_addr, (&raw mut any).cast(), size_of::<SockAddrIn6>() as i32) == 0 }
+}
+
+/// Only the agent can find out whose a listener is.
+#[inline(always)]
+fn report_listener(ctx: &SockOpsContext) -> Option<()> {
+    if !control()?.has_port(Be16::new(get!(ctx.ops, local_port) as u16)) {
+        return None;
+    }
+    // SAFETY: an array's value lives as long as the map.
+    let (reported_at, now) = (unsafe { &mut *LISTENED_AT.get_ptr_mut(0)? }, now());
+    if now >= reported_at.wrapping_add(LISTEN_REPORT_INTERVAL) {
+        *reported_at = now;
+        send_event(&Endpoint::default(), TroubleKind::Listen);
+    }
+    Some(())
 }
 
 #[inline(always)]
@@ -209,6 +288,9 @@ fn sign_at_close(ctx: &SockOpsContext) -> Option<TroubleKind> {
 fn watch(ctx: &SockOpsContext) -> Option<()> {
     let ops = ctx.ops;
     let op = ctx.op();
+    if op == BPF_SOCK_OPS_TCP_LISTEN_CB {
+        return report_listener(ctx);
+    }
     let closing = op == BPF_SOCK_OPS_STATE_CB && ctx.arg(1) == BPF_TCP_CLOSE;
     let got_fin = op == BPF_SOCK_OPS_STATE_CB && ctx.arg(1) == BPF_TCP_CLOSE_WAIT;
     if !closing
@@ -238,7 +320,8 @@ fn watch(ctx: &SockOpsContext) -> Option<()> {
             report(&backend, TroubleKind::Failure);
         }
     } else if op == BPF_SOCK_OPS_RETRANS_CB {
-        report(&backend, TroubleKind::Retransmission);
+        let is_syn = flow.stage == SocketStage::Connecting as u32;
+        report(&backend, if is_syn { TroubleKind::UnansweredSyn } else { TroubleKind::Retransmission });
     } else if op == BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB {
         flow.receive_base = get!(ops, rcv_nxt).wrapping_sub(get!(ops, bytes_received) as u32);
         flow.stage = SocketStage::Established as u32;

@@ -16,6 +16,7 @@ use lb_core::model::Dataplane;
 use super::{
     ebpf::{links, maps::Maps, pins},
     proxy::table::Shared,
+    socket::Bypassed,
 };
 use crate::{
     control::schema::{CounterRow, CoveredCgroup, Flow, KernelReport, LinkRow, TableUse},
@@ -55,6 +56,7 @@ pub(super) struct Views {
     pub former_maps: Vec<Arc<Maps>>,
     pub proxy: Option<Arc<Shared>>,
     pub cgroup: Option<CoveredCgroup>,
+    pub bypassed: Option<Arc<Bypassed>>,
 }
 
 impl Inspector {

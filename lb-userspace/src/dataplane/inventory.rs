@@ -68,7 +68,7 @@ impl Inventory {
             inventory.connected.extend(counts.into_iter().filter(|&(_, count)| count > 0).map(|(backend, _)| backend));
         }
         // The connect hook has a VIP that tc cannot serve in the same way as an endpoint.
-        inventory.intercepted.retain(|interception| !environment.config.vips().contains(&interception.address));
+        inventory.intercepted.retain(|each| !each.outlives_agent && !environment.config.vips().contains(&each.address));
         inventory
     }
 

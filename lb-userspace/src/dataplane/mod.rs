@@ -34,8 +34,8 @@ use crate::sys::{diag, thread::blocking};
 /// No method of this blocks.
 pub struct Dataplanes {
     workers: Workers,
-    /// This tells the monitor of a connect. Dropping it ends the monitor.
-    connects: mpsc::Sender<()>,
+    /// Dropping this ends the monitor.
+    monitor: mpsc::Sender<monitor::Request>,
     environment: Environment,
     tasks: JoinSet<()>,
 }
@@ -70,6 +70,17 @@ impl Workers {
         }
         async { join_all(replies).await.into_iter().flatten().collect() }
     }
+
+    fn reset(&self, selector: FlowSelector) -> impl Future<Output = ResetOutcome> + use<> {
+        let outcomes = self.ask_all(move |_, reply| Job::Reset { selector: selector.clone(), reply });
+        async {
+            let mut total = ResetOutcome::default();
+            for outcome in outcomes.await {
+                total.merge(outcome);
+            }
+            total
+        }
+    }
 }
 
 impl Dataplanes {
@@ -80,8 +91,8 @@ impl Dataplanes {
             (Dataplane::Packet, worker::spawn(Dataplane::Packet, PacketDriver::new(env()), report())?),
             (Dataplane::Proxy, worker::spawn(Dataplane::Proxy, ProxyDriver::new(env()), report())?),
         ]);
-        let connects = monitor::spawn(environment.inspector.clone(), report())?;
-        Ok(Self { workers: Workers(workers), connects, environment, tasks: JoinSet::new() })
+        let monitor = monitor::spawn(environment.inspector.clone(), report())?;
+        Ok(Self { workers: Workers(workers), monitor, environment, tasks: JoinSet::new() })
     }
 
     /// Starts on an action. Its result is reported as an event.
@@ -139,13 +150,28 @@ impl Dataplanes {
 
     /// Each dataplane first takes any plan that it was given before, so a client that is reset finds a better backend.
     pub fn reset(&self, selector: FlowSelector) -> impl Future<Output = ResetOutcome> + use<> {
-        let outcomes = self.workers.ask_all(move |_, reply| Job::Reset { selector: selector.clone(), reply });
-        async {
-            let mut total = ResetOutcome::default();
-            for outcome in outcomes.await {
-                total.merge(outcome);
+        self.workers.reset(selector)
+    }
+
+    /// Resets a failed backend's connections, or those whose clients wait. With `endpoint`, only those addressed to it.
+    pub fn reset_backend(
+        &self,
+        backend: SocketAddr,
+        only_waiting: bool,
+        endpoint: Option<SocketAddr>,
+    ) -> impl Future<Output = ResetOutcome> + use<> {
+        let (workers, monitor) = (self.workers.clone(), self.monitor.clone());
+        async move {
+            let mut selector = FlowSelector::Backend(backend);
+            if only_waiting {
+                let (reply, replied) = oneshot::channel();
+                let _ = monitor.send(monitor::Request::FindWaiting(backend, reply));
+                selector = FlowSelector::Waiting { backend, ids: replied.await.unwrap_or_default() };
             }
-            total
+            if let Some(endpoint) = endpoint {
+                selector = FlowSelector::Intercepted { endpoint, among: selector.into() };
+            }
+            workers.reset(selector).await
         }
     }
 
@@ -164,6 +190,11 @@ impl Dataplanes {
         }
     }
 
+    /// It passes through the dataplane's own thread, so that it ends if either that or the agent's loop hangs.
+    pub fn send_heartbeat(&self, dataplane: Dataplane) {
+        self.workers.send(dataplane, Job::Heartbeat);
+    }
+
     pub fn clear_pass_over(&self, backend: SocketAddr) {
         self.workers.send_all(|| Job::ClearPassOver(backend));
     }
@@ -178,7 +209,7 @@ impl Dataplanes {
     }
 
     pub fn watch_connects(&self) {
-        let _ = self.connects.send(());
+        let _ = self.monitor.send(monitor::Request::WatchConnects);
     }
 
     /// The future ends when the dataplanes have done everything that they have been asked so far.

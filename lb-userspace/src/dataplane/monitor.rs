@@ -13,6 +13,7 @@ use lb_core::{
     model::{Dataplane, Time},
     pool::{Event, PendingConnects, Sample, TrafficWatch},
 };
+use tokio::sync::oneshot;
 use tracing::debug;
 
 use super::{
@@ -30,6 +31,13 @@ const MOST_RECENT_SENDERS: usize = 32;
 const ALWAYS_LOOKED_AT: usize = 200;
 /// The same limit for the looks at pending connects.
 const CPU_SHARE_OF_CONNECTS: u32 = 50;
+
+pub enum Request {
+    /// A connect has begun, and may stay pending.
+    WatchConnects,
+    /// The reply has the ids of the backend's connections whose clients wait for an answer.
+    FindWaiting(SocketAddr, oneshot::Sender<Vec<u64>>),
+}
 
 struct Watch {
     dataplane: Dataplane,
@@ -56,16 +64,23 @@ impl Watch {
         }
         Ok(events)
     }
+
+    /// Connections that cannot be looked at count as idle.
+    fn waiting(&self, inspector: &Inspector, backend: SocketAddr, now: Time) -> Vec<u64> {
+        let samples = sample(inspector, self.dataplane).unwrap_or_default().into_iter();
+        let waiting = samples.filter(|sample| sample.backend == backend && self.traffic.awaits_answer(sample, now));
+        waiting.map(|sample| sample.id).collect()
+    }
 }
 
-/// The thread looks for pending connects after each message, and ends when the sender is dropped.
-pub fn spawn(inspector: Inspector, report: Reporter) -> io::Result<mpsc::Sender<()>> {
-    let (sender, connects) = mpsc::channel();
-    thread::Builder::new().name("monitor".into()).spawn(move || run(&inspector, &report, &connects))?;
+/// The thread ends when the sender is dropped.
+pub fn spawn(inspector: Inspector, report: Reporter) -> io::Result<mpsc::Sender<Request>> {
+    let (sender, requests) = mpsc::channel();
+    thread::Builder::new().name("monitor".into()).spawn(move || run(&inspector, &report, &requests))?;
     Ok(sender)
 }
 
-fn run(inspector: &Inspector, report: &Reporter, connects: &mpsc::Receiver<()>) {
+fn run(inspector: &Inspector, report: &Reporter, requests: &mpsc::Receiver<Request>) {
     let (started, mut sample_at) = (Instant::now(), TrafficWatch::INTERVAL);
     let mut watches = SAMPLED.map(|dataplane| Watch {
         dataplane,
@@ -76,8 +91,13 @@ fn run(inspector: &Inspector, report: &Reporter, connects: &mpsc::Receiver<()>) 
     let (mut pending, mut rest_until) = (PendingConnects::default(), Duration::ZERO);
     loop {
         let wake_at = pending.deadline().map_or(sample_at, |at| at.max(rest_until).min(sample_at));
-        match connects.recv_timeout(wake_at.saturating_sub(started.elapsed())) {
-            Ok(()) => pending.handle_connect(started.elapsed()),
+        match requests.recv_timeout(wake_at.saturating_sub(started.elapsed())) {
+            Ok(Request::WatchConnects) => pending.handle_connect(started.elapsed()),
+            Ok(Request::FindWaiting(backend, reply)) => {
+                let waiting = watches.iter().flat_map(|watch| watch.waiting(inspector, backend, started.elapsed()));
+                // Whoever asked may have stopped.
+                let _ = reply.send(waiting.collect());
+            }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }

@@ -78,7 +78,7 @@ pub async fn run(test: &SelfTest, inspector: &Inspector, own: OwnObjects) -> Sel
     let listeners = blocking(move || Ok(own.foreign_listeners()?)).await.unwrap_or_default();
     let is_shadowed = target.ip().is_loopback()
         && test.dataplane == Dataplane::Socket
-        && listeners.iter().any(|&bound| covers(bound, target));
+        && listeners.keys().any(|&bound| covers(bound, target));
     if !is_shadowed && accepted_meanwhile && all_accept().await {
         SelfTestOutcome::Broken(why)
     } else {

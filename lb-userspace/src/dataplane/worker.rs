@@ -28,6 +28,8 @@ pub enum DataplaneReport {
     Evidence(SocketAddr, pool::Event),
     /// The socket dataplane has redirected a connect.
     ConnectStarted,
+    /// A process has begun to listen on a VIP's port.
+    ListenerStarted,
 }
 
 pub type Reporter = Arc<dyn Fn(DataplaneReport) + Send + Sync>;
@@ -41,6 +43,16 @@ pub enum FlowSelector {
         backend: SocketAddr,
         ids: Vec<u64>,
     },
+    /// The same, and the connects that are pending to that backend.
+    Waiting {
+        backend: SocketAddr,
+        ids: Vec<u64>,
+    },
+    /// Those of the others that were addressed to an intercepted endpoint.
+    Intercepted {
+        endpoint: SocketAddr,
+        among: Box<FlowSelector>,
+    },
     /// Those from the LAN to the floating VIP.
     Floating,
     /// Those to any VIP but these.
@@ -53,14 +65,36 @@ pub enum FlowSelector {
 }
 
 impl FlowSelector {
-    /// Whether it chooses a connection by its backend.
-    pub fn has_connection(&self, to: SocketAddr, id: u64) -> bool {
+    /// The backend whose connections it chooses among, if it chooses by backend.
+    pub fn backend(&self) -> Option<SocketAddr> {
         match self {
-            Self::Backend(backend) => *backend == to,
-            Self::Sampled { backend, ids } => *backend == to && ids.contains(&id),
-            Self::Floating | Self::OtherVipsThan(_) | Self::Clients { .. } => false,
+            Self::Backend(backend) | Self::Sampled { backend, .. } | Self::Waiting { backend, .. } => Some(*backend),
+            Self::Intercepted { among, .. } => among.backend(),
+            Self::Floating | Self::OtherVipsThan(_) | Self::Clients { .. } => None,
         }
     }
+
+    /// Whether it chooses a connection by its backend.
+    pub fn has_connection(&self, connection: &Candidate) -> bool {
+        self.backend() == Some(connection.backend)
+            && match self {
+                Self::Sampled { ids, .. } => ids.contains(&connection.id),
+                Self::Waiting { ids, .. } => connection.is_connecting || ids.contains(&connection.id),
+                Self::Intercepted { endpoint, among } => {
+                    *endpoint == connection.vip && among.has_connection(connection)
+                }
+                _ => true,
+            }
+    }
+}
+
+/// What a [`FlowSelector`] needs to know of a connection.
+pub struct Candidate {
+    pub vip: SocketAddr,
+    pub backend: SocketAddr,
+    /// This is the id of its samples.
+    pub id: u64,
+    pub is_connecting: bool,
 }
 
 /// How a dataplane finds one of its connections again.
@@ -117,6 +151,10 @@ pub trait Driver: Send + 'static {
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()>;
     /// Has each connection to `backend` send it an empty segment.
     fn send_keepalives(&mut self, backend: SocketAddr) -> Result<()>;
+    /// Tells the kernel programs that the agent runs, and that their plan is current.
+    fn renew_heartbeat(&mut self) -> Result<()> {
+        Ok(())
+    }
     /// Drops what it remembers of the node's interfaces and rules.
     fn forget_network(&mut self) {}
     /// Does the periodic work. Returns true if something that the kernel does not announce calls for a repair.
@@ -141,6 +179,7 @@ pub enum Job {
     ClearPassOver(SocketAddr),
     SendKeepalives(SocketAddr),
     ForgetNetwork,
+    Heartbeat,
     /// This is answered once every job before it is done.
     Flush(oneshot::Sender<()>),
     Stop {
@@ -214,6 +253,10 @@ impl<D: Driver> Worker<D> {
                 if let Err(error) = self.driver.send_keepalives(backend) {
                     debug!(%backend, "cannot send keepalives on the {dataplane} dataplane: {error:#}");
                 }
+            }
+            Job::Heartbeat => {
+                let result = self.driver.renew_heartbeat();
+                self.warn_on_error("update", result);
             }
             Job::ForgetNetwork => self.driver.forget_network(),
             Job::Flush(reply) | Job::Stop { reply, .. } => drop(reply.send(())),

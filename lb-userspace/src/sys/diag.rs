@@ -22,6 +22,7 @@ pub struct TcpSocket {
     pub remote: SocketAddr,
     pub cookie: u64,
     pub inode: u32,
+    pub uid: u32,
     /// This is None before Linux 5.8.
     pub cgroup_id: Option<u64>,
     pub connecting: bool,
@@ -31,6 +32,8 @@ pub struct TcpSocket {
     /// Retransmitted bytes are counted once.
     pub bytes_sent: u64,
     pub has_unacked: bool,
+    /// The bytes that its process has written and the peer has not acknowledged, whether or not they have been sent.
+    pub send_queue: u32,
     /// A retransmission timeout has passed, and nothing new has been acknowledged since.
     pub is_retransmitting: bool,
     /// How long ago data was last sent, data last arrived, and an acknowledgement last arrived.
@@ -64,6 +67,7 @@ impl From<&InetResponse> for TcpSocket {
             remote: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
             cookie: u64::from_ne_bytes(id.cookie),
             inode: response.header.inode,
+            uid: response.header.uid,
             cgroup_id: response.nlas.iter().find_map(cgroup_id),
             connecting: response.header.state == TCP_SYN_SENT,
             bytes_received: count(offset_of!(tcp_info, tcpi_bytes_received)),
@@ -71,6 +75,7 @@ impl From<&InetResponse> for TcpSocket {
             bytes_sent: count(offset_of!(tcp_info, tcpi_bytes_sent))
                 .saturating_sub(count(offset_of!(tcp_info, tcpi_bytes_retrans))),
             has_unacked: word(offset_of!(tcp_info, tcpi_unacked)) > Some(0),
+            send_queue: response.header.send_queue,
             is_retransmitting: field(offset_of!(tcp_info, tcpi_retransmits)).and_then(<[u8]>::first) > Some(&0),
             sent_ago: age(offset_of!(tcp_info, tcpi_last_data_sent)),
             received_ago: age(offset_of!(tcp_info, tcpi_last_data_recv)),

@@ -115,7 +115,7 @@ fn close_for_new_syn(skb: Skb, header: &Header, entry: &FlowEntry) -> bool {
         if !flow.is_connecting() {
             return false;
         }
-        report(&flow.wire.dst, TroubleKind::Retransmission);
+        report(&flow.wire.dst, TroubleKind::UnansweredSyn);
         count(CounterKind::Steered);
     }
     flows::lb_close(&header.tuple, entry);

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{MapData, RingBuf};
+use aya::maps::{Array, MapData, RingBuf};
 use lb_common::{CounterKind, Endpoint, Event, TroubleKind};
 use lb_core::pool;
 use tokio::{io::Interest, task::JoinSet};
@@ -30,7 +30,7 @@ use crate::{
         environment::Environment,
         worker::{DataplaneReport, Reporter},
     },
-    sys::raw,
+    sys::{monotonic_ns, raw},
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
@@ -39,6 +39,7 @@ pub struct Instance {
     pub maps: Maps,
     pub programs: Programs,
     pub links: Links,
+    heartbeat: Array<MapData, u64>,
     /// This is None when nothing is pinned.
     dir: Option<PathBuf>,
     /// A migration is under way until the programs are first attached.
@@ -52,7 +53,8 @@ impl Instance {
         let dir = environment.pinning.writable().map(|root| pins::dir(root, object.dataplane));
         let loaded = load::load(object, dir.as_deref());
         raw::release_memory();
-        let load::Loaded { programs, maps, events, logger } = loaded?;
+        let load::Loaded { mut programs, maps, events, logger } = loaded?;
+        let heartbeat = programs.take_map("lb_heartbeat").during(Step::MapCreation)?;
         let migration = match &dir {
             Some(dir) => Migration::begin(object.dataplane, dir).during(Step::MapCreation)?,
             None => None,
@@ -62,12 +64,18 @@ impl Instance {
         let mut readers = JoinSet::new();
         readers.spawn_on(read_events(events, environment.report.clone()), &environment.runtime);
         readers.spawn_on(read_log(logger), &environment.runtime);
-        Ok(Self { maps, programs, links: Links::new(dir.clone()), dir, migration, _readers: readers })
+        Ok(Self { maps, programs, links: Links::new(dir.clone()), heartbeat, dir, migration, _readers: readers })
     }
 
     pub fn write(&mut self, update: &Update) -> Result<(), Failure> {
         self.pin_again_if_hidden();
-        self.maps.write(update, self.migration.is_some()).context("cannot write the plan").during(Step::MapCreation)
+        self.maps.write(update, self.migration.is_some()).context("cannot write the plan").during(Step::MapCreation)?;
+        self.renew_heartbeat().during(Step::MapCreation)
+    }
+
+    /// Tells the programs that their plan is current.
+    pub fn renew_heartbeat(&mut self) -> Result<()> {
+        self.heartbeat.set(0, monotonic_ns(), 0).context("cannot write the heartbeat")
     }
 
     /// Call this once the former programs are out of the path.
@@ -133,7 +141,8 @@ fn report_of(event: &[u8]) -> Option<DataplaneReport> {
     let evidence = match TroubleKind::ALL.into_iter().find(|&kind| kind as u32 == sign)? {
         TroubleKind::Connect => return Some(DataplaneReport::ConnectStarted),
         TroubleKind::Refusal | TroubleKind::Failure => pool::Event::ConnectionFailed,
-        TroubleKind::Retransmission => pool::Event::ConnectionTrouble,
+        TroubleKind::Listen => return Some(DataplaneReport::ListenerStarted),
+        TroubleKind::Retransmission | TroubleKind::UnansweredSyn => pool::Event::ConnectionTrouble,
         TroubleKind::ShortConnection => pool::Event::ShortConnection,
     };
     Some(DataplaneReport::Evidence(SocketAddr::new(ip.to_canonical(), port), evidence))

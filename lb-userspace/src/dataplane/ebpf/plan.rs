@@ -118,10 +118,12 @@ impl Maps {
             Role::Serve | Role::Spare => {
                 Some(PlannedVip { address: entry.address.into(), spare: (entry.role == Role::Spare).into() })
             }
-            Role::Intercept { backends, has_moved } => {
+            Role::Intercept { backends, has_moved, outlives_agent } => {
                 let bit = 1u8.checked_shl(endpoints.len() as u32)?;
                 endpoints.push((bit, backends));
-                Some(PlannedVip::intercepted(entry.address.into(), bit, has_moved))
+                let flags = if has_moved { PlannedVip::HAS_MOVED } else { 0 }
+                    | if outlives_agent { PlannedVip::OUTLIVES_AGENT } else { 0 };
+                Some(PlannedVip::intercepted(entry.address.into(), bit, flags))
             }
             Role::Yield | Role::KeepFlows | Role::Retire => None,
         };
@@ -146,7 +148,12 @@ impl Maps {
         let interception = |vip: &PlannedVip| {
             let backends = plan.backends().iter().filter(|backend| backend.endpoints & vip.endpoint_bit() != 0);
             let backends = backends.map(|backend| backend.address.into()).collect();
-            Interception { address: vip.address.into(), backends, has_moved: vip.has_moved() }
+            Interception {
+                address: vip.address.into(),
+                backends,
+                has_moved: vip.has_moved(),
+                outlives_agent: vip.outlives_agent(),
+            }
         };
         Ok(plan.vips().iter().filter(|vip| vip.endpoint_bit() != 0).map(interception).collect())
     }

@@ -11,7 +11,7 @@ use crate::dataplane::{
         inject::{self, Injector, Segment},
         maps::{Flows, Maps},
     },
-    worker::{FlowKey, FlowSelector, ResetOutcome, sample_id},
+    worker::{Candidate, FlowKey, FlowSelector, ResetOutcome, sample_id},
 };
 
 pub fn list(maps: &Maps) -> Result<Vec<(Tuple, PacketFlow)>> {
@@ -37,6 +37,7 @@ pub fn samples(maps: &Maps, only: Option<&[FlowKey]>) -> Result<Vec<(FlowKey, Sa
         backend: flow.wire.dst.into(),
         sent: flow.client_end,
         received: flow.client_ack,
+        unacknowledged: flow.client_end.wrapping_sub(flow.backend_ack).cast_signed().max(0).cast_unsigned(),
         exchange: Exchange::from_stored(flow.answered),
     };
     Ok(chosen.iter().map(|(key, flow)| (FlowKey::Tuple(*key), sample(key, flow))).collect())
@@ -81,12 +82,15 @@ fn selects(selector: &FlowSelector, key: &Tuple, flow: &PacketFlow) -> bool {
     let (client, to) = (SocketAddr::from(key.src), SocketAddr::from(key.dst));
     flow.is_translated()
         && match selector {
-            FlowSelector::Backend(_) | FlowSelector::Sampled { .. } => {
-                selector.has_connection(flow.wire.dst.into(), id_of(key, flow))
-            }
             FlowSelector::Floating => flow.is_floating(),
             FlowSelector::OtherVipsThan(kept) => !kept.contains(&to),
             FlowSelector::Clients { vip, clients } => *vip == to && clients.binary_search(&client).is_ok(),
+            _ => selector.has_connection(&Candidate {
+                vip: to,
+                backend: flow.wire.dst.into(),
+                id: id_of(key, flow),
+                is_connecting: flow.is_connecting(),
+            }),
         }
 }
 

@@ -248,6 +248,10 @@ impl Driver for PacketDriver {
         self.loaded.as_ref().map_or(Ok(()), |loaded| flows::send_keepalives(&loaded.instance.maps, backend))
     }
 
+    fn renew_heartbeat(&mut self) -> Result<()> {
+        self.loaded.as_mut().map_or(Ok(()), |loaded| loaded.instance.renew_heartbeat())
+    }
+
     fn forget_network(&mut self) {
         if let Some(loaded) = &mut self.loaded {
             loaded.survey = None;

@@ -89,7 +89,7 @@ pub async fn serve(client: Socket, registration: Registration) -> io::Result<()>
     let result = tokio::select! {
         biased;
         result = async { tokio::try_join!(biased; from_backend, from_client) } => result.map(drop),
-        Err(error) = watch_retransmissions(shared, backend, upstream.get_ref(), &progress.wrote) => Err(error),
+        Err(error) = watch_retransmissions(shared, backend, upstream.get_ref(), progress) => Err(error),
         Err(error) = send_keepalives(upstream.get_ref(), &progress.send_keepalive) => Err(error),
     };
     if let Some(evidence) = progress.evidence() {
@@ -172,11 +172,11 @@ async fn watch_retransmissions(
     shared: &Shared,
     backend: SocketAddr,
     socket: &Socket,
-    sent: &Notify,
+    progress: &Progress,
 ) -> io::Result<Infallible> {
     let (mut reported, mut kept_alive) = (0, false);
     loop {
-        sent.notified().await;
+        progress.wrote.notified().await;
         let mut pause = Duration::from_millis(150);
         loop {
             sleep(pause).await;
@@ -186,6 +186,9 @@ async fn watch_retransmissions(
             }
             let info = tcp_info(socket)?;
             let resent = std::mem::replace(&mut reported, info.tcpi_total_retrans) != info.tcpi_total_retrans;
+            // The acknowledgements include the SYN.
+            let unacknowledged = (progress.counts().0 + 1).saturating_sub(info.tcpi_bytes_acked);
+            progress.unacknowledged.store(unacknowledged.try_into().unwrap_or(u32::MAX), Relaxed);
             if info.tcpi_unacked == 0 {
                 break;
             }

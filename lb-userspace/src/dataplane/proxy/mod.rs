@@ -28,7 +28,7 @@ use tracing::warn;
 use self::{capture::Rules, listener::Listener, table::Shared};
 use super::{
     environment::Environment,
-    worker::{Driver, FlowSelector, ResetOutcome},
+    worker::{Candidate, Driver, FlowSelector, ResetOutcome},
 };
 use crate::sys::{self, address::VipAddress, thread::RuntimeThread};
 
@@ -181,7 +181,9 @@ impl Driver for ProxyDriver {
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
         let count = match (self.shared(), selector) {
             (Some(shared), FlowSelector::Floating) => shared.reset(|vip, _, _| shared.floating.contains(&vip)),
-            (Some(shared), _) => shared.reset(|_, backend, id| selector.has_connection(backend, id)),
+            (Some(shared), _) => shared.reset(|vip, backend, id| {
+                selector.has_connection(&Candidate { vip, backend, id, is_connecting: false })
+            }),
             (None, _) => 0,
         };
         ResetOutcome { count, error: None }

@@ -1,6 +1,6 @@
 //! What one of the proxy's connections has carried so far. Its task writes this, and the monitor reads it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use lb_common::{Exchange, SHORT_CONNECTION, TLS_ALERT};
 use lb_core::pool::Event;
@@ -11,6 +11,8 @@ pub struct Progress {
     sent: AtomicU64,
     received: AtomicU64,
     client_sent_last: AtomicBool,
+    /// How many bytes the backend had yet to acknowledge, when the socket was last asked.
+    pub unacknowledged: AtomicU32,
     /// This is notified after each write to the backend.
     pub wrote: Notify,
     /// Notifying this has a keepalive sent to the backend.

@@ -5,7 +5,7 @@ use std::{
     io,
     mem::{Discriminant, discriminant},
     net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -204,8 +204,8 @@ impl Table {
         let sample = |(&number, connection): (&u64, &Connection)| {
             let (backend, progress) = (connection.established_backend()?, &connection.progress);
             let ((sent, received), id) = (progress.counts(), sample_id(Dataplane::Proxy, number));
-            let sample =
-                Sample { id, backend, sent: sent as u32, received: received as u32, exchange: progress.exchange() };
+            let (unacknowledged, exchange) = (progress.unacknowledged.load(Relaxed), progress.exchange());
+            let sample = Sample { id, backend, sent: sent as u32, received: received as u32, unacknowledged, exchange };
             Some((FlowKey::Proxied(number), sample))
         };
         let find = |key: &FlowKey| {

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, net::SocketAddr};
 
 use anyhow::{Context, Result};
 use lb_common::{SocketFlow, SocketStage};
+use lb_core::model::Dataplane;
 
 use crate::{
     dataplane::{
@@ -12,7 +13,7 @@ use crate::{
             instance::SweepTimer,
             maps::{Flows, Maps},
         },
-        worker::ResetOutcome,
+        worker::{Candidate, FlowSelector, ResetOutcome, sample_id},
     },
     sys::diag,
 };
@@ -41,26 +42,25 @@ impl FlowTable {
         self.maps.table_use().is_ok_and(|table| table.used == 0)
     }
 
-    /// Resets those of the backend's connections whose cookies are chosen.
-    pub fn reset(&self, backend: SocketAddr, is_chosen: &dyn Fn(u64) -> bool) -> ResetOutcome {
+    /// Resets those of the backend's connections that are chosen.
+    pub fn reset(&self, backend: SocketAddr, selector: &FlowSelector) -> ResetOutcome {
         let mut cookies = BTreeSet::new();
-        let error = self.send_resets(backend, is_chosen, &mut cookies).err();
+        let error = self.send_resets(backend, selector, &mut cookies).err();
         ResetOutcome { count: cookies.len() as u64, error }
     }
 
-    fn send_resets(
-        &self,
-        backend: SocketAddr,
-        is_chosen: &dyn Fn(u64) -> bool,
-        reset: &mut BTreeSet<u64>,
-    ) -> Result<()> {
+    fn send_resets(&self, backend: SocketAddr, selector: &FlowSelector, reset: &mut BTreeSet<u64>) -> Result<()> {
         let Flows::Socket(flows) = &self.maps.flows else { return Ok(()) };
         let mut injector = Injector::default();
         for attempt in 0..=RESET_ATTEMPTS {
             let sockets =
                 diag::connected_to(backend).context("cannot list sockets, which needs the module tcp_diag")?;
-            let chosen = sockets.iter().filter(|socket| is_chosen(socket.cookie));
-            let ours: Vec<_> = chosen.filter_map(|socket| Some((socket, flows.get(&socket.cookie)?))).collect();
+            let mut ours: Vec<_> =
+                sockets.iter().filter_map(|socket| Some((socket, flows.get(&socket.cookie)?))).collect();
+            ours.retain(|(socket, flow)| {
+                let (vip, id) = (flow.vip.into(), sample_id(Dataplane::Socket, socket.cookie));
+                selector.has_connection(&Candidate { vip, backend, id, is_connecting: socket.connecting })
+            });
             if ours.is_empty() {
                 break;
             }

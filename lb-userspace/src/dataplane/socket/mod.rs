@@ -8,9 +8,11 @@ mod samples;
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
+use aya::maps::{HashMap, MapData};
+use lb_common::Endpoint;
 use lb_core::{
     model::{Dataplane, PlanEntry},
-    vip::{self, Applied, Layout},
+    vip::{self, Applied, Layout, UserId},
 };
 
 use self::flows::FlowTable;
@@ -26,12 +28,12 @@ use super::{
         plan::{Routing, Update},
     },
     environment::Environment,
-    worker::{Driver, FlowSelector, ResetOutcome, sample_id},
+    worker::{Driver, FlowSelector, ResetOutcome},
 };
 use crate::{
     control::schema::CoveredCgroup,
     host::{cgroup::Cgroup, cilium::Cilium},
-    sys::bpf::Hook,
+    sys::bpf::{Hook, entries},
 };
 
 /// The hooks that redirect come last, so that every redirected connection is watched.
@@ -78,6 +80,19 @@ struct Loaded {
     instance: Instance,
     cgroup: Cgroup,
     table: FlowTable,
+    listeners: HashMap<MapData, Endpoint, UserId>,
+}
+
+/// The cookies of the sockets that the hook has left to an endpoint on purpose.
+pub type Bypassed = HashMap<MapData, u64, u8>;
+
+fn write_listeners(listeners: &mut HashMap<MapData, Endpoint, UserId>, layout: &Layout) -> Result<()> {
+    let wanted: Vec<(Endpoint, _)> =
+        layout.iter().filter_map(|entry| Some((entry.address.into(), entry.listener?))).collect();
+    for (vip, _) in entries(listeners)?.iter().filter(|(vip, _)| wanted.iter().all(|(kept, _)| kept != vip)) {
+        listeners.remove(vip)?;
+    }
+    Ok(wanted.iter().try_for_each(|(vip, user)| listeners.insert(vip, user, 0))?)
 }
 
 pub struct SocketDriver {
@@ -94,12 +109,15 @@ impl SocketDriver {
 
     fn load(&self) -> Result<Loaded, Failure> {
         let cgroup = open_cgroup(self.environment.config.cgroup.as_deref())?;
-        let instance = Instance::load(&object(), &self.environment)?;
+        let mut instance = Instance::load(&object(), &self.environment)?;
         for (name, _) in HOOKS {
             self.environment.own.lock().cgroup_programs.insert(instance.programs.id(name).during(Step::Load)?);
         }
         let table = FlowTable::new(instance.maps.try_clone().during(Step::MapCreation)?);
-        Ok(Loaded { instance, cgroup, table })
+        let listeners = instance.programs.take_map("lb_listeners").during(Step::MapCreation)?;
+        let bypassed = instance.programs.take_map("lb_bypassed").during(Step::MapCreation)?;
+        self.environment.inspector.views().bypassed = Some(Arc::new(bypassed));
+        Ok(Loaded { instance, cgroup, table, listeners })
     }
 
     fn try_apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, Failure> {
@@ -107,7 +125,8 @@ impl SocketDriver {
             Some(loaded) => loaded,
             None => self.load()?,
         };
-        let Loaded { instance, cgroup, .. } = self.loaded.insert(loaded);
+        let Loaded { instance, cgroup, listeners, .. } = self.loaded.insert(loaded);
+        write_listeners(listeners, layout).context("cannot write who listens on the VIPs").during(Step::MapCreation)?;
         let backends = instance.maps.backends_to_keep(plan).during(Step::MapCreation)?;
         let update = Update { layout, plan, backends: &backends, routing: Routing::default() };
         instance.write(&update)?;
@@ -150,7 +169,7 @@ impl Driver for SocketDriver {
         self.retired.extend(table.filter(|table| !table.is_empty()));
         let mut views = self.environment.inspector.views();
         views.maps.remove(&Dataplane::Socket);
-        views.cgroup = None;
+        (views.cgroup, views.bypassed) = (None, None);
         drop(views);
         self.publish_retired()
     }
@@ -158,16 +177,13 @@ impl Driver for SocketDriver {
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
         let mut outcome = ResetOutcome::default();
         // Nothing else takes a connection's path away, because no packet of it passes through the programs.
-        let (FlowSelector::Backend(backend) | FlowSelector::Sampled { backend, .. }) = *selector else {
-            return outcome;
-        };
-        let is_chosen = |cookie| selector.has_connection(backend, sample_id(Dataplane::Socket, cookie));
+        let Some(backend) = selector.backend() else { return outcome };
         let inherited = self.inherited_table().unwrap_or_else(|error| {
             outcome.error = Some(error);
             None
         });
         for table in self.loaded.iter().map(|loaded| &loaded.table).chain(&inherited).chain(&self.retired) {
-            outcome.merge(table.reset(backend, &is_chosen));
+            outcome.merge(table.reset(backend, selector));
         }
         outcome
     }
@@ -179,6 +195,10 @@ impl Driver for SocketDriver {
     fn send_keepalives(&mut self, backend: SocketAddr) -> Result<()> {
         let mut tables = self.loaded.iter().map(|loaded| &loaded.table).chain(&self.retired);
         tables.try_for_each(|table| table.send_keepalives(backend))
+    }
+
+    fn renew_heartbeat(&mut self) -> Result<()> {
+        self.loaded.as_mut().map_or(Ok(()), |loaded| loaded.instance.renew_heartbeat())
     }
 
     fn maintain(&mut self) -> Result<bool> {

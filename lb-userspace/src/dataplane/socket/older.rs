@@ -38,7 +38,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
 /// Leaves out the agent's own connections, those that a dataplane carries, and those of clients that the hook misses.
 pub fn list(endpoint: SocketAddr, environment: &Environment) -> Result<Vec<Connection>> {
     let sockets = diag::connected_to(endpoint).context("cannot list sockets, which needs the module tcp_diag")?;
-    let (own, covered) = (own_inodes()?, Cgroup::open(environment.config.cgroup.as_deref())?.ids_below());
+    let cgroup = Cgroup::open(environment.config.cgroup.as_deref())?;
+    let (own, covered, bypassed) = (own_inodes()?, cgroup.ids_below(), environment.inspector.views().bypassed.clone());
+    // What a person runs in a login session, such as `kubectl exec`, would not connect again.
+    let of_people = Cgroup::open(Some(&cgroup.path.join("user.slice"))).ok().and_then(|slice| slice.ids_below());
+    let is_exempt = |socket: &TcpSocket| {
+        bypassed.as_ref().is_some_and(|bypassed| bypassed.get(&socket.cookie, 0).is_ok())
+            || of_people.as_ref().zip(socket.cgroup_id).is_some_and(|(of_people, id)| of_people.contains(&id))
+    };
     let tables = Dataplane::EBPF.map(|dataplane| environment.inspector.maps_with_connections(dataplane)).concat();
     let is_carried = |socket: &TcpSocket| {
         tables.iter().any(|maps| match &maps.flows {
@@ -53,7 +60,7 @@ pub fn list(endpoint: SocketAddr, environment: &Environment) -> Result<Vec<Conne
         // A socket that its process has closed has no inode.
         socket.inode != 0 && !own.contains(&socket.inode) && is_covered && !is_carried(socket)
     };
-    Ok(sockets.iter().filter(is_older).map(describe).collect())
+    Ok(sockets.iter().filter(is_older).map(|socket| describe(socket, is_exempt(socket))).collect())
 }
 
 fn own_inodes() -> Result<BTreeSet<u32>> {
@@ -67,7 +74,7 @@ fn own_inodes() -> Result<BTreeSet<u32>> {
         .collect())
 }
 
-fn describe(socket: &TcpSocket) -> Connection {
+fn describe(socket: &TcpSocket, is_exempt: bool) -> Connection {
     let progress = if socket.connecting {
         Progress::Connecting
     } else if socket.is_retransmitting && socket.acked_ago >= STUCK_AFTER {
@@ -83,6 +90,7 @@ fn describe(socket: &TcpSocket) -> Connection {
         progress,
         sent_ago: socket.sent_ago,
         received_ago: socket.received_ago,
+        is_exempt,
     }
 }
 

@@ -58,6 +58,7 @@ pub fn samples(maps: &Maps, only: Option<&[FlowKey]>) -> Result<Vec<(FlowKey, Sa
         backend: socket.remote,
         sent: socket.bytes_sent as u32,
         received: socket.bytes_received as u32,
+        unacknowledged: socket.send_queue,
         exchange: exchange(socket),
     };
     sockets.retain(|socket| flows.contains_key(&socket.cookie));
