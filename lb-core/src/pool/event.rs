@@ -120,6 +120,8 @@ pub enum Action {
     CheckRecentTraffic { since: Time },
     /// Tell the dataplanes to stop passing over the backend, because their evidence against it is disproved.
     ClearPassOver,
+    /// End those of the connections that we sent to the backend whose clients wait for it, because it is silent.
+    ResetWaiting,
     /// End the connections that we sent to the backend, because it is in this state.
     Reset(BackendState),
 }

@@ -277,7 +277,7 @@ impl Pool {
         let is_usable = |backend: &Backend| {
             backend.health == Health::Ready
                 && !backend.member.drained
-                && backend.member.status != MemberStatus::Inherited
+                && !matches!(backend.member.status, MemberStatus::Inherited | MemberStatus::KubeconfigServer)
                 && !matches!(backend.identity, Identity::Foreign(_))
         };
         let all_probed = self.in_plan().next().is_some() && self.in_plan().all(|b| b.health != Health::Unprobed);

@@ -10,12 +10,14 @@ use super::{
     comparison::{self, Comparison},
     event::Action,
 };
-use crate::model::{BackendReason, BackendState, Time, back_off};
+use crate::model::{BackendReason, BackendState, STALL_FACTOR, Time, back_off};
 
 /// Backends that were all down together are probably returning together, so nothing is reset for this long.
 const PAUSE_AFTER_OUTAGE: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// Each reset of waiting clients walks the dataplanes' tables, so they come no closer together than this.
+const WAITING_RESET_GAP: Duration = Duration::from_millis(200);
 
 impl Pool {
     pub(super) fn pause_resets_if_all_are_down(&mut self, now: Time) {
@@ -33,23 +35,15 @@ impl Pool {
             return;
         }
         let failures = match backend.reset {
-            ResetState::NotIssued => 0,
+            ResetState::NotIssued | ResetState::WaitingOnly { .. } => 0,
             ResetState::Failed { failures, retry_at } if retry_at <= now => failures,
             ResetState::Failed { .. } | ResetState::Issued { .. } => return,
         };
         let state = if backend.health == Health::Dead {
             backend.comparison = None;
-            if now < self.resets_paused_until {
+            if !self.poll_dead_backend(index, now) {
                 return;
             }
-            let is_confirmed = backend.silence.current.as_ref().is_some_and(|check| {
-                let is_recent = check.last_step_at + RETRY_INTERVAL > now && check.started >= self.resets_paused_until;
-                is_recent && check.confirms_death()
-            });
-            if !is_confirmed {
-                return backend.silence.request(now, self.dead_after + MIN_CHECK_GAP);
-            }
-            backend.silence.next_at = None;
             BackendState::Dead
         } else if self.poll_comparison(index, now) {
             if !self.backends[index].is_unready() {
@@ -68,6 +62,42 @@ impl Pool {
         backend.actions.push(Action::Reset(state));
     }
 
+    /// Moves the clients that wait for a dead backend. Returns true once it has been silent for so long that this is no
+    /// mere stall, and its idle clients should be moved too.
+    fn poll_dead_backend(&mut self, index: usize, now: Time) -> bool {
+        if now < self.resets_paused_until {
+            return false;
+        }
+        let backend = &mut self.backends[index];
+        // One check has passed before the verdict, and the last one takes as long again.
+        let last_check_at = backend.health_since + self.dead_after * (STALL_FACTOR - 2);
+        let confirmed = backend.silence.current.as_ref().filter(|check| {
+            let is_recent = check.last_step_at + RETRY_INTERVAL > now && check.started >= self.resets_paused_until;
+            is_recent && check.confirms_death()
+        });
+        if confirmed.is_some_and(|check| check.started >= last_check_at) {
+            backend.silence.next_at = None;
+            return true;
+        }
+        let moves_waiting_clients = match backend.reset {
+            ResetState::WaitingOnly { last_at, is_needed_again } => {
+                // The verdict stands until the last check should have ended.
+                is_needed_again && (last_at + WAITING_RESET_GAP..last_check_at + self.dead_after).contains(&now)
+            }
+            _ => confirmed.is_some(),
+        };
+        if moves_waiting_clients {
+            debug!(backend = %backend.member.address, "resetting the connections whose clients wait for it");
+            backend.reset = ResetState::WaitingOnly { last_at: now, is_needed_again: false };
+            backend.silence.next_at = None;
+            backend.recovery.record_reset(now);
+            backend.actions.push(Action::ResetWaiting);
+        }
+        let check_at = if let ResetState::WaitingOnly { .. } = backend.reset { now.max(last_check_at) } else { now };
+        backend.silence.request(check_at, self.dead_after + MIN_CHECK_GAP);
+        false
+    }
+
     pub(super) fn handle_reset_failure(&mut self, index: usize, now: Time) {
         let reset = &mut self.backends[index].reset;
         if let ResetState::Issued { failures } = *reset {
@@ -79,6 +109,7 @@ impl Pool {
     pub(super) fn reset_deadline(&self, index: usize, now: Time) -> Option<Time> {
         let retry_at = match self.backends[index].reset {
             ResetState::Failed { retry_at, .. } => Some(retry_at),
+            ResetState::WaitingOnly { last_at, is_needed_again: true } => Some(last_at + WAITING_RESET_GAP),
             _ => None,
         };
         let backend = &self.backends[index];

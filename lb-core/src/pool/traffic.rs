@@ -22,6 +22,12 @@ const LONGEST_WAIT: Duration = Duration::from_secs(12);
 /// which are shorter.
 const SHORTEST_ANSWER: u32 = 400;
 
+/// Under TLS 1.3 the shortest HTTP/2 request has this many bytes. A ping of `exec` or `port-forward` has fewer.
+const SHORTEST_REQUEST: u32 = 38;
+/// HTTP/2's ping is as long as some requests, but client-go sends it only after 30 s without a frame.
+const HTTP2_PING: u32 = 39;
+const QUIET_BEFORE_PING: Duration = Duration::from_secs(25);
+
 /// This is longer than kubelet waits between two renewals of its Lease.
 const RECENT: Duration = Duration::from_secs(30);
 
@@ -32,6 +38,8 @@ pub struct Sample {
     pub backend: SocketAddr,
     pub sent: u32,
     pub received: u32,
+    /// How many of the bytes that were sent the backend has yet to acknowledge.
+    pub unacknowledged: u32,
     pub exchange: Exchange,
 }
 
@@ -49,6 +57,24 @@ struct Tracked {
     unanswered: Option<Unanswered>,
     /// When it was last found to have sent a request.
     sent_at: Option<Time>,
+    /// When it was last found to have received data, or was first seen.
+    received_at: Time,
+    /// It has sent a request, and has had no data at all since.
+    has_open_request: bool,
+}
+
+impl Tracked {
+    /// Whether bytes that the client has sent are more than a ping or window updates.
+    fn is_request(&self, bytes: u32, sample: &Sample, now: Time) -> bool {
+        let is_ping = bytes < SHORTEST_REQUEST || (bytes == HTTP2_PING && now >= self.received_at + QUIET_BEFORE_PING);
+        !is_ping && !is_flow_control(bytes, sample.received.wrapping_sub(self.received))
+    }
+
+    /// What `has_open_request` is as of a later sample.
+    fn has_open_request_at(&self, sample: &Sample, now: Time) -> bool {
+        let (sent, received) = (sample.sent.wrapping_sub(self.sent), sample.received.wrapping_sub(self.received));
+        is_flow_control(received, sent) && (self.has_open_request || self.is_request(sent, sample, now))
+    }
 }
 
 #[derive(Default)]
@@ -70,6 +96,18 @@ impl TrafficWatch {
     /// Whether the connection's last request seemed unanswered at the last look.
     pub fn is_waiting(&self, id: u64) -> bool {
         self.connections.get(&id).is_some_and(|tracked| tracked.unanswered.is_some())
+    }
+
+    /// Whether the client of a silent backend surely waits for an answer. In doubt it counts as idle, since an idle
+    /// client loses more by a reset than a waiting one does by a few more seconds.
+    pub fn awaits_answer(&self, sample: &Sample, now: Time) -> bool {
+        sample.exchange == Exchange::Greeting
+            || match self.connections.get(&sample.id) {
+                Some(tracked) => {
+                    tracked.is_request(sample.unacknowledged, sample, now) || tracked.has_open_request_at(sample, now)
+                }
+                None => sample.unacknowledged >= SHORTEST_REQUEST,
+            }
     }
 
     pub fn connections(&self) -> usize {
@@ -97,10 +135,12 @@ impl TrafficWatch {
     /// The same for only some of the connections. What is known of the others is kept.
     pub fn observe_some(&mut self, samples: &[Sample], now: Time) -> Vec<(SocketAddr, Event)> {
         let (mut answering, mut waits) = (BTreeSet::new(), BTreeMap::<SocketAddr, Wait>::new());
-        for &Sample { id, backend, sent, received, exchange } in samples {
+        for sample in samples {
+            let Sample { id, backend, sent, received, exchange, .. } = *sample;
             let client_sent_last = matches!(exchange, Exchange::Greeting | Exchange::ClientSentLast);
             let (mut unanswered, mut asked) = (None, client_sent_last.then_some(1));
             let mut sent_at = client_sent_last.then_some(now);
+            let (mut received_at, mut has_open_request) = (now, false);
             if let Some(before) = self.connections.get(&id) {
                 let (sent, received) = (sent.wrapping_sub(before.sent), received.wrapping_sub(before.received));
                 let has_data = !is_flow_control(received, sent);
@@ -108,8 +148,11 @@ impl TrafficWatch {
                 unanswered = before.unanswered.filter(|request| !answers(request.bytes));
                 asked = (!is_flow_control(sent, received) && (client_sent_last || !answers(sent))).then_some(sent);
                 sent_at = if is_flow_control(sent, received) { before.sent_at } else { Some(now) };
+                has_open_request = before.has_open_request_at(sample, now);
                 if has_data {
                     answering.insert(backend);
+                } else {
+                    received_at = before.received_at;
                 }
             }
             if let Some(bytes) = asked {
@@ -117,7 +160,7 @@ impl TrafficWatch {
                 unanswered = Some(Unanswered { first, last: now, bytes });
             }
             unanswered = unanswered.filter(|request| now < request.last + LONGEST_WAIT);
-            self.connections.insert(id, Tracked { sent, received, unanswered, sent_at });
+            self.connections.insert(id, Tracked { sent, received, unanswered, sent_at, received_at, has_open_request });
             if let Some(Unanswered { first, last, .. }) = unanswered.filter(|request| now >= request.first + MIN_WAIT) {
                 let none = Wait {
                     longest: Duration::ZERO,
@@ -180,7 +223,14 @@ mod tests {
 
     /// What is reported one look after an established connection has sent and received this much.
     fn events_after(steps: &[(u32, u32, Exchange)]) -> Vec<Event> {
-        let mut sample = Sample { id: 1, backend: BACKEND, sent: u32::MAX - 9, received: 0, exchange: BackendSentLast };
+        let mut sample = Sample {
+            id: 1,
+            backend: BACKEND,
+            sent: u32::MAX - 9,
+            received: 0,
+            unacknowledged: 0,
+            exchange: BackendSentLast,
+        };
         let (mut watch, mut now) = (TrafficWatch::default(), Time::ZERO);
         watch.observe(&[sample], now);
         for &(sent, received, exchange) in steps {
@@ -217,6 +267,34 @@ mod tests {
     }
 
     #[test]
+    fn only_a_request_makes_the_client_of_a_silent_backend_a_waiting_one() {
+        // Each case has the seconds of quiet, and then what is sent, received and left unacknowledged.
+        for (what, quiet, (sent, received, unacknowledged), is_waiting) in [
+            ("nothing", 5, (0, 0, 0), false),
+            ("a request that is not acknowledged", 1, (41, 0, 41), true),
+            ("one that is", 1, (600, 0, 0), true),
+            ("one that got only a window update", 1, (600, 35, 0), true),
+            ("the last of many", 0, (410, 5000, 41), true),
+            ("a repeated GET that is as long as a ping", 1, (39, 0, 39), true),
+            ("HTTP/2's ping", 30, (39, 0, 39), false),
+            ("a request behind that ping", 30, (80, 0, 80), true),
+            ("the ping of exec over WebSocket", 5, (28, 0, 28), false),
+            ("the same over SPDY", 5, (34, 0, 34), false),
+            ("the window updates of logs -f", 0, (83, 9000, 48), false),
+            ("a watch that has just begun", 0, (300, 100, 0), false),
+        ] {
+            let first =
+                Sample { id: 1, backend: BACKEND, sent: 0, received: 0, unacknowledged: 0, exchange: BackendSentLast };
+            let (mut watch, now) = (TrafficWatch::default(), Duration::from_secs(quiet));
+            watch.observe(&[first], Time::ZERO);
+            let sample = Sample { sent, received, unacknowledged, exchange: ClientSentLast, ..first };
+            assert_eq!(watch.awaits_answer(&sample, now), is_waiting, "{what}");
+            watch.observe(&[sample], now);
+            assert_eq!(watch.awaits_answer(&sample, now), is_waiting, "{what}, after a look");
+        }
+    }
+
+    #[test]
     fn a_wait_has_the_age_of_its_first_request_and_of_its_last_and_is_forgotten_in_the_end() {
         let (longest, shortest) = (Duration::from_millis(1500), Duration::from_millis(500));
         let wait =
@@ -227,7 +305,14 @@ mod tests {
 
     #[test]
     fn a_look_at_the_recent_senders_finds_their_wait_and_forgets_no_other() {
-        let sample = |id, sent, received| Sample { id, backend: BACKEND, sent, received, exchange: BackendSentLast };
+        let sample = |id, sent, received| Sample {
+            id,
+            backend: BACKEND,
+            sent,
+            received,
+            unacknowledged: 0,
+            exchange: BackendSentLast,
+        };
         let (mut watch, at) = (TrafficWatch::default(), Duration::from_secs);
         watch.observe(&[sample(1, 0, 0), sample(2, 0, 0), sample(3, 0, 0)], at(0));
         watch.observe(&[sample(1, 0, 900), sample(2, 600, 700)], at(5));

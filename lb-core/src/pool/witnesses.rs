@@ -5,7 +5,7 @@ use tracing::debug;
 use super::{
     Pool,
     backend::{
-        Backend, Health,
+        Backend, Health, ResetState,
         readiness::CACHED_RESULT,
         silence::{Step, WitnessRequest},
     },
@@ -67,9 +67,11 @@ impl Pool {
     }
 
     fn ask_witnesses(&mut self, index: usize, request: WitnessRequest, check_started: Time, now: Time) {
+        let Backend { health, reset, .. } = &self.backends[index];
+        let lacked_witness = *health == Health::Dead && !matches!(reset, ResetState::WaitingOnly { .. });
         let (action, count) = match request {
             // An earlier check found no witness, so this one spares no effort.
-            _ if self.backends[index].health == Health::Dead => (Action::SynProbe, 2),
+            _ if lacked_witness => (Action::SynProbe, 2),
             WitnessRequest::AckFromOne => (Action::AskForAck, 1),
             WitnessRequest::AckFromTwo => (Action::AskForAck, 2),
             WitnessRequest::Syn => (Action::SynProbe, 1),

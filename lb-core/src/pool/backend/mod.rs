@@ -46,6 +46,12 @@ pub enum Health {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResetState {
     NotIssued,
+    /// The backend is dead, but may only have stalled, so idle clients keep their connections.
+    WaitingOnly {
+        last_at: Time,
+        /// A connection has retransmitted since then, so another client may have begun to wait.
+        is_needed_again: bool,
+    },
     /// The backend has had no new connections since. `failures` counts the earlier attempts.
     Issued {
         failures: u32,
@@ -187,6 +193,9 @@ impl Backend {
         if std::mem::discriminant(&health) != std::mem::discriminant(&self.health) {
             debug!(backend = %self.member.address, from = ?self.health, to = ?health, "health changed");
             self.health_since = now;
+            if let ResetState::WaitingOnly { .. } = self.reset {
+                self.reset = ResetState::NotIssued;
+            }
             // It may have rebooted too quickly to be found dead, and an idle client would never learn of that.
             if self.health != Health::Unprobed && matches!(health, Health::Doubtful | Health::Refusing | Health::Ready)
             {

@@ -74,6 +74,7 @@ impl Backend {
             MemberStatus::Removed => Some(Reason::Removed),
             _ if self.member.drained => Some(Reason::Drained),
             MemberStatus::Unlisted if !self.recovery.may_be_listed_soon(now) => Some(Reason::Unlisted),
+            MemberStatus::KubeconfigServer => Some(Reason::KubeconfigServer),
             MemberStatus::FormerSeed => Some(Reason::FormerSeed),
             MemberStatus::Inherited => Some(Reason::Inherited),
             MemberStatus::Unlisted | MemberStatus::Current => None,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Backend, Health, RETRY_INTERVAL, readiness::STALLED_PROBE, silence::MIN_CHECK_GAP};
+use super::{Backend, Health, RETRY_INTERVAL, ResetState, readiness::STALLED_PROBE, silence::MIN_CHECK_GAP};
 use crate::{model::Time, pool::event::Wait};
 
 /// A request that has waited this long may be meeting something that the probe connection does not.
@@ -33,6 +33,9 @@ impl Backend {
     }
 
     pub fn handle_connection_trouble(&mut self, now: Time) {
+        if let ResetState::WaitingOnly { is_needed_again, .. } = &mut self.reset {
+            *is_needed_again = true;
+        }
         if self.health != Health::Dead {
             self.suspect = true;
             self.silence.request(now, if self.health == Health::Refusing { RETRY_INTERVAL } else { MIN_CHECK_GAP });

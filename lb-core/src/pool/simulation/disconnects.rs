@@ -35,7 +35,7 @@ impl Client {
             Self::Waiting => ((time / 1000 + 1) * 600, 0),
         };
         let exchange = if sent > received { Exchange::ClientSentLast } else { Exchange::BackendSentLast };
-        Sample { id, backend: at(1), sent, received, exchange }
+        Sample { id, backend: at(1), sent, received, unacknowledged: 0, exchange }
     }
 }
 

@@ -70,12 +70,14 @@ fn check_plan(world: &World, plan: &[PlanEntry], seed: u64) {
     }
 }
 
-fn check_reset(history: &[Step], index: usize, state: State, seed: u64) {
+fn check_reset(history: &[Step], index: usize, state: State, only_waiting: bool, seed: u64) {
     let last = |steps: usize| &history[history.len().saturating_sub(steps)..];
     let was = |steps, index: usize, conditions: &[Condition]| {
         last(steps).iter().filter(|step| conditions.contains(&step.conditions[index])).count()
     };
     let has_evidence = match state {
+        // A client that retransmits is moved on the verdict of up to 4 s before.
+        State::Dead if only_waiting => was(50, index, &[Silent]) >= 1,
         State::Dead => was(35, index, &[Silent]) >= 1,
         _ => was(160, index, &[Unready, Hung, Silent, Overloaded, OutOfDescriptors, Broken, Foreign]) >= 10,
     };
@@ -111,9 +113,12 @@ fn the_invariants_hold_in_any_history() {
             }
             history.push(Step { conditions, states: plan.iter().map(|entry| entry.state).collect() });
             check_plan(&world, &plan, seed);
+            for (_, index) in world.waiting_resets() {
+                check_reset(&history, index, State::Dead, true, seed);
+            }
             for (_, index, state) in world.resets() {
                 resets += 1;
-                check_reset(&history, index, state, seed);
+                check_reset(&history, index, state, false, seed);
             }
             world.actions.clear();
         }

@@ -67,9 +67,39 @@ fn dead_after_counts_from_the_kernels_report_and_takes_six_syns() {
         world.set(0, Silent);
         world.report(0, ms(1), Event::ConnectionTrouble);
         world.run(dead_after + ms(5));
-        assert_eq!(world.resets(), [(ms(20_001) + dead_after, 0, State::Dead)]);
+        assert_eq!((world.waiting_resets(), world.resets()), (vec![(ms(20_001) + dead_after, 0)], vec![]));
         assert!(world.actions.iter().filter(|action| (action.1, action.2) == (0, Action::SynProbe)).count() >= 6);
+        world.run(4 * dead_after);
+        assert_eq!(world.resets(), [(ms(20_001) + 5 * dead_after, 0, State::Dead)]);
     }
+}
+
+#[test]
+fn a_stall_moves_no_idle_client_and_a_death_moves_them_within_eight_seconds() {
+    for seed in 0..200 {
+        let mut world = World::watching(3, seed);
+        world.set(0, Silent);
+        if seed % 2 == 0 {
+            world.report(0, ms(200), Event::ConnectionTrouble);
+        }
+        world.run(ms(1500 + seed * 15));
+        world.set(0, Up);
+        world.run(ms(60_000));
+        assert_eq!(world.resets(), [], "seed {seed}");
+        world.set(0, Silent);
+        world.run(ms(8000));
+        assert_eq!(world.resets().len(), 1, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_client_that_begins_to_wait_during_a_stall_is_moved_at_once() {
+    let mut world = World::settled(3, 1);
+    world.set(0, Silent);
+    world.report(0, ms(0), Event::ConnectionTrouble);
+    world.report(0, ms(2500), Event::ConnectionTrouble);
+    world.run(ms(3000));
+    assert_eq!((world.waiting_resets().last(), world.resets()), (Some(&(ms(22_500), 0)), vec![]));
 }
 
 #[test]
@@ -191,7 +221,7 @@ fn a_removed_backend_is_watched_but_is_neither_in_the_plan_nor_a_better_place() 
     world.set(1, Up);
     world.run(ms(30_000));
     world.set(0, Silent);
-    world.run(ms(5000));
+    world.run(ms(8000));
     assert_eq!(world.resets().iter().map(|reset| (reset.1, reset.2)).collect::<Vec<_>>(), [(0, State::Dead)]);
 }
 

@@ -120,13 +120,18 @@ impl World {
         self.pool.plan(self.now)
     }
 
-    /// Each reset so far, with its time, its backend and the state that caused it.
+    /// Each reset of all of a backend's connections so far, with its time, its backend and the state that caused it.
     pub fn resets(&self) -> Vec<(Time, usize, BackendState)> {
         let reset = |&(at, index, action)| match action {
             Action::Reset(state) => Some((at, index, state)),
             _ => None,
         };
         self.actions.iter().filter_map(reset).collect()
+    }
+
+    /// When the clients that wait for a backend were reset, and which backend that was.
+    pub fn waiting_resets(&self) -> Vec<(Time, usize)> {
+        self.actions.iter().filter(|taken| taken.2 == Action::ResetWaiting).map(|taken| (taken.0, taken.1)).collect()
     }
 
     pub fn run(&mut self, duration: Duration) {
@@ -180,7 +185,14 @@ impl World {
     fn sample_clients(&mut self) {
         let sample = |(index, remote): (usize, &mut Remote)| {
             let exchange = remote.serve_client(self.now);
-            Sample { id: index as u64, backend: address(index), sent: remote.sent, received: remote.received, exchange }
+            Sample {
+                id: index as u64,
+                backend: address(index),
+                sent: remote.sent,
+                received: remote.received,
+                unacknowledged: 0,
+                exchange,
+            }
         };
         let samples: Vec<_> = self.remotes.iter_mut().enumerate().map(sample).collect();
         for (backend, event) in self.traffic.observe(&samples, self.now) {
@@ -225,7 +237,7 @@ impl World {
             }
             Action::CloseProbeConnection => self.remotes[index].has_probe_connection = false,
             Action::Reset(_) if self.rng.f64() < self.reset_failures => self.report(index, ms(1), Event::ResetFailed),
-            Action::Reset(_) => self.remotes[index].request = None,
+            Action::Reset(_) | Action::ResetWaiting => self.remotes[index].request = None,
             Action::SynProbe | Action::AskForAck | Action::SendKeepalives | Action::ClearPassOver => {}
         }
     }
