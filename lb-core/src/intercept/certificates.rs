@@ -12,13 +12,15 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const RECHECK_SECONDS: std::ops::Range<u64> = 240..300;
 
 /// What an endpoint does with TLS.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Balancer {
     Unchecked,
     /// It has never answered.
     Silent,
     PassesTls,
     TerminatesTls,
+    /// It treats a client that asks for this name differently.
+    RoutesByName(String),
 }
 
 #[derive(Debug, Default)]
@@ -63,7 +65,7 @@ impl Certificates {
             server.due_at = Some(now + back_off(server.failures, FIRST_RETRY, LONGEST_RETRY));
         } else {
             let due_at = Some(now + Duration::from_secs(rng.u64(RECHECK_SECONDS)));
-            let is_a_backends = server.is_a_backends && server.shown == Some(result);
+            let is_a_backends = server.is_a_backends && server.shown.as_ref() == Some(&result);
             *server = Server { shown: Some(result), is_a_backends, due_at, failures: 0 };
         }
     }
@@ -82,14 +84,19 @@ impl Certificates {
     }
 
     pub fn certificate(&self, address: SocketAddr) -> Option<Certificate> {
-        if let Handshake::Shown(certificate) = self.0.get(&address)?.shown? { Some(certificate) } else { None }
+        if let Handshake::Shown(certificate) = *self.0.get(&address)?.shown.as_ref()? {
+            Some(certificate)
+        } else {
+            None
+        }
     }
 
     pub fn balancer(&self, address: SocketAddr) -> Balancer {
         let Some(server) = self.0.get(&address) else { return Balancer::Unchecked };
-        match server.shown {
+        match &server.shown {
             None => Balancer::Unchecked,
             Some(Handshake::NoAnswer) => Balancer::Silent,
+            Some(Handshake::RoutesByName(name)) => Balancer::RoutesByName(name.clone()),
             Some(Handshake::Shown(shown)) if shown.is_an_apiservers || server.is_a_backends => Balancer::PassesTls,
             Some(Handshake::Shown(_) | Handshake::Incompatible) => Balancer::TerminatesTls,
         }

@@ -2,6 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use crate::model::BackendState;
+
 /// What one value of `--intercept` stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Lookup {
@@ -12,13 +14,17 @@ pub enum Lookup {
         host: String,
         port: u16,
         addresses: Vec<SocketAddr>,
+        /// The operator or the node's kubeconfig names it. `cluster-info` may name what no client of this node dials.
+        is_named: bool,
     },
 }
 
 /// What a server shows to a client that dials the endpoint's host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Handshake {
     Shown(Certificate),
+    /// It is an endpoint, and does not lead a client that asks for this other name to an apiserver.
+    RoutesByName(String),
     /// It speaks TLS, but not with us.
     Incompatible,
     NoAnswer,
@@ -30,6 +36,8 @@ pub struct Certificate {
     pub names_endpoint: bool,
     /// The cluster's CA signed it for the `kubernetes` Service, which no balancer has a reason to claim.
     pub is_an_apiservers: bool,
+    /// It is that of k3s's supervisor, which shares the apiserver's port.
+    pub is_of_supervisor: bool,
 }
 
 /// A connection to an endpoint that does not go through us.
@@ -41,6 +49,8 @@ pub struct Connection {
     /// How long ago data was last sent, and last received.
     pub sent_ago: Duration,
     pub received_ago: Duration,
+    /// It is counted, but never moved: the hook would not take it, or its client would not connect again.
+    pub is_exempt: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +84,11 @@ pub enum Event {
         address: SocketAddr,
         connections: Option<Vec<Connection>>,
     },
+    /// The result of [`Action::ProbeEndpoint`].
+    EndpointProbed {
+        address: SocketAddr,
+        has_passed: bool,
+    },
     /// The result of [`Action::Move`]. The next list shows whether it worked.
     MoveEnded {
         address: SocketAddr,
@@ -83,7 +98,17 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Read the certificate that a backend or the endpoint itself shows for `host`, without being intercepted.
-    Handshake { endpoint: usize, host: String, server: SocketAddr },
+    Handshake {
+        endpoint: usize,
+        host: String,
+        server: SocketAddr,
+        /// This is set for the endpoint itself, which must show the same as these backends for any other name too.
+        backends: Option<Vec<SocketAddr>>,
+    },
+    /// Ask `/readyz` through the endpoint itself.
+    ProbeEndpoint { address: SocketAddr },
+    /// Reset the connections to `address` that the hook sent to `backend`, which is in this state.
+    GiveBack { address: SocketAddr, backend: SocketAddr, state: BackendState, only_waiting: bool },
     /// List the connections to `address` whose clients the hook would catch if they connected again.
     ListConnections { address: SocketAddr },
     /// Reset one of them.

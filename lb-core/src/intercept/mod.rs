@@ -5,17 +5,23 @@
 
 mod certificates;
 mod event;
+mod give_back;
 mod moves;
 mod status;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use lb_common::{MAX_ENDPOINTS, MAX_VIPS, Tier};
 
 use self::{
     certificates::{Balancer, Certificates},
+    give_back::GiveBack,
     moves::Moves,
 };
 pub use self::{
@@ -30,11 +36,15 @@ pub struct Interceptor {
     vips: Vec<SocketAddr>,
     plan: Vec<PlanEntry>,
     own_apiserver: Option<SocketAddr>,
+    /// Another program has put these of the endpoints' addresses on this node.
+    served_here: BTreeSet<IpAddr>,
+    dead_after: Duration,
     interceptions: Vec<Interception>,
     /// This is the last decision for each address, at first an earlier agent's. It stands while the next is pending.
     decided: Vec<Interception>,
     hooks: BTreeMap<SocketAddr, HookState>,
     moves: BTreeMap<SocketAddr, Moves>,
+    give_backs: BTreeMap<SocketAddr, GiveBack>,
     actions: Vec<Action>,
     rng: fastrand::Rng,
 }
@@ -49,6 +59,10 @@ impl Endpoint {
     fn addresses(&self) -> &[SocketAddr] {
         if let Lookup::Found { addresses, .. } = &self.lookup { addresses } else { &[] }
     }
+
+    fn is_named(&self) -> bool {
+        matches!(self.lookup, Lookup::Found { is_named: true, .. })
+    }
 }
 
 enum Verdict {
@@ -59,17 +73,20 @@ enum Verdict {
 }
 
 impl Interceptor {
-    pub fn new(given: Vec<String>, vips: Vec<SocketAddr>, seed: u64) -> Self {
+    pub fn new(given: Vec<String>, vips: Vec<SocketAddr>, dead_after: Duration, seed: u64) -> Self {
         let endpoint = |given| Endpoint { given, lookup: Lookup::Pending, certificates: Certificates::default() };
         Self {
             endpoints: given.into_iter().map(endpoint).collect(),
             vips,
             plan: Vec::new(),
             own_apiserver: None,
+            served_here: BTreeSet::new(),
+            dead_after,
             interceptions: Vec::new(),
             decided: Vec::new(),
             hooks: BTreeMap::new(),
             moves: BTreeMap::new(),
+            give_backs: BTreeMap::new(),
             actions: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
         }
@@ -88,6 +105,14 @@ impl Interceptor {
 
     pub fn set_vips(&mut self, vips: Vec<SocketAddr>) {
         self.vips = vips;
+    }
+
+    pub fn set_served_here(&mut self, addresses: BTreeSet<IpAddr>) {
+        self.served_here = addresses;
+    }
+
+    pub fn set_dead_after(&mut self, dead_after: Duration) {
+        self.dead_after = dead_after;
     }
 
     pub fn set_hooks(&mut self, hooks: BTreeMap<SocketAddr, HookState>) {
@@ -136,6 +161,10 @@ impl Interceptor {
                 let chosen = moves.handle_list(connections.as_deref().filter(|_| is_in_force), passes_tls, now);
                 self.actions.extend(chosen.map(|connection| Action::Move { address, connection }));
             }
+            Event::EndpointProbed { address, has_passed } => {
+                let Some(give_back) = self.give_backs.get_mut(&address) else { return };
+                self.actions.extend(give_back.handle_probe(address, has_passed, &self.plan, self.dead_after, now));
+            }
             Event::MoveEnded { address } => self.moves.get_mut(&address).map_or((), |m| m.handle_move_ended(now)),
         }
     }
@@ -154,6 +183,10 @@ impl Interceptor {
         MAX_VIPS.saturating_sub(taken).min(MAX_ENDPOINTS)
     }
 
+    fn is_one_of_several_apiservers(&self, address: SocketAddr) -> bool {
+        self.plan.len() > 1 && self.plan.iter().any(|entry| entry.address == address)
+    }
+
     /// Why an address is left alone, whatever the certificates say.
     fn obstacle(&self, address: SocketAddr) -> Option<Reason> {
         if self.vips.contains(&address) {
@@ -163,6 +196,10 @@ impl Interceptor {
         } else if self.own_apiserver == Some(address) {
             // An apiserver that binds only this address calls itself there, and that must never reach a peer.
             Some(Reason::OwnApiserver)
+        } else if self.served_here.contains(&address.ip()) {
+            Some(Reason::ServedHere)
+        } else if self.is_one_of_several_apiservers(address) && !self.having(address).any(Endpoint::is_named) {
+            Some(Reason::OneOfSeveral)
         } else if self.addresses().iter().skip(self.capacity()).any(|&late| late == address) {
             Some(Reason::TooMany { limit: self.capacity() })
         } else {
@@ -190,8 +227,13 @@ impl Interceptor {
             let are_all_checked = awaited.into_iter().all(|backend| certificates.is_checked(backend));
             let has_read_any = backends.iter().any(|&backend| certificates.certificate(backend).is_some());
             backends.retain(|&backend| certificates.certificate(backend).is_some_and(|shown| shown.names_endpoint));
+            let is_supervisor = certificates.certificate(address).is_some_and(|shown| shown.is_of_supervisor);
             let reason = match certificates.balancer(address) {
                 Balancer::Unchecked => return Verdict::Pending,
+                Balancer::RoutesByName(name) => return Verdict::Leave(Reason::RoutesByName(name)),
+                _ if is_supervisor && self.is_one_of_several_apiservers(address) => {
+                    return Verdict::Leave(Reason::Supervisor);
+                }
                 Balancer::TerminatesTls if has_read_any => Reason::TerminatesTls,
                 _ if !backends.is_empty() => continue,
                 _ if !has_read_any => Reason::NoCertificate,
@@ -206,6 +248,7 @@ impl Interceptor {
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         self.start_handshakes(now);
         self.update_interceptions();
+        self.poll_give_backs(now);
         for Interception { address, has_moved, .. } in &mut self.interceptions {
             let moves = self.moves.entry(*address).or_default();
             match self.hooks.get(address) {
@@ -218,21 +261,35 @@ impl Interceptor {
         std::mem::take(&mut self.actions)
     }
 
+    fn poll_give_backs(&mut self, now: Time) {
+        // A VIP leads to the same backends, and its clients are the pool's to move.
+        let addresses: Vec<_> = self.addresses().into_iter().filter(|address| !self.vips.contains(address)).collect();
+        self.give_backs.retain(|address, _| addresses.contains(address));
+        for address in addresses {
+            self.actions.extend(self.give_backs.entry(address).or_default().poll(address, &self.plan, now));
+        }
+    }
+
     fn start_handshakes(&mut self, now: Time) {
         for index in 0..self.endpoints.len() {
             let addresses = self.endpoints[index].addresses().to_vec();
             let mut wanted = addresses.clone();
             wanted.retain(|&address| self.obstacle(address).is_none());
+            // The endpoint may lead to a backend that we spare, and its certificate must be known as a backend's.
+            let working = self.backends(PlanEntry::works);
             if !wanted.is_empty() {
-                // The endpoint may lead to a backend that we spare, and its certificate must be known as a backend's.
-                wanted.extend(self.backends(PlanEntry::works));
+                wanted.extend(&working);
             }
             let Endpoint { lookup, certificates, .. } = &mut self.endpoints[index];
             let Some(host) = host_of(lookup) else { continue };
             // A backend that has been down may return with another certificate.
             let is_up = |server| self.plan.iter().any(|entry| entry.address == server && !entry.state.is_down());
             let due = certificates.poll(&wanted, |server| addresses.contains(&server) || is_up(server), now);
-            let handshake = |server| Action::Handshake { endpoint: index, host: host.clone(), server };
+            let handshake = |server| {
+                let others = || working.iter().copied().filter(|&backend| backend != server).collect();
+                let backends = addresses.contains(&server).then(others);
+                Action::Handshake { endpoint: index, host: host.clone(), server, backends }
+            };
             self.actions.extend(due.into_iter().map(handshake));
         }
     }
@@ -241,7 +298,9 @@ impl Interceptor {
         let (addresses, before) = (self.addresses(), std::mem::take(&mut self.decided));
         for &address in &addresses {
             let decision = match self.verdict(address) {
-                Verdict::Intercept(backends) => Some(Interception { address, backends, has_moved: false }),
+                Verdict::Intercept(backends) => {
+                    Some(Interception { address, backends, has_moved: false, outlives_agent: false })
+                }
                 Verdict::Pending => before.iter().find(|old| old.address == address).cloned(),
                 Verdict::Leave(_) => None,
             };
@@ -264,7 +323,9 @@ impl Interceptor {
 
     pub fn deadline(&self, now: Time) -> Option<Time> {
         let handshakes = self.endpoints.iter().filter_map(|endpoint| endpoint.certificates.deadline(now));
-        handshakes.chain(self.moves.values().filter_map(Moves::deadline).filter(|&at| at > now)).min()
+        let moves = self.moves.values().filter_map(Moves::deadline);
+        let give_backs = self.give_backs.values().filter_map(GiveBack::deadline);
+        handshakes.chain(moves.chain(give_backs).filter(|&at| at > now)).min()
     }
 
     pub fn status(&self) -> Vec<EndpointStatus> {
@@ -273,7 +334,7 @@ impl Interceptor {
             let (state, reason) = match lookup {
                 Lookup::Pending => (EndpointState::Unproven, None),
                 Lookup::Failed(why) => (EndpointState::Untouched, Some(Reason::NotFound(why.clone()))),
-                Lookup::Found { host, port, addresses } => {
+                Lookup::Found { host, port, addresses, .. } => {
                     let endpoint =
                         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
                     rows.extend(addresses.iter().map(|&address| self.status_of(endpoint.clone(), address)));
@@ -297,7 +358,7 @@ impl Interceptor {
 
     fn status_of(&self, endpoint: String, address: SocketAddr) -> EndpointStatus {
         let (state, reason) = match (self.verdict(address), self.hooks.get(&address)) {
-            (Verdict::Leave(reason @ (Reason::Vip | Reason::OwnApiserver)), _) => {
+            (Verdict::Leave(reason @ (Reason::Vip | Reason::OwnApiserver | Reason::ServedHere)), _) => {
                 (EndpointState::Yielded, Some(reason))
             }
             (Verdict::Leave(reason), _) => (EndpointState::Untouched, Some(reason)),

@@ -81,8 +81,12 @@ impl Moves {
         let list = list?;
         let attempts_left = if self.is_finished && self.older.is_none() { 0 } else { ATTEMPTS };
         let mut before = self.older.take().unwrap_or_default();
-        let new = || Older { first_seen: now, attempts_left, next_attempt: now + MIN_AGE };
-        let older = self.older.insert(list.iter().map(|c| (c.id, before.remove(&c.id).unwrap_or_else(new))).collect());
+        let known_or_new = |connection: &Connection| {
+            let attempts_left = if connection.is_exempt { 0 } else { attempts_left };
+            let new = Older { first_seen: now, attempts_left, next_attempt: now + MIN_AGE };
+            (connection.id, before.remove(&connection.id).unwrap_or(new))
+        };
+        let older = self.older.insert(list.iter().map(known_or_new).collect());
         match older.values().filter(|each| each.attempts_left > 0).map(|each| each.first_seen).max() {
             None => (self.look, self.is_finished) = (Look::Due(now + IDLE_PACE), true),
             Some(newest) if now < newest + 2 * PATIENCE => self.look = Look::Due(now + PACE),

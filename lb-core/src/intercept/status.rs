@@ -23,6 +23,10 @@ pub enum Reason {
     Vip,
     Loopback,
     OwnApiserver,
+    ServedHere,
+    OneOfSeveral,
+    Supervisor,
+    RoutesByName(String),
     TooMany { limit: usize },
     NoReadyBackend,
     NoBackendOfFamily,
@@ -39,6 +43,15 @@ impl fmt::Display for Reason {
             Self::Vip => f.write_str("it is one of this node's VIPs"),
             Self::Loopback => f.write_str("it is on loopback: serve it with --vip instead"),
             Self::OwnApiserver => f.write_str("it is this node's own apiserver"),
+            Self::ServedHere => f.write_str("this node serves it, and its own checks of it must be able to fail"),
+            Self::OneOfSeveral => f.write_str(
+                "it is one apiserver's own address, where some clients need that very one; if kubelet dials it, \
+                 name it with --intercept",
+            ),
+            Self::Supervisor => f.write_str("it is one k3s server's own address, which the node's tunnel must reach"),
+            Self::RoutesByName(name) => {
+                write!(f, "it may serve more than this cluster: a client that asks for {name} reaches no apiserver")
+            }
             Self::TooMany { limit } => write!(f, "beside these VIPs there is room for only {limit} addresses"),
             Self::NoReadyBackend => f.write_str("no backend is ready"),
             Self::NoBackendOfFamily => f.write_str("no ready backend is reachable over IPv4"),

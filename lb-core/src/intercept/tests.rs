@@ -10,7 +10,7 @@ fn at(host: u8) -> SocketAddr {
 const ENDPOINT: u8 = 100;
 
 fn shown(fingerprint: u64, names_endpoint: bool) -> Handshake {
-    Handshake::Shown(Certificate { fingerprint, names_endpoint, is_an_apiservers: false })
+    Handshake::Shown(Certificate { fingerprint, names_endpoint, is_an_apiservers: false, is_of_supervisor: false })
 }
 
 fn ms(count: u64) -> Duration {
@@ -18,7 +18,14 @@ fn ms(count: u64) -> Duration {
 }
 
 fn idle(id: u64) -> Connection {
-    Connection { id, client: at(21), progress: Progress::Acknowledged, sent_ago: ms(900), received_ago: ms(800) }
+    Connection {
+        id,
+        client: at(21),
+        progress: Progress::Acknowledged,
+        sent_ago: ms(900),
+        received_ago: ms(800),
+        is_exempt: false,
+    }
 }
 
 /// A node with two backends, whose endpoint leads to the first, and whose hook works.
@@ -30,6 +37,9 @@ struct Node {
     connections: Vec<Connection>,
     takes_resets: bool,
     moved: Vec<(Time, u64)>,
+    endpoint_is_ready: bool,
+    /// Each has its time, its backend, and whether it was only for waiting clients.
+    given_back: Vec<(Time, SocketAddr, bool)>,
 }
 
 impl Node {
@@ -40,15 +50,30 @@ impl Node {
     }
 
     fn before_lookup(seed: u64) -> Self {
-        let mut interceptor = Interceptor::new(vec!["auto".into()], vec![([127, 0, 0, 1], 6443).into()], seed);
+        let mut interceptor =
+            Interceptor::new(vec!["auto".into()], vec![([127, 0, 0, 1], 6443).into()], ms(1000), seed);
         interceptor.set_plan(&[at(11), at(12)].map(PlanEntry::ready), None);
         let servers = [(at(11), shown(1, true)), (at(12), shown(2, true)), (at(ENDPOINT), shown(1, true))].into();
         let (hook, now) = (HookState::Proven, Time::ZERO);
-        Self { interceptor, now, servers, hook, connections: Vec::new(), takes_resets: true, moved: Vec::new() }
+        Self {
+            interceptor,
+            now,
+            servers,
+            hook,
+            connections: Vec::new(),
+            takes_resets: true,
+            moved: Vec::new(),
+            endpoint_is_ready: true,
+            given_back: Vec::new(),
+        }
     }
 
     fn look_up(&mut self, addresses: &[SocketAddr]) {
-        let lookup = Lookup::Found { host: "api.example".into(), port: 6443, addresses: addresses.into() };
+        self.look_up_as(true, addresses);
+    }
+
+    fn look_up_as(&mut self, is_named: bool, addresses: &[SocketAddr]) {
+        let lookup = Lookup::Found { host: "api.example".into(), port: 6443, addresses: addresses.into(), is_named };
         self.interceptor.handle_event(Event::LookedUp { endpoint: 0, lookup }, self.now);
     }
 
@@ -65,16 +90,19 @@ impl Node {
             }
             self.interceptor.set_hooks(hooks);
             for action in actions {
-                let event = self.perform(action);
-                self.interceptor.handle_event(event, self.now);
+                self.perform(action);
             }
         }
     }
 
-    fn perform(&mut self, action: Action) -> Event {
-        match action {
-            Action::Handshake { endpoint, host, server } => {
-                let result = self.servers.get(&server).copied().unwrap_or(Handshake::NoAnswer);
+    fn perform(&mut self, action: Action) {
+        let event = match action {
+            Action::ProbeEndpoint { address } => Event::EndpointProbed { address, has_passed: self.endpoint_is_ready },
+            Action::GiveBack { backend, only_waiting, .. } => {
+                return self.given_back.push((self.now, backend, only_waiting));
+            }
+            Action::Handshake { endpoint, host, server, .. } => {
+                let result = self.servers.get(&server).cloned().unwrap_or(Handshake::NoAnswer);
                 Event::HandshakeEnded { endpoint, host, server, result }
             }
             Action::ListConnections { address } => {
@@ -85,7 +113,8 @@ impl Node {
                 self.connections.retain(|other| other.id != connection.id || !self.takes_resets);
                 Event::MoveEnded { address }
             }
-        }
+        };
+        self.interceptor.handle_event(event, self.now);
     }
 
     fn backends(&self) -> Vec<SocketAddr> {
@@ -183,7 +212,8 @@ fn a_connection_that_takes_no_reset_is_given_up_and_counted() {
 #[test]
 fn a_restart_keeps_the_hook_and_moves_only_what_the_earlier_agent_had_not() {
     for has_moved in [true, false] {
-        let pinned = [Interception { address: at(ENDPOINT), backends: vec![at(11), at(12)], has_moved }];
+        let pinned =
+            [Interception { address: at(ENDPOINT), backends: vec![at(11), at(12)], has_moved, outlives_agent: false }];
         let mut node = Node::before_lookup(1);
         node.connections = vec![idle(1)];
         node.interceptor.inherit(pinned.to_vec());
@@ -193,8 +223,7 @@ fn a_restart_keeps_the_hook_and_moves_only_what_the_earlier_agent_had_not() {
         let handshakes = node.interceptor.poll(node.now);
         assert_eq!(node.interceptor.interceptions(), pinned);
         for action in handshakes {
-            let event = node.perform(action);
-            node.interceptor.handle_event(event, node.now);
+            node.perform(action);
         }
         assert_eq!(node.run(ms(60_000)).moved.len(), usize::from(!has_moved));
     }
@@ -210,7 +239,7 @@ fn a_connection_that_the_hook_let_go_is_found_and_moved() {
 
 #[test]
 fn neither_slow_probes_nor_a_failed_lookup_takes_an_earlier_agents_hook_away() {
-    let pinned = [Interception { address: at(99), backends: vec![at(11)], has_moved: true }];
+    let pinned = [Interception { address: at(99), backends: vec![at(11)], has_moved: true, outlives_agent: false }];
     let unprobed = PlanEntry { state: BackendState::Suspect, tier: Tier::LastResort, ..PlanEntry::ready(at(11)) };
     let mut node = Node::before_lookup(1);
     node.interceptor.inherit(pinned.to_vec());
@@ -232,4 +261,68 @@ fn an_endpoint_that_leads_to_a_drained_backend_is_not_taken_for_one_that_termina
     let drained = PlanEntry { state: BackendState::Draining, tier: Tier::Spared, ..PlanEntry::ready(at(11)) };
     node.interceptor.set_plan(&[drained, PlanEntry::ready(at(12))], None);
     assert_eq!(node.run(ms(1)).backends(), [at(12)]);
+}
+
+#[test]
+fn an_endpoint_that_serves_others_too_is_left_alone() {
+    let mut node = Node::new(1);
+    node.interceptor.set_served_here([at(ENDPOINT).ip()].into());
+    assert_eq!((node.run(ms(1)).backends(), node.reason()), (vec![], Some(Reason::ServedHere)));
+    node.interceptor.set_served_here([].into());
+    assert_eq!(node.run(ms(1)).backends().len(), 2);
+    node.servers.insert(at(ENDPOINT), Handshake::RoutesByName("registry".into()));
+    assert_eq!(
+        (node.run(ms(300_000)).backends(), node.reason()),
+        (vec![], Some(Reason::RoutesByName("registry".into())))
+    );
+}
+
+#[test]
+fn an_apiservers_own_address_is_intercepted_only_if_it_is_named_and_has_no_supervisor() {
+    let mut node = Node::before_lookup(1);
+    node.look_up_as(false, &[at(11)]);
+    assert_eq!((node.run(ms(1)).backends(), node.reason()), (vec![], Some(Reason::OneOfSeveral)));
+    node.look_up_as(true, &[at(11)]);
+    assert_eq!(node.run(ms(1)).backends().len(), 2);
+    let of_k3s = Certificate { fingerprint: 1, names_endpoint: true, is_an_apiservers: true, is_of_supervisor: true };
+    node.servers.extend([11, ENDPOINT].map(|host| (at(host), Handshake::Shown(of_k3s))));
+    assert_eq!((node.run(ms(300_000)).backends(), node.reason()), (vec![], Some(Reason::Supervisor)));
+    node.look_up(&[at(ENDPOINT)]);
+    assert_eq!(node.run(ms(1)).backends().len(), 2);
+}
+
+#[test]
+fn an_exempt_connection_is_counted_and_never_moved() {
+    let mut node = Node::new(1);
+    node.connections = vec![Connection { is_exempt: true, ..idle(1) }, idle(2)];
+    assert!(matches!(node.run(ms(600_000)).moved[..], [(_, 2)]));
+    assert_eq!(node.interceptor.status()[0].older_connections, Some(1));
+}
+
+fn down(host: u8, state: BackendState) -> PlanEntry {
+    PlanEntry { state, tier: Tier::LastResort, ..PlanEntry::ready(at(host)) }
+}
+
+#[test]
+fn clients_go_back_to_an_endpoint_that_works_when_no_backend_does() {
+    let mut node = Node::new(1);
+    node.run(ms(10_000)).interceptor.set_plan(&[down(11, BackendState::Dead), down(12, BackendState::Refusing)], None);
+    let of_waiting = [11_000, 12_000, 13_000].map(|time| (ms(time), at(11), true));
+    let of_all = [11, 12].map(|host| (ms(14_000), at(host), false));
+    assert_eq!(node.run(ms(600_000)).given_back, [&of_waiting[..], &of_all].concat());
+}
+
+#[test]
+fn no_client_goes_back_while_a_backend_works_or_when_the_endpoint_failed_with_them() {
+    let mut node = Node::new(1);
+    node.interceptor.set_plan(&[down(11, BackendState::Dead), PlanEntry::ready(at(12))], None);
+    node.run(ms(60_000)).endpoint_is_ready = false;
+    for outage in (1000..30_000).step_by(700) {
+        node.endpoint_is_ready = false;
+        node.interceptor.set_plan(&[11, 12].map(|host| down(host, BackendState::Unready)), None);
+        node.run(ms(outage)).endpoint_is_ready = true;
+        node.run(ms(3500)).interceptor.set_plan(&[at(11), at(12)].map(PlanEntry::ready), None);
+        node.run(ms(10_000));
+    }
+    assert_eq!(node.given_back, []);
 }

@@ -1,21 +1,22 @@
 //! What the agent and `lbctl doctor` ask the outside about an endpoint: which it is, its addresses, and its certificates.
 
+mod certificates;
+
 use std::{cell::Cell, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, config::Kubeconfig};
-use lb_core::intercept::{Certificate, Handshake, Lookup};
+use lb_core::intercept::Lookup;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+pub use self::certificates::handshake;
 use crate::{
     config::{Seed, values},
     host::resolver,
     kube::{
         access::{ApiAccess, changed, explain, status_of, with_timeout},
-        credentials::Credentials,
-        tls::{self, CLUSTER_NAME},
         watch::Backoff,
     },
 };
@@ -25,21 +26,21 @@ const CLUSTER_INFO_INTERVAL: Duration = Duration::from_secs(600);
 const API_PATIENCE: Duration = Duration::from_secs(20);
 pub const NO_CREDENTIALS: &str = "`auto` needs credentials: give --kubeconfig FILE, or the endpoint's HOST:PORT";
 
-pub fn lookup(endpoint: &Seed, resolved: std::io::Result<Vec<SocketAddr>>) -> Lookup {
+pub fn lookup(endpoint: &Seed, is_named: bool, resolved: std::io::Result<Vec<SocketAddr>>) -> Lookup {
     match resolved {
-        Ok(addresses) => Lookup::Found { host: endpoint.host.clone(), port: endpoint.port, addresses },
+        Ok(addresses) => Lookup::Found { host: endpoint.host.clone(), port: endpoint.port, addresses, is_named },
         Err(error) => Lookup::Failed(format!("{} does not resolve: {error}", endpoint.host)),
     }
 }
 
 /// Reports an endpoint's addresses for ever. While its name does not resolve, the last answer stands.
-pub async fn follow(endpoint: Seed, report: impl Fn(Lookup)) {
+pub async fn follow(endpoint: Seed, is_named: bool, report: impl Fn(Lookup)) {
     let has_resolved = Cell::new(false);
     let report = |resolved: std::io::Result<_>| match resolved {
         Err(error) if has_resolved.get() => warn!("cannot resolve the endpoint {endpoint}: {error}"),
         resolved => {
             has_resolved.set(resolved.is_ok());
-            report(lookup(&endpoint, resolved));
+            report(lookup(&endpoint, is_named, resolved));
         }
     };
     resolver::follow(endpoint.clone(), report).await;
@@ -51,7 +52,7 @@ pub async fn follow_auto(mut access: ApiAccess, has_kubeconfig: bool, report: im
     loop {
         current = tokio::select! {
             next = next_endpoint(&mut access, has_kubeconfig, Some(&current), &report) => next,
-            () = follow(current.clone(), &report) => return,
+            () = follow(current.clone(), has_kubeconfig, &report) => return,
         };
     }
 }
@@ -107,21 +108,4 @@ pub async fn cluster_info(client: &kube::Client) -> Result<Seed> {
         values::server(file.clusters.first()?.cluster.as_ref()?.server.as_ref()?)
     };
     server().with_context(|| format!("kube-public/cluster-info names no server; {INSTEAD}"))
-}
-
-/// What `server` shows to a client that dials `host`.
-pub async fn handshake(host: &str, server: SocketAddr, credentials: Option<&Credentials>) -> Handshake {
-    match tls::fetch_as(host, server).await {
-        Ok(chain) => {
-            let authority = credentials.and_then(|credentials| credentials.authority.as_ref());
-            let is_signed = authority.is_some_and(|authority| authority.verify(&chain, server.ip()).is_ok());
-            Handshake::Shown(Certificate {
-                fingerprint: chain.fingerprint(),
-                names_endpoint: chain.names(host),
-                is_an_apiservers: is_signed && chain.names(CLUSTER_NAME),
-            })
-        }
-        Err(error) if tls::incompatibility(&error).is_some() => Handshake::Incompatible,
-        Err(_) => Handshake::NoAnswer,
-    }
 }
