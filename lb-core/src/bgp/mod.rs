@@ -4,6 +4,7 @@
 
 mod connection;
 mod problem;
+mod router_id;
 #[cfg(test)]
 mod tests;
 mod updates;
@@ -17,7 +18,7 @@ use std::{
 use tracing::debug;
 
 use self::connection::Connection;
-pub use self::problem::Problem;
+pub use self::{problem::Problem, router_id::router_id_for};
 use crate::model::{Announcement, Time, back_off};
 
 /// These are proposed in turn, in seconds, until the router accepts one. The first is the shortest that BGP allows.

@@ -2,6 +2,13 @@
 
 use super::{Eligibility, Mac};
 
+/// What an agent says of itself in a question. A client says neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Asker {
+    pub is_eligible: bool,
+    pub is_standby: bool,
+}
+
 /// A question is an ARP request or a neighbour solicitation. A knock is a stray TCP segment, which is sent to one MAC
 /// address and answered by a RST.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,10 +20,10 @@ pub enum Event {
     /// This machine says, unasked, that it has the address.
     Announced(Mac),
     Resigned(Mac),
-    /// A client or another agent asks who has the address. An agent also says whether it is eligible.
+    /// A client or another agent asks who has the address. An agent also says something of itself.
     Asked {
         by: Mac,
-        is_eligible: bool,
+        asker: Asker,
     },
     /// This machine has answered [`Action::AskWitnesses`].
     Witness(Mac),
@@ -25,6 +32,8 @@ pub enum Event {
     Eligibility(Eligibility),
     /// Whether every node's kernel answers questions, as it does without strict ARP for an address that a Service shares.
     KernelsAnswer(bool),
+    /// Whether this node has an address on the LAN. Without one its kernel knows no neighbour that could be a witness.
+    HasAddress(bool),
     /// A question could not be sent, so the silence means nothing.
     ProbeNotSent,
     /// An operator wants another node to have the address.
@@ -35,7 +44,7 @@ pub enum Event {
 pub enum Action {
     /// Ask who has the address.
     Probe {
-        as_eligible: bool,
+        asker: Asker,
     },
     Knock(Mac),
     /// Ask a few of the LAN's other machines for their own addresses, to find out whether this node is heard and can hear.

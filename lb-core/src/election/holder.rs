@@ -137,6 +137,15 @@ impl Holder {
         }
     }
 
+    /// Ends a conflict with a machine that says that it is a standby. Returns false if there was none.
+    pub fn dismiss_rival(&mut self, mac: Mac, now: Time) -> bool {
+        let is_rival = self.conflict.as_ref().is_some_and(|conflict| conflict.rival == mac);
+        if is_rival {
+            self.handle_rival_gone(now);
+        }
+        is_rival
+    }
+
     /// Clients may have learnt the address of whoever has left.
     fn handle_rival_gone(&mut self, now: Time) {
         (self.conflict, self.announced, self.announce_at) = (None, 0, now);
@@ -153,7 +162,7 @@ impl Holder {
             _ if now >= self.heard_at + DEAF_LIMIT => Standing::Deaf,
             standing => standing,
         };
-        context.probe();
+        context.probe(false);
         let is_quiet = now >= self.heard_at + QUIET_LIMIT;
         context.actions.extend(is_quiet.then_some(Action::AskWitnesses));
         match self.standing {

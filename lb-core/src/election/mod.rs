@@ -7,6 +7,7 @@
 mod eligibility;
 mod event;
 mod holder;
+mod proxies;
 #[cfg(test)]
 mod simulation;
 mod standby;
@@ -17,10 +18,11 @@ use tracing::debug;
 
 pub use self::{
     eligibility::Eligibility,
-    event::{Action, Event},
+    event::{Action, Asker, Event},
 };
 use self::{
     holder::Holder,
+    proxies::Proxies,
     standby::{Round, Standby},
 };
 use crate::model::Time;
@@ -63,6 +65,7 @@ pub struct Election {
     /// The first and the last of a run of questions from eligible nodes.
     eligible_peer: Option<(Time, Time)>,
     abstains_until: Time,
+    proxies: Proxies,
     /// The first and the last of a run of questions that could not be sent.
     unsent_probes: Option<(Time, Time)>,
 }
@@ -72,6 +75,7 @@ struct Context {
     own_mac: Mac,
     eligibility: Eligibility,
     has_known_a_holder: bool,
+    has_address: bool,
     /// Standbys answer too, so only an announcement shows a rival.
     kernels_answer: bool,
     /// This grows with each round that a live holder did not answer, and shrinks with each that it did.
@@ -87,8 +91,9 @@ impl Context {
         self.knockable.contains(&mac)
     }
 
-    fn probe(&mut self) {
-        self.actions.push(Action::Probe { as_eligible: self.eligibility == Eligibility::Eligible });
+    fn probe(&mut self, is_standby: bool) {
+        let asker = Asker { is_eligible: self.eligibility == Eligibility::Eligible, is_standby };
+        self.actions.push(Action::Probe { asker });
     }
 }
 
@@ -98,6 +103,7 @@ impl Election {
             own_mac,
             eligibility: Eligibility::Ineligible,
             has_known_a_holder: false,
+            has_address: true,
             kernels_answer: false,
             recent_misses: 0,
             knockable: VecDeque::new(),
@@ -111,6 +117,7 @@ impl Election {
             eligibility_since: now,
             eligible_peer: None,
             abstains_until: now,
+            proxies: Proxies::default(),
             unsent_probes: None,
         }
     }
@@ -179,6 +186,7 @@ impl Election {
             }
             Event::Eligibility(_) => {}
             Event::KernelsAnswer(answer) => self.context.kernels_answer = answer,
+            Event::HasAddress(has_address) => self.context.has_address = has_address,
             Event::ProbeNotSent => {
                 let run = self.unsent_probes.filter(|&(_, last)| now < last + PROBE_INTERVAL * 2);
                 let since = run.map_or(now, |(first, _)| first);
@@ -196,10 +204,13 @@ impl Election {
     }
 
     fn handle_frame(&mut self, frame: Event, now: Time) {
+        if self.is_proxied(frame, now) {
+            return;
+        }
         let Context { knockable, has_known_a_holder, .. } = &mut self.context;
         *has_known_a_holder |= matches!(frame, Event::Answered(_) | Event::Announced(_));
         match frame {
-            Event::Asked { is_eligible: true, .. } => {
+            Event::Asked { asker: Asker { is_eligible: true, .. }, .. } => {
                 let run = self.eligible_peer.filter(|&(_, last)| now < last + ELIGIBLE_PEER_LIFE);
                 self.eligible_peer = Some((run.map_or(now, |(first, _)| first), now));
             }
@@ -213,6 +224,25 @@ impl Election {
             Role::Standby(_) => self.handle_frame_as_standby(frame, now),
             Role::Holder(_) => self.handle_frame_as_holder(frame, now),
         }
+    }
+
+    /// Takes note of which standbys' kernels answer for the address, and returns whether the frame is such an answer.
+    fn is_proxied(&mut self, frame: Event, now: Time) -> bool {
+        match frame {
+            Event::Answered(mac) | Event::Alive(mac) => return self.proxies.contains(mac, now),
+            Event::Asked { by, asker: Asker { is_standby: true, .. } } => {
+                let was_believed = match &mut self.role {
+                    Role::Standby(standby) => standby.holder.take_if(|holder| *holder == by).is_some(),
+                    Role::Holder(holder) => holder.dismiss_rival(by, now),
+                };
+                self.proxies.handle_standbys_question(by, was_believed, now);
+            }
+            Event::Announced(by) | Event::Asked { by, asker: Asker { is_eligible: true, .. } } => {
+                self.proxies.remove(by)
+            }
+            _ => {}
+        }
+        false
     }
 
     fn handle_frame_as_standby(&mut self, frame: Event, now: Time) {

@@ -155,10 +155,14 @@ impl Standby {
         // The kernel would answer for an address on the node, and draw the clients of a holder that is still there.
         let is_first = !context.has_known_a_holder && (self.is_alone || self.deaf_rounds >= self.needed);
         self.is_alone = may_claim && is_first;
+        // No witness may ever turn up for it, while a client goes on sending to a former holder without asking again.
+        if self.is_alone && !context.has_address {
+            return Round::Claim;
+        }
         if silent == 2 && self.holder.is_some() {
             context.actions.push(Action::SuspectBackends);
         }
-        context.probe();
+        context.probe(!self.is_alone);
         context.actions.extend(self.holder.map(Action::Knock));
         let is_waiting = silent >= self.needed && !may_claim;
         if silent > 0 && !is_resignation_fresh && !is_waiting {

@@ -59,7 +59,8 @@ pub struct Lan {
     pub lease: Option<usize>,
     /// A machine that answers for the address whatever happens, and never a knock.
     pub has_stranger: bool,
-    kernels_answer: bool,
+    /// Every node answers for the address. Unless [`Lan::let_kernels_answer`] set this, no agent knows.
+    pub kernels_answer: bool,
     pub now: Time,
     /// How often a node began to answer for the address.
     pub claims: u32,
@@ -197,14 +198,11 @@ impl Lan {
                     self.deliver(from, side, Event::Answered(mac(named)));
                 }
             }
-            Action::Probe { as_eligible } => {
+            Action::Probe { asker } => {
                 for to in others {
                     let Node { election, trouble, .. } = &self.nodes[to];
                     let answers = self.kernels_answer || (election.answers() && *trouble != Trouble::Stalled);
-                    if self.deliver(to, side, Event::Asked { by: mac(from), is_eligible: as_eligible })
-                        && answers
-                        && self.sends(to)
-                    {
+                    if self.deliver(to, side, Event::Asked { by: mac(from), asker }) && answers && self.sends(to) {
                         self.deliver(from, side, Event::Answered(mac(to)));
                     }
                 }

@@ -241,3 +241,28 @@ fn after_any_history_three_good_seconds_leave_exactly_one_holder_which_then_stay
         assert_eq!((lan.holders(), lan.client_uses), (vec![holder], Some(holder)), "seed {seed}");
     }
 }
+
+#[test]
+fn nodes_with_proxy_arp_elect_one_holder_and_keep_it() {
+    for seed in 0..200 {
+        let mut lan = Lan::new(2 + seed as usize % 3, seed);
+        lan.kernels_answer = true;
+        lan.run(3000);
+        let first = lan.settle();
+        lan.run(30_000);
+        assert_eq!((lan.holder(), lan.claims), (first, 0), "seed {seed}");
+        lan.nodes[first].trouble = Trouble::Dead;
+        assert_ne!(lan.settle(), first, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_lone_node_without_an_address_announces_although_it_hears_nobody() {
+    for (has_address, client_uses) in [(true, None), (false, Some(0))] {
+        let mut lan = Lan::new(1, 1);
+        lan.has_router = false;
+        lan.tell(0, Event::HasAddress(has_address));
+        lan.settle();
+        assert_eq!(lan.client_uses, client_uses);
+    }
+}

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use lb_core::bgp::{Identity, Problem};
+use lb_core::bgp::{Identity, Problem, router_id_for};
 use secrecy::ExposeSecret;
 use socket2::SockRef;
 use tokio::{
@@ -54,12 +54,7 @@ pub fn identify(own: IpAddr, router_id: Option<Ipv4Addr>) -> io::Result<Identity
     addresses.sort_by_key(|address| (address.ip != own, Some(address.ifindex) != ifindex, !address.has_subnet));
     let beside = addresses.iter().filter(|address| Some(address.ifindex) == ifindex).map(|address| address.ip);
     let next_hops = std::iter::once(own).chain(beside).collect();
-    let ipv4 = |ip| if let IpAddr::V4(ip) = ip { Some(ip) } else { None };
-    let router_id = router_id.or_else(|| addresses.iter().find_map(|address| ipv4(address.ip))).unwrap_or(match own {
-        IpAddr::V4(ip) => ip,
-        // Nodes in different racks often differ only in their prefix, so all of the address is folded in.
-        IpAddr::V6(ip) => [0, 32, 64, 96].iter().fold(0, |id, shift| id ^ (ip.to_bits() >> shift) as u32).max(1).into(),
-    });
+    let router_id = router_id.unwrap_or_else(|| router_id_for(own));
     Ok(Identity { router_id, next_hops })
 }
 

@@ -118,6 +118,7 @@ impl Candidate {
         }
         let eligibility = addresses.iter().map(|address| address.eligibility).reduce(Eligibility::with);
         session.handle_event(Event::Eligibility(eligibility.unwrap_or_default()));
+        session.handle_event(Event::HasAddress(!session.socket.lan.source.is_unspecified()));
         let mut warnings = session.check_shared_addresses(&addresses);
         if std::mem::replace(&mut self.handovers, handovers) != handovers {
             session.handle_event(Event::HandOver);
@@ -131,7 +132,7 @@ impl Candidate {
         self.holding.send_if_modified(|holding| std::mem::replace(holding, own_mac) != own_mac);
         for action in actions {
             match action {
-                Action::Probe { as_eligible } => session.send(Outgoing::Probe { as_eligible }),
+                Action::Probe { asker } => session.send(Outgoing::Probe(asker)),
                 Action::Knock(mac) => session.knock(mac),
                 Action::AskWitnesses => session.ask_witnesses(),
                 Action::Announce => session.send(Outgoing::Announce),

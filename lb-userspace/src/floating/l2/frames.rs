@@ -7,14 +7,18 @@ use etherparse::{
     ArpHardwareId, ArpOperation, ArpPacket, EtherType, LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice,
 };
 use lb_common::KNOCK;
-use lb_core::election::Mac;
+use lb_core::election::{Asker, Mac};
 
 const BROADCAST: Mac = [0xff; 6];
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 /// This turns a probe into a resignation. It travels where others ignore it: in ARP's target MAC, or as NDP's nonce.
 const RESIGNATION: [u8; 6] = *b"lbfree";
-/// In the same place, this says that the agent which asks could serve the address.
-const ELIGIBLE: [u8; 6] = *b"lbable";
+/// In the same place, these say what the agent which asks is. A holder that is not eligible asks as a client does.
+const ASKERS: [([u8; 6], Asker); 3] = [
+    (*b"lbable", Asker { is_eligible: true, is_standby: false }),
+    (*b"lbwait", Asker { is_eligible: true, is_standby: true }),
+    (*b"lbidle", Asker { is_eligible: false, is_standby: true }),
+];
 /// This is above the range from which the kernel gives out source ports by default.
 const KNOCK_PORT: u16 = 65_443;
 
@@ -43,7 +47,7 @@ pub enum Incoming {
     Resigned(Mac),
     Asked {
         by: Peer,
-        is_eligible: bool,
+        asker: Asker,
     },
     /// This machine has answered a knock.
     Alive(Mac),
@@ -66,7 +70,7 @@ impl Incoming {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Outgoing {
-    Probe { as_eligible: bool },
+    Probe(Asker),
     Announce,
     Resign,
     Answer(Peer),
@@ -76,6 +80,14 @@ pub enum Outgoing {
 /// The multicast group in which clients ask for an address.
 pub fn solicited_node(ip: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::from_bits(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0).to_bits() | ip.to_bits() & 0xff_ffff)
+}
+
+fn marker_of(asker: Asker) -> Option<[u8; 6]> {
+    ASKERS.into_iter().find(|&(_, marked)| marked == asker).map(|(marker, _)| marker)
+}
+
+fn asker_of(marker: &[u8]) -> Asker {
+    ASKERS.into_iter().find(|(known, _)| known == marker).map(|(_, asker)| asker).unwrap_or_default()
 }
 
 fn v6(ip: IpAddr) -> Ipv6Addr {
@@ -97,9 +109,7 @@ pub fn build(message: Outgoing, vip: IpAddr, own: Peer) -> Option<Vec<u8>> {
 fn build_arp(message: Outgoing, vip: Ipv4Addr, own: Peer) -> Option<Vec<u8>> {
     let (source, mut frame) = (v4(own.ip), Vec::new());
     let (to, operation, sender, target_mac, target) = match message {
-        Outgoing::Probe { as_eligible } => {
-            (BROADCAST, ArpOperation::REQUEST, source, if as_eligible { ELIGIBLE } else { [0; 6] }, vip)
-        }
+        Outgoing::Probe(asker) => (BROADCAST, ArpOperation::REQUEST, source, marker_of(asker).unwrap_or_default(), vip),
         Outgoing::Resign => (BROADCAST, ArpOperation::REQUEST, source, RESIGNATION, vip),
         Outgoing::Announce => (BROADCAST, ArpOperation::REQUEST, vip, [0; 6], vip),
         Outgoing::Answer(asker) => (asker.mac, ArpOperation::REPLY, vip, asker.mac, v4(asker.ip)),
@@ -115,8 +125,8 @@ fn build_ndp(message: Outgoing, vip: Ipv6Addr, own: Peer) -> Option<Vec<u8>> {
     let (source, mut frame) = (v6(own.ip), Vec::new());
     let option = |kind: u8, value: [u8; 6]| [&[kind, 1][..], &value].concat();
     let (from, to, kind, flags, target, options) = match message {
-        Outgoing::Probe { as_eligible } => {
-            let marker = if as_eligible { option(NONCE, ELIGIBLE) } else { Vec::new() };
+        Outgoing::Probe(asker) => {
+            let marker = marker_of(asker).map(|marker| option(NONCE, marker)).unwrap_or_default();
             (source, solicited_node(vip), SOLICITATION, 0, vip, [option(SOURCE_MAC, own.mac), marker].concat())
         }
         Outgoing::Resign => (source, ALL_NODES, SOLICITATION, 0, vip, option(NONCE, RESIGNATION)),
@@ -160,7 +170,7 @@ pub fn parse(frame: &[u8], vip: IpAddr) -> Option<Incoming> {
     let LinkSlice::Ethernet2(ethernet) = packet.link? else { return None };
     let asked = |by: Peer, marker: &[u8]| match marker {
         _ if marker == RESIGNATION => Incoming::Resigned(by.mac),
-        _ => Incoming::Asked { by, is_eligible: marker == ELIGIBLE },
+        _ => Incoming::Asked { by, asker: asker_of(marker) },
     };
     match (packet.net?, packet.transport) {
         (NetSlice::Arp(arp), _) => {
@@ -209,13 +219,14 @@ fn each_message_is_understood_and_no_mutation_panics() {
     for ips in [["192.0.2.250", "192.0.2.11", "192.0.2.9"], ["2001:db8::250", "2001:db8::11", "2001:db8::9"]] {
         let [vip, ip, other] = ips.map(|ip| ip.parse::<IpAddr>().unwrap());
         let own = Peer { mac, ip };
-        for (message, received) in [
-            (Outgoing::Probe { as_eligible: false }, Incoming::Asked { by: own, is_eligible: false }),
-            (Outgoing::Probe { as_eligible: true }, Incoming::Asked { by: own, is_eligible: true }),
-            (Outgoing::Announce, Incoming::Announced(mac)),
-            (Outgoing::Answer(own), Incoming::Answered(mac)),
-            (Outgoing::Resign, Incoming::Resigned(mac)),
-        ] {
+        let askers = ASKERS.map(|(_, asker)| asker).into_iter().chain([Asker::default()]);
+        for (message, received) in
+            askers.map(|asker| (Outgoing::Probe(asker), Incoming::Asked { by: own, asker })).chain([
+                (Outgoing::Announce, Incoming::Announced(mac)),
+                (Outgoing::Answer(own), Incoming::Answered(mac)),
+                (Outgoing::Resign, Incoming::Resigned(mac)),
+            ])
+        {
             let frame = build(message, vip, own).unwrap();
             assert_eq!(parse(&frame, vip), Some(received));
             assert_eq!(parse(&frame, other), matches!(message, Outgoing::Answer(_)).then_some(Incoming::Witness(mac)));

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use lb_core::election::Mac;
+use lb_core::election::{Asker, Mac};
 use tokio::time::timeout;
 
 pub(super) use self::candidate::Candidate;
@@ -51,7 +51,7 @@ pub async fn who_has(vip: SocketAddr, lan: Lan) -> Result<Option<Mac>, String> {
     let socket = LanSocket::open(vip, lan)?;
     for _ in 0..5 {
         socket
-            .send(Outgoing::Probe { as_eligible: false })
+            .send(Outgoing::Probe(Asker::default()))
             .map_err(|error| format!("cannot send on {}: {error}", socket.lan.name))?;
         let answer = async {
             loop {

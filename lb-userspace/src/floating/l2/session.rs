@@ -118,10 +118,10 @@ impl ElectionSession {
             Incoming::Resigned(mac) => Event::Resigned(mac),
             Incoming::Alive(mac) => Event::Alive(mac),
             Incoming::Witness(mac) => Event::Witness(mac),
-            Incoming::Asked { by, is_eligible } => {
+            Incoming::Asked { by, asker } => {
                 self.peers.record_asker(by);
                 self.askers.push(by);
-                Event::Asked { by: by.mac, is_eligible }
+                Event::Asked { by: by.mac, asker }
             }
         };
         self.handle_event(event);
@@ -146,7 +146,7 @@ impl ElectionSession {
     }
 
     pub fn send(&mut self, message: Outgoing) {
-        let carrier = if matches!(message, Outgoing::Probe { .. }) { self.socket.check_carrier() } else { Ok(()) };
+        let carrier = if matches!(message, Outgoing::Probe(_)) { self.socket.check_carrier() } else { Ok(()) };
         if carrier.and_then(|()| self.socket.send(message)).is_err() {
             self.handle_event(Event::ProbeNotSent);
         }
