@@ -98,6 +98,11 @@ fn names_vip((host, port): &(String, String), vip: SocketAddr) -> bool {
     port.parse() == Ok(vip.port()) && (is_localhost || host.parse() == Ok(vip.ip()))
 }
 
+/// Whether Calico's pods would dial this VIP.
+pub fn names(map: &ConfigMap, vip: SocketAddr) -> bool {
+    value(map).is_some_and(|value| names_vip(&value, vip))
+}
+
 pub fn is_restored(map: &ConfigMap) -> bool {
     map.annotations.contains_key(RESTORED)
 }
@@ -123,6 +128,12 @@ pub fn decide(policy: &Policy, calico: Installation, map: Option<&ConfigMap>) ->
         (Some(value), _) if policy.vips.iter().any(|&vip| names_vip(value, vip)) => {
             return Decision::Fine(format!("{place} names {}", host_port(value)));
         }
+        (Some(value), Some(map)) if policy.vips.is_empty() && is_published(map) => {
+            return Decision::Report(format!(
+                "{place} names {}, which no node need serve: name it with --vip, or run `lbctl calico restore`",
+                host_port(value)
+            ));
+        }
         (Some(value), _) => format!("{place} names {}, which is not a VIP", host_port(value)),
         (None, Some(_)) => format!("{place} is empty"),
         (None, None) if policy.always || (policy.create && calico != Installation::Absent) => {
@@ -131,7 +142,9 @@ pub fn decide(policy: &Policy, calico: Installation, map: Option<&ConfigMap>) ->
         (None, None) if calico == Installation::Absent => return Decision::Fine(NOT_INSTALLED.into()),
         (None, None) => return Decision::Fine(format!("{place} does not exist")),
     };
-    if policy.respect_restore && map.is_some_and(is_restored) {
+    if policy.vips.is_empty() {
+        Decision::Fine(format!("{found}; it is left alone, since --vip names no address for it"))
+    } else if policy.respect_restore && map.is_some_and(is_restored) {
         Decision::Report(format!("{found}; it was restored, and is left alone until `lbctl calico publish`"))
     } else if !policy.always && calico.is_operator() {
         Decision::Report(format!(
@@ -183,6 +196,13 @@ pub fn restored(map: &ConfigMap) -> Option<(ConfigMap, bool)> {
     next.annotations.retain(|name, _| name != PUBLISHED && name != PREVIOUS);
     next.annotations.insert(RESTORED.into(), "true".into());
     Some((next, delete))
+}
+
+/// The same with no trace of us, for when no agent is left. None if it has none already.
+pub fn uninstalled(map: &ConfigMap) -> Option<(ConfigMap, bool)> {
+    let (mut next, delete) = restored(map).unwrap_or_else(|| (map.clone(), false));
+    next.annotations.retain(|name, _| ![PUBLISHED, PREVIOUS, RESTORED].contains(&name.as_str()));
+    (next != *map).then_some((next, delete))
 }
 
 #[cfg(test)]
@@ -238,6 +258,24 @@ mod tests {
         assert_eq!((&back.data, delete), (&before.data, false));
         assert_eq!(verdict(true, true, Installation::Manifests, Some(&back)), "report");
         assert!(restored(&published(None, "localhost", 6443)).unwrap().1);
+    }
+
+    #[test]
+    fn uninstalling_leaves_the_map_as_it_was_before_whether_or_not_it_was_restored() {
+        let before = map(&[("OTHER", "kept")]);
+        let after = published(Some(&before), "127.0.0.1", 6443);
+        for map in [restored(&after).unwrap().0, after] {
+            assert_eq!(uninstalled(&map), Some((before.clone(), false)));
+        }
+        assert_eq!(uninstalled(&before), None);
+    }
+
+    #[test]
+    fn nothing_is_written_without_a_vip_for_clients() {
+        let policy = Policy { vips: Vec::new(), always: true, create: true, respect_restore: true };
+        assert!(matches!(decide(&policy, Installation::Manifests, Some(&map(&[]))), Decision::Fine(_)));
+        let ours = published(None, "127.0.0.1", 6443);
+        assert!(matches!(decide(&policy, Installation::Manifests, Some(&ours)), Decision::Report(_)));
     }
 
     #[test]

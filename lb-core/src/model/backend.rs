@@ -25,6 +25,8 @@ pub enum MemberStatus {
     Current,
     /// The cluster listed it once, and no longer does.
     Unlisted,
+    /// Only the kubeconfig names it, while other backends are known. It may be a balancer in front of those.
+    KubeconfigServer,
     /// Only the plan that an earlier agent left in the kernel names it.
     Inherited,
     /// It was a seed until the settings were reloaded, and no other backend has been ready since.

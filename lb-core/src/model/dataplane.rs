@@ -50,7 +50,7 @@ pub enum VipState {
     Unproven,
     /// Another process listens on it, and gets its connections.
     Shadowed,
-    /// It is left to this node's own apiserver.
+    /// It is left to this node's own apiserver or, if nobody has named it, to any other program.
     Yielded,
     Unserved,
     /// No agent answers. The kernel forwards by the last plan.

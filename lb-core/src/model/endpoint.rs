@@ -12,6 +12,8 @@ pub struct Interception {
     pub backends: Vec<SocketAddr>,
     /// The connections that are older than the hook have been moved. This is pinned, so that no later agent does it again.
     pub has_moved: bool,
+    /// This is so for a VIP, which has no other path. The hook serves an endpoint only while the agent's heartbeat lasts.
+    pub outlives_agent: bool,
 }
 
 /// How the connect hook stands for an [`Interception`].
@@ -34,11 +36,11 @@ pub enum EndpointState {
     Intercepted,
     /// It is being looked up, checked or tested.
     Unproven,
-    /// It is one of this node's VIPs, or its own apiserver, so there is nothing to gain.
+    /// This node serves it: it is one of its VIPs, its own apiserver, or a balancer that runs here.
     Yielded,
     /// It serves its connections as it would without us.
     Untouched,
-    /// No agent has the hook in hand. The kernel intercepts it by the last plan.
+    /// No agent has the hook in hand, so within seconds the kernel leaves new connections to the endpoint.
     Unattended,
 }
 

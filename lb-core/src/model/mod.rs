@@ -20,6 +20,10 @@ pub use reason::BackendReason;
 /// The time since the agent started.
 pub type Time = Duration;
 
+/// A live migration or a snapshot silences a machine for seconds, and an idle `exec` or `logs -f` would not come back
+/// from a reset. So idle clients are moved only after a silence of this many times `--dead-after`.
+pub const STALL_FACTOR: u32 = 5;
+
 /// The pause after the given number of failures in a row. It starts at `first` and doubles up to `longest`.
 pub fn back_off(failures: u32, first: Duration, longest: Duration) -> Duration {
     (first * (1 << failures.saturating_sub(1).min(16))).min(longest)

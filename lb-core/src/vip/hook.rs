@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{
     event::{ActionId, Outbox, SelfTestOutcome},
     input::DataplaneChoice,
-    layout::{Capture, LayoutEntry, Role},
+    layout::{LayoutEntry, Role},
     phase::{Cause, Context},
     self_test::{LastResult, SelfTestState},
     status::VipReason,
@@ -47,10 +47,10 @@ impl Hook {
     }
 
     pub fn layout_entry(&self, context: &Context) -> Option<LayoutEntry> {
-        let Interception { address, ref backends, has_moved } = self.interception;
+        let Interception { address, ref backends, has_moved, outlives_agent } = self.interception;
         let places = context.plan.iter().enumerate().filter(|(_, entry)| backends.contains(&entry.address));
         let backends = places.filter_map(|(place, _)| 1u32.checked_shl(place as u32)).sum();
-        let entry = LayoutEntry { address, role: Role::Intercept { backends, has_moved }, capture: Capture::None };
+        let entry = LayoutEntry::new(address, Role::Intercept { backends, has_moved, outlives_agent });
         (self.blocker(context).is_none() && !self.is_resting()).then_some(entry)
     }
 

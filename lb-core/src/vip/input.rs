@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use super::layout::{ROOT, UserId};
 use crate::model::{AddressOwner, OwnApiserver, address::covers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,12 @@ pub enum DataplaneChoice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VipKind {
     NodeLocal,
+    /// A DaemonSet's default VIP. It replaces no balancer, so the proxy never takes a port that another program has had.
+    Unnamed,
+    /// A default VIP beside `--intercept`. No client is meant to use it, so it is served only where that takes no port.
+    Optional,
+    /// A floating VIP whose clients pass the holder's firewall, to its own apiserver or else to the proxy.
+    FloatingAuto,
     /// A floating VIP whose holder spreads clients over all apiservers.
     FloatingMasquerade,
     /// A floating VIP whose holder leaves clients to its own apiserver.
@@ -41,6 +48,8 @@ pub enum Inheritance {
 pub struct HostView {
     /// Where other processes listen, or None if that cannot be found out.
     pub listeners: Option<Vec<SocketAddr>>,
+    /// The owners of those listeners that belong neither to root nor to the agent's own user.
+    pub listener_users: BTreeMap<SocketAddr, UserId>,
     pub own_apiserver: Option<OwnApiserver>,
     /// Cilium runs without its socket balancer. Some of its versions then do not start beside a connect hook.
     pub cilium_needs_cgroup_hooks: bool,
@@ -53,5 +62,12 @@ pub struct HostView {
 impl HostView {
     pub(super) fn has_listener_on(&self, address: SocketAddr) -> Option<bool> {
         Some(self.listeners.as_ref()?.iter().any(|&bound| covers(bound, address)))
+    }
+
+    /// The owner of the listener that the kernel would give a connection to `address`.
+    pub(super) fn user_listening_on(&self, address: SocketAddr) -> Option<UserId> {
+        let covering = self.listeners.iter().flatten().filter(|&&bound| covers(bound, address));
+        let closest = covering.min_by_key(|bound| (bound.ip().is_unspecified(), bound.is_ipv6()))?;
+        Some(self.listener_users.get(closest).copied().unwrap_or(ROOT))
     }
 }

@@ -14,7 +14,19 @@ pub struct LayoutEntry {
     pub role: Role,
     /// Only the proxy has any use for this.
     pub capture: Capture,
+    /// The user who listens on the address, and whose connections the socket dataplane leaves to that listener. Root
+    /// stands for every user.
+    pub listener: Option<UserId>,
 }
+
+impl LayoutEntry {
+    pub fn new(address: SocketAddr, role: Role) -> Self {
+        Self { address, role, capture: Capture::None, listener: None }
+    }
+}
+
+pub type UserId = u32;
+pub const ROOT: UserId = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -31,6 +43,8 @@ pub enum Role {
     Intercept {
         backends: u32,
         has_moved: bool,
+        /// It is not an endpoint, but a VIP that tc cannot serve.
+        outlives_agent: bool,
     },
 }
 

@@ -27,7 +27,9 @@ pub use self::{
     clients::ClientFailure,
     event::{Action, ActionId, Depth, Event, Leftovers, SelfTest, SelfTestOutcome},
     input::{DataplaneChoice, HostView, Inheritance, VipKind},
-    layout::{Applied, Capture, Failure, FailureKind, Layout, LayoutEntry, Problem, Role, SELF_TEST_PORTS},
+    layout::{
+        Applied, Capture, Failure, FailureKind, Layout, LayoutEntry, Problem, ROOT, Role, SELF_TEST_PORTS, UserId,
+    },
     phase::Cause,
     status::{VipReason, VipStatus},
 };
@@ -129,6 +131,14 @@ impl Lifecycle {
         let has_hooks = !self.hooks.is_empty() || self.vips.iter().any(|vip| vip.hook.is_some());
         (has_hooks && socket.is_proven() && socket.failure().is_some())
             || self.vips.iter().any(|vip| context.dataplanes.get(vip.dataplane(&context)).failure().is_some())
+    }
+
+    /// The eBPF dataplanes that have the present plan, and so may be given a heartbeat.
+    pub fn attended_dataplanes(&self) -> impl Iterator<Item = Dataplane> {
+        Dataplane::EBPF.into_iter().filter(|&dataplane| {
+            let state = self.shared.dataplanes.get(dataplane);
+            state.is_active() && state.failure().is_none()
+        })
     }
 
     pub fn is_started(&self) -> bool {
@@ -245,6 +255,7 @@ impl Lifecycle {
         }
         let (context, outbox) = (self.shared.context(), &mut self.outbox);
         for vip in &mut self.vips {
+            vip.note_port_taken(&context);
             vip.leave_ebpf_if_it_fails(&context, now);
             vip.use_address_if_rules_cannot_work(&context, now);
             vip.finish_handover(&context, now);

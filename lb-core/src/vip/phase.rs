@@ -15,7 +15,7 @@ use super::{
     event::ActionId,
     hook::Hook,
     input::{DataplaneChoice, HostView, VipKind},
-    layout::{Failure, FailureKind},
+    layout::{Failure, FailureKind, Problem, ROOT, UserId},
     self_test::SelfTestState,
 };
 use crate::model::{AddressOwner, Binding, Dataplane, PlanEntry, Time};
@@ -50,6 +50,8 @@ pub struct Vip {
     pub hook: Option<Hook>,
     /// It was added while the agent ran, so its failure must not end the agent.
     pub is_reloaded: bool,
+    /// The proxy has found another program on its port, which may want the port back after a restart.
+    pub has_found_port_taken: bool,
 }
 
 #[derive(Debug)]
@@ -57,7 +59,7 @@ pub enum Phase {
     Ebpf {
         since: Time,
     },
-    /// The operator wants the proxy, or `--forward local`.
+    /// The operator wants the proxy, or a floating VIP is not masqueraded.
     Chosen {
         handed_over: bool,
     },
@@ -175,11 +177,23 @@ impl Vip {
     pub fn new(address: SocketAddr, kind: VipKind, choice: DataplaneChoice) -> Self {
         let (phase, dataplane) = match (kind, choice) {
             (VipKind::FloatingLocal, _) => (Phase::Chosen { handed_over: false }, Dataplane::Local),
-            (_, DataplaneChoice::Proxy) => (Phase::Chosen { handed_over: false }, Dataplane::Proxy),
+            (VipKind::FloatingAuto, _) | (_, DataplaneChoice::Proxy) => {
+                (Phase::Chosen { handed_over: false }, Dataplane::Proxy)
+            }
             _ => (Phase::Ebpf { since: Time::ZERO }, Dataplane::ebpf_for(address)),
         };
         let (test, failing_clients) = (SelfTestState::new(dataplane), FailingClients::default());
-        Self { address, kind, phase, test, recent_failures: 0, failing_clients, hook: None, is_reloaded: false }
+        Self {
+            address,
+            kind,
+            phase,
+            test,
+            recent_failures: 0,
+            failing_clients,
+            hook: None,
+            is_reloaded: false,
+            has_found_port_taken: false,
+        }
     }
 
     pub fn ebpf(&self) -> Dataplane {
@@ -191,7 +205,7 @@ impl Vip {
     }
 
     pub fn is_floating(&self) -> bool {
-        self.kind != VipKind::NodeLocal
+        matches!(self.kind, VipKind::FloatingAuto | VipKind::FloatingMasquerade | VipKind::FloatingLocal)
     }
 
     /// Whether the proxy gets this VIP's connections without any help.
@@ -208,12 +222,47 @@ impl Vip {
             (Phase::Ebpf { .. }, _) => self.ebpf(),
             (_, VipKind::FloatingLocal) => Dataplane::Local,
             (_, VipKind::FloatingMasquerade) if apiserver_has_port => Dataplane::Local,
+            (_, VipKind::FloatingAuto) if self.own_apiserver_can_serve(context) => Dataplane::Local,
             _ => Dataplane::Proxy,
         }
     }
 
-    /// Whether `dataplane` leaves the VIP to this node's own apiserver.
+    /// Whether this node's own apiserver listens on the VIP's port of every address, or will once it has started.
+    fn own_apiserver_can_serve(&self, context: &Context) -> bool {
+        let port = self.address.port();
+        match context.host.own_apiserver {
+            Some(own) => own.address.port() == port && own.binding != Binding::Specific,
+            // The backends may know it by an address that is not the node's, as behind a NAT.
+            None => {
+                context.plan.iter().any(|entry| entry.address.port() == port)
+                    && context.host.has_listener_on(self.address) == Some(true)
+            }
+        }
+    }
+
+    /// Whose connections the socket dataplane leaves to a listener on the VIP.
+    pub fn listener(&self, context: &Context) -> Option<UserId> {
+        let any_listener_wins = self.kind == VipKind::Optional || context.host.listeners.is_none();
+        if any_listener_wins { Some(ROOT) } else { context.host.user_listening_on(self.address) }
+    }
+
+    pub fn note_port_taken(&mut self, context: &Context) {
+        self.has_found_port_taken |= context.dataplanes.proxy.problem(self.address) == Some(&Problem::PortTaken);
+    }
+
+    /// Whether `dataplane` leaves the VIP to another program, whether or not that is running.
     pub fn is_yielded_on(&self, dataplane: Dataplane, context: &Context) -> bool {
+        self.leaves_port_free(dataplane) || self.is_own_apiservers(dataplane, context)
+    }
+
+    /// Whether the port stays unbound because nobody has named the VIP.
+    pub fn leaves_port_free(&self, dataplane: Dataplane) -> bool {
+        dataplane == Dataplane::Proxy
+            && (self.kind == VipKind::Optional || (self.kind == VipKind::Unnamed && self.has_found_port_taken))
+    }
+
+    /// Whether `dataplane` leaves the VIP to this node's own apiserver.
+    pub fn is_own_apiservers(&self, dataplane: Dataplane, context: &Context) -> bool {
         let Some(own) = context.host.own_apiserver.filter(|own| own.address.port() == self.address.port()) else {
             return false;
         };

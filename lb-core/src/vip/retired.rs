@@ -56,7 +56,7 @@ impl RetiredVip {
 
     pub fn layout_entry(&self, dataplane: Dataplane) -> Option<LayoutEntry> {
         let capture = if dataplane == Dataplane::Proxy { Capture::Address } else { Capture::None };
-        (dataplane == self.dataplane).then_some(LayoutEntry { address: self.address, role: Role::Retire, capture })
+        (dataplane == self.dataplane).then_some(LayoutEntry { capture, ..LayoutEntry::new(self.address, Role::Retire) })
     }
 
     pub fn count_if_due(&mut self, now: Time, outbox: &mut Outbox) {
@@ -86,12 +86,12 @@ impl RetiredVip {
 
 impl Lifecycle {
     /// Replaces the node-local VIPs. Those that stay are not disturbed.
-    pub fn set_local_vips(&mut self, addresses: &[SocketAddr], now: Time) {
+    pub fn set_local_vips(&mut self, addresses: &[SocketAddr], kind: VipKind, now: Time) {
         let mut before: Vec<_> = self.vips.extract_if(.., |vip| !vip.is_floating()).collect();
         for (place, &address) in addresses.iter().enumerate() {
             let kept = before.extract_if(.., |vip| vip.address == address).next();
-            let new = || Vip { is_reloaded: true, ..Vip::new(address, VipKind::NodeLocal, self.shared.choice) };
-            let mut vip = kept.unwrap_or_else(new);
+            let new = || Vip { is_reloaded: true, ..Vip::new(address, kind, self.shared.choice) };
+            let mut vip = Vip { kind, ..kept.unwrap_or_else(new) };
             for retired in self.retired.extract_if(.., |retired| retired.address == address) {
                 retired.restore(&mut vip, now);
             }

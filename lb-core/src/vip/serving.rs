@@ -11,10 +11,6 @@ use super::{
 };
 use crate::model::{Dataplane, Interception, Time};
 
-fn entry(address: SocketAddr, role: Role) -> LayoutEntry {
-    LayoutEntry { address, role, capture: Capture::None }
-}
-
 impl Vip {
     fn role_on(&self, dataplane: Dataplane, context: &Context) -> Role {
         if self.is_yielded_on(dataplane, context) { Role::Yield } else { Role::Serve }
@@ -31,12 +27,13 @@ impl Vip {
             },
             _ => Capture::Address,
         };
-        Some(LayoutEntry { address: self.address, role: self.role_on(Dataplane::Proxy, context), capture })
+        Some(LayoutEntry { capture, ..LayoutEntry::new(self.address, self.role_on(Dataplane::Proxy, context)) })
     }
 
     /// The VIP's entries in its eBPF dataplane's layout, apart from the spare port of an ordinary self-test.
     fn ebpf_entries(&self, context: &Context) -> Vec<LayoutEntry> {
-        let serve = entry(self.address, self.role_on(self.ebpf(), context));
+        let listener = self.listener(context).filter(|_| self.ebpf() == Dataplane::Socket);
+        let serve = LayoutEntry { listener, ..LayoutEntry::new(self.address, self.role_on(self.ebpf(), context)) };
         let Phase::Fallback(Fallback { ebpf_duty, retry, .. }) = &self.phase else {
             return if matches!(self.phase, Phase::Ebpf { .. }) { vec![serve] } else { Vec::new() };
         };
@@ -45,14 +42,16 @@ impl Vip {
             (_, Retry::Trial { .. }) if self.ebpf() == Dataplane::Packet => vec![serve],
             (EbpfDuty::HandingOver, _) => vec![serve],
             // No rules keep new connections to a floating VIP away from the packet dataplane.
-            (EbpfDuty::Connections { .. }, _) if self.is_floating() => vec![entry(self.address, Role::KeepFlows)],
+            (EbpfDuty::Connections { .. }, _) if self.is_floating() => {
+                vec![LayoutEntry::new(self.address, Role::KeepFlows)]
+            }
             (EbpfDuty::Connections { .. }, _) => vec![serve],
             (EbpfDuty::Nothing, _) => Vec::new(),
         };
         if let Retry::Trial { port, .. } = retry
             && self.ebpf() == Dataplane::Socket
         {
-            entries.push(entry(SocketAddr::new(self.address.ip(), *port), Role::Spare));
+            entries.push(LayoutEntry::new(SocketAddr::new(self.address.ip(), *port), Role::Spare));
         }
         entries
     }
@@ -67,7 +66,7 @@ impl Vip {
             && target != self.address
             && self.test.dataplane == dataplane
         {
-            entries.push(entry(target, Role::Spare));
+            entries.push(LayoutEntry::new(target, Role::Spare));
         }
         entries
     }
@@ -83,7 +82,7 @@ impl Vip {
         ) && !self.needs_no_capture();
         let usable = context.plan.iter().filter(|entry| Dataplane::Socket.can_forward(self.address, entry.address));
         let backends = usable.map(|entry| entry.address).collect();
-        let interception = Interception { address: self.address, backends, has_moved: true };
+        let interception = Interception { address: self.address, backends, has_moved: true, outlives_agent: true };
         match &mut self.hook {
             _ if !is_wanted => self.hook = None,
             Some(hook) => hook.interception = interception,

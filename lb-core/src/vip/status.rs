@@ -4,7 +4,7 @@ use std::{fmt, net::SocketAddr};
 
 use super::{
     input::VipKind,
-    layout::{Failure, Problem},
+    layout::{Failure, Problem, ROOT, UserId},
     phase::{CaptureMethod, Cause, Context, EbpfDuty, Phase, Vip},
     self_test::LastResult,
 };
@@ -20,6 +20,8 @@ pub struct VipStatus {
     pub installed: bool,
     /// A connect went through its dataplane lately, and that has a backend which works.
     pub ready: bool,
+    /// No client is meant to use it.
+    pub is_optional: bool,
 }
 
 /// Why a VIP is not simply being served by the dataplane that was asked for.
@@ -35,6 +37,8 @@ pub enum VipReason {
     },
     AddressTaken,
     Yielded,
+    PortLeftFree,
+    UnprivilegedListener(UserId),
     SelfTestFailed(String),
     TableFull,
     ProxyCannotSharePort,
@@ -61,6 +65,10 @@ impl fmt::Display for VipReason {
             Self::NoLocalApiserver { port } => write!(f, "no apiserver here listens on port {port} of every address"),
             Self::AddressTaken => f.write_str("another program has put the address on this node"),
             Self::Yielded => f.write_str("this node's own apiserver has the port"),
+            Self::PortLeftFree => f.write_str("its port is left to other programs, since --vip does not name it"),
+            Self::UnprivilegedListener(user) => {
+                write!(f, "a process of user {user} listens on it, and gets only that user's connections")
+            }
             Self::SelfTestFailed(why) => f.write_str(why),
             Self::TableFull => f.write_str("the flow table is full, so new connections are refused; see `lbctl flows`"),
             Self::ProxyCannotSharePort => {
@@ -109,7 +117,9 @@ impl Vip {
     /// Whether another process listens on the VIP, and so gets its connections.
     pub fn is_shadowed(&self, context: &Context) -> bool {
         match self.dataplane(context) {
-            Dataplane::Socket => context.host.has_listener_on(self.address) == Some(true),
+            Dataplane::Socket => {
+                context.host.has_listener_on(self.address) == Some(true) && self.listener(context) == Some(ROOT)
+            }
             Dataplane::Proxy => context.dataplanes.proxy.problem(self.address) == Some(&Problem::PortTaken),
             Dataplane::Packet | Dataplane::Local => false,
         }
@@ -135,10 +145,17 @@ impl Vip {
         };
         let (state, mut reasons) = if let Some(obstacle) = self.obstacle(context) {
             (VipState::Unserved, vec![obstacle])
-        } else if self.is_yielded_on(dataplane, context) {
+        } else if self.is_own_apiservers(dataplane, context) {
             (VipState::Yielded, vec![VipReason::Yielded])
+        } else if self.leaves_port_free(dataplane) {
+            (VipState::Yielded, vec![VipReason::PortLeftFree])
         } else if self.is_shadowed(context) {
-            (VipState::Shadowed, vec![VipReason::Problem(Problem::PortTaken)])
+            // A listener on a VIP that nobody has named is in nobody's way.
+            let is_named = !matches!(self.kind, VipKind::Unnamed | VipKind::Optional);
+            (
+                if is_named { VipState::Shadowed } else { VipState::Yielded },
+                vec![VipReason::Problem(Problem::PortTaken)],
+            )
         } else if self.is_proven(context) {
             (VipState::Serving, Vec::new())
         } else {
@@ -146,6 +163,9 @@ impl Vip {
         };
         if state != VipState::Unserved {
             reasons.extend(test_failure);
+        }
+        if dataplane == Dataplane::Socket && state == VipState::Serving {
+            reasons.extend(self.listener(context).filter(|&user| user != ROOT).map(VipReason::UnprivilegedListener));
         }
         if dataplane == Dataplane::Local && self.kind == VipKind::FloatingMasquerade {
             reasons.push(VipReason::ProxyCannotSharePort);
@@ -167,6 +187,7 @@ impl Vip {
         }
         let installed = dataplane == Dataplane::Local || context.dataplanes.get(dataplane).has_confirmed(self.address);
         let dataplane = if is_hooked { Dataplane::Socket } else { dataplane };
-        VipStatus { address: self.address, dataplane, state, reasons, installed, ready: self.is_ready(context) }
+        let (ready, is_optional) = (self.is_ready(context), self.kind == VipKind::Optional);
+        VipStatus { address: self.address, dataplane, state, reasons, installed, ready, is_optional }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, CommandFactory, Parser};
 use serde_json::Value;
 
-use super::{DirFlags, Flags, Settings, bgp};
+use super::{DirFlags, Flags, LONGEST_LIST, Settings, bgp};
 use crate::sys::read_small;
 
 #[derive(Parser)]
@@ -63,6 +63,9 @@ fn as_flags(arg: &Arg, value: &Value) -> Result<Vec<String>> {
         Value::Array(items) if is_list || items.len() == 1 => items.as_slice(),
         _ => std::slice::from_ref(value),
     };
+    let delimiter = arg.get_value_delimiter().unwrap_or('\n');
+    let count: usize = items.iter().map(|item| item.as_str().map_or(1, |text| text.split(delimiter).count())).sum();
+    ensure!(!is_list || count <= LONGEST_LIST, "it has {count} values: expected at most {LONGEST_LIST}");
     let mut flags = Vec::new();
     for item in items {
         // A peer that is wrong may have a password in it, and so is never quoted.
@@ -125,7 +128,7 @@ mod tests {
         let clean = load(CLEAN.as_bytes(), &[]).unwrap();
         assert_eq!((clean.discovery, clean.dead_after.as_millis()), (Discovery::Off, 300));
         assert_eq!(clean.seeds[0].to_string(), "192.0.2.11:6443");
-        let messy = "\u{feff}---\r\n# nodes\r\nBackend: ' https://192.0.2.11/ '  \r\ndiscovery: OFF # no watch\r\n\r\n\
+        let messy = "\u{feff}---\r\n# nodes\r\nBackend: ' https://192.0.2.11:6443/ '  \r\ndiscovery: OFF # no watch\r\n\r\n\
                      dead_after: 300MS\r\ningressHook:\u{a0}XDP-Generic\r\nvip:\r\n";
         assert_eq!(load(messy.as_bytes(), &[]).unwrap(), clean);
         let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -158,6 +161,8 @@ mod tests {
             ("dead-after: 1s\ndead_after: 2s", "is given twice"),
             ("bgp-peer: 192.0.2.1:64500:sesame", "key 'bgp-peer': invalid value: expected ADDR[:PORT],asn=N"),
             ("bgp-peer: [{password: sesame}]", "key 'bgp-peer': invalid value: expected ADDR[:PORT],asn=N"),
+            (&format!("backend: [{}]", "a,".repeat(60_000)), "key 'backend': it has 60000 values"),
+            (&format!("prefer: {}near", "::1,".repeat(60_000)), "key 'prefer': it has 60001 values"),
             ("- a", "expected lines of `key: value`"),
             (&"#".repeat(1_000_001), "larger than the limit of 1 MB"),
         ] {

@@ -2,9 +2,11 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
 use super::{
+    LONGEST_LIST,
     floating::FloatingFlags,
     values::{self, Endpoint, Prefer, Seed},
 };
@@ -76,7 +78,7 @@ pub struct Flags {
     /// An address to serve; repeatable [default: 127.0.0.1:6443, and [::1]:6443 where IPv6 is on]
     #[arg(long, env = "APISERVER_LB_VIP", value_name = "ADDR:PORT", value_delimiter = ',', value_parser = values::vip)]
     pub(super) vip: Vec<SocketAddr>,
-    /// An apiserver to start from; repeatable, or with commas. The port defaults to 6443
+    /// An apiserver to start from; repeatable, or with commas. The port defaults to 6443, or to 443 after https://
     #[arg(long, env = "APISERVER_LB_BACKEND", value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = values::seed)]
     pub(super) backend: Vec<Seed>,
     /// The cluster's existing endpoint, whose connections then go straight to the apiservers; repeatable, or with commas.
@@ -98,7 +100,7 @@ pub struct Flags {
     /// The floating VIP's LAN; without one, the only interface for the packet dataplane [default: from the routes]
     #[arg(long, env = "APISERVER_LB_INTERFACE", value_name = "NAME", value_parser = values::interface)]
     pub(super) interface: Option<String>,
-    /// Confirmed silence after which a backend's connections are reset [default: 1s]
+    /// Confirmed silence after which a backend's waiting clients are moved. Idle ones get five times as long [default: 1s]
     #[arg(long, env = "APISERVER_LB_DEAD_AFTER", value_name = "DURATION", value_parser = values::dead_after)]
     pub(super) dead_after: Option<Duration>,
     /// Which ready backends get new connections first: those in these networks, or those with the shortest round trips
@@ -121,6 +123,22 @@ pub struct Flags {
     /// How much to log; `debug` adds the evidence behind each decision [default: info]
     #[arg(long, env = "APISERVER_LB_LOG_LEVEL", ignore_case = true)]
     pub(super) log_level: Option<LogLevel>,
+}
+
+impl Flags {
+    /// Refuses a list that is far too long, before any time goes into its values.
+    pub(super) fn check_lengths(&self) -> Result<()> {
+        for (name, count) in [
+            ("vip", self.vip.len()),
+            ("backend", self.backend.len()),
+            ("intercept", self.intercept.len()),
+            ("prefer", self.prefer.len()),
+            ("bgp-peer", self.floating.bgp_peer.len()),
+        ] {
+            ensure!(count <= LONGEST_LIST, "--{name} has {count} values: expected at most {LONGEST_LIST}");
+        }
+        Ok(())
+    }
 }
 
 /// Everything that the agent takes.

@@ -16,8 +16,10 @@ const ROUTE_TABLE: u32 = 198;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Forward {
-    /// Spread clients over all ready apiservers
+    /// Always pass the holder's firewall: as `local` where that can serve, and otherwise through the proxy
     #[default]
+    Auto,
+    /// Spread clients over all ready apiservers, past the holder's firewall
     Masquerade,
     /// Leave them to the holder's own apiserver, which sees their addresses
     Local,
@@ -61,7 +63,7 @@ pub struct FloatingFlags {
     /// An address for clients off the node, which the control-plane nodes share; or one of each family, with a comma
     #[arg(long, env = "APISERVER_LB_FLOATING_VIP", value_name = "ADDR:PORT", value_parser = addresses)]
     floating_vip: Option<Addresses>,
-    /// What a node does with connections to the floating VIP [default: masquerade]
+    /// What a node does with connections to the floating VIP [default: auto]
     #[arg(long, env = "APISERVER_LB_FORWARD", ignore_case = true)]
     forward: Option<Forward>,
     /// How the network learns where the floating VIP is [default: l2]
@@ -70,12 +72,12 @@ pub struct FloatingFlags {
     /// This node's AS number
     #[arg(long, env = "APISERVER_LB_BGP_ASN", value_name = "N", value_parser = bgp::asn)]
     bgp_asn: Option<u32>,
-    /// This node's BGP identifier [default: the node's address]
+    /// This node's BGP identifier [default: made from the session's address]
     #[arg(long, env = "APISERVER_LB_BGP_ROUTER_ID", value_name = "ADDR", value_parser = bgp::router_id)]
     bgp_router_id: Option<Ipv4Addr>,
     /// A router, as ADDR[:PORT],asn=N[,password-file=FILE][,source=ADDR][,multihop]; repeatable, or with semicolons
     #[arg(long, env = "APISERVER_LB_BGP_PEER", value_name = "PEER", value_delimiter = ';', value_parser = bgp::PeerParser)]
-    bgp_peer: Vec<BgpPeer>,
+    pub(super) bgp_peer: Vec<BgpPeer>,
     /// The routing table for `--announce route` [default: 198]
     #[arg(long, env = "APISERVER_LB_ROUTE_TABLE", value_name = "N", value_parser = route_table)]
     route_table: Option<u32>,

@@ -28,6 +28,9 @@ pub use self::{
 use crate::sys::network;
 
 const DEAD_AFTER: Duration = Duration::from_secs(1);
+/// No setting takes more values than this.
+const LONGEST_LIST: usize = 256;
+pub const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const HEALTH_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6480);
 
 /// The `--config` file, and the settings as they are with only that, and with all but that.
@@ -44,6 +47,7 @@ impl Settings {
 
     pub fn file(&self) -> Result<Option<ConfigFile>> {
         let Some(path) = self.flags.config.clone() else { return Ok(None) };
+        self.flags.check_lengths()?;
         let alone = Config::merge(Default::default(), file::read(&path)?);
         let without = Config::merge((self.flags.clone(), self.dirs.clone()), Default::default());
         Ok(Some(ConfigFile { path, alone, without }))
@@ -96,6 +100,7 @@ impl Default for Config {
 impl Config {
     pub fn load(flags: Flags, dirs: DirFlags) -> Result<Self> {
         let (file, file_dirs) = flags.config.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        flags.check_lengths()?;
         let config = Self::merge((flags, dirs), (file, file_dirs));
         config.check()?;
         Ok(config)
@@ -140,7 +145,19 @@ impl Config {
 
     /// Whether clients are meant to use a VIP. Beside `--intercept`, the default ones are only there to be had.
     pub fn expects_clients_on(&self, vip: SocketAddr) -> bool {
-        self.intercept.is_empty() || self.given_vips.contains(&vip) || self.floating.vips.contains(&vip)
+        self.floating.vips.contains(&vip) || self.local_vip_kind() != vip::VipKind::Optional
+    }
+
+    pub fn local_vip_kind(&self) -> vip::VipKind {
+        if !self.given_vips.is_empty() {
+            vip::VipKind::NodeLocal
+        } else if !self.intercept.is_empty() {
+            vip::VipKind::Optional
+        } else if self.kubeconfig.is_none() && has_service_account() {
+            vip::VipKind::Unnamed
+        } else {
+            vip::VipKind::NodeLocal
+        }
     }
 
     pub fn preference(&self) -> Preference {
@@ -152,13 +169,15 @@ impl Config {
     }
 
     pub fn interceptor(&self) -> Interceptor {
-        Interceptor::new(self.intercept.iter().map(ToString::to_string).collect(), self.local_vips(), fastrand::u64(..))
+        let given = self.intercept.iter().map(ToString::to_string).collect();
+        Interceptor::new(given, self.local_vips(), self.dead_after, fastrand::u64(..))
     }
 
     /// The decisions about these VIPs, with nothing yet known about the node.
     pub fn lifecycle(&self) -> vip::Lifecycle {
         let kind = |address| match self.floating.forward {
-            _ if !self.floating.vips.contains(&address) => vip::VipKind::NodeLocal,
+            _ if !self.floating.vips.contains(&address) => self.local_vip_kind(),
+            Forward::Auto => vip::VipKind::FloatingAuto,
             Forward::Masquerade => vip::VipKind::FloatingMasquerade,
             Forward::Local => vip::VipKind::FloatingLocal,
         };
@@ -205,7 +224,7 @@ impl Config {
                 "invalid value '{floating}' for '--floating-vip': expected an address that no --vip or --backend has"
             );
             ensure!(
-                self.ingress_hook == IngressHook::Tc || self.floating.forward == Forward::Local,
+                self.ingress_hook == IngressHook::Tc || self.floating.forward != Forward::Masquerade,
                 "invalid value '{}' for '--ingress-hook': expected tc, which --forward masquerade needs",
                 name_of(&self.ingress_hook)
             );
@@ -217,6 +236,11 @@ impl Config {
         );
         Ok(())
     }
+}
+
+/// Whether this process is in a pod that the API knows, as a static pod is not.
+pub fn has_service_account() -> bool {
+    Path::new(SERVICE_ACCOUNT).join("token").exists()
 }
 
 /// A choice as it is written in a flag.

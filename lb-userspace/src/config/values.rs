@@ -63,8 +63,6 @@ pub fn endpoint(text: &str) -> Result<Endpoint, String> {
         "auto" => Ok(Endpoint::Auto),
         // These would pass for the names of hosts.
         "true" | "false" | "on" | "off" | "yes" | "no" | "none" => Err(EXPECTED.into()),
-        // A server is copied from a kubeconfig, where a URL without a port means 443.
-        _ if text.starts_with("https://") => server(&text).map(Endpoint::Given).ok_or_else(|| EXPECTED.into()),
         _ => seed(&text).map(Endpoint::Given).map_err(|error| error.replace("expected HOST", "expected auto or HOST")),
     }
 }
@@ -83,14 +81,15 @@ fn port(text: &str) -> Result<u16, String> {
 pub fn seed(text: &str) -> Result<Seed, String> {
     const EXPECTED: &str = "expected HOST[:PORT], such as 192.0.2.11, cp1.example.com:6443 or [2001:db8::11]:6443";
     let text = text.trim().to_ascii_lowercase();
-    let text = text.strip_prefix("https://").unwrap_or(&text);
+    // A URL is copied from a kubeconfig, where one without a port means 443.
+    let (text, default_port) = text.strip_prefix("https://").map_or((text.as_str(), DEFAULT_PORT), |rest| (rest, 443));
     let text = text.strip_suffix('/').unwrap_or(text);
     let bare = |host: &str| host.strip_prefix('[').and_then(|h| h.strip_suffix(']')).unwrap_or(host).to_owned();
     let (host, port) = match text.rsplit_once(':') {
         Some((host, digits)) if bare(text).parse::<IpAddr>().is_err() && !text.contains('/') => {
             (bare(host), port(digits)?)
         }
-        _ => (bare(text), DEFAULT_PORT),
+        _ => (bare(text), default_port),
     };
     if let Ok(ip) = host.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
         return if is_unicast(ip) {
@@ -166,7 +165,7 @@ pub fn long_duration(text: &str) -> Result<Duration, String> {
 
 pub fn interface(text: &str) -> Result<String, String> {
     let name = text.trim();
-    if (1..16).contains(&name.len()) && !name.contains(['/', ' ']) {
+    if (1..16).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_whitespace() || c.is_control()) {
         Ok(name.into())
     } else {
         Err("expected the name of a network interface, such as eth0".into())
@@ -182,6 +181,7 @@ mod tests {
         for (text, expected) in [
             ("192.0.2.11", "192.0.2.11:6443"),
             (" HTTPS://CP1.Example.com:443/ ", "cp1.example.com:443"),
+            ("https://cp1", "cp1:443"),
             ("2001:DB8::11", "[2001:db8::11]:6443"),
             ("[2001:db8::11]", "[2001:db8::11]:6443"),
             ("https://[2001:db8::11]:8443", "[2001:db8::11]:8443"),

@@ -36,6 +36,8 @@ pub enum HostChange {
 pub struct Interests {
     pub vips: BTreeSet<IpAddr>,
     pub backends: BTreeSet<IpAddr>,
+    /// It matters when one of these is put on the node, or taken off.
+    pub endpoints: BTreeSet<IpAddr>,
     /// These are the interfaces on the way to the VIPs and the backends.
     pub interfaces: BTreeSet<u32>,
     /// Interfaces with these names matter even before they exist.
@@ -67,7 +69,7 @@ impl Interests {
 
     fn is_affected_by_address(&self, message: &AddressMessage) -> bool {
         self.interfaces.contains(&message.header.index)
-            || address::ip_of(message).is_some_and(|ip| self.vips.contains(&ip))
+            || address::ip_of(message).is_some_and(|ip| self.vips.contains(&ip) || self.endpoints.contains(&ip))
             || (self.every_interface && address::NodeAddress::parse(message).is_some_and(|address| address.has_subnet))
     }
 

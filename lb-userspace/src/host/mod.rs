@@ -17,7 +17,11 @@ use std::{
     time::Duration,
 };
 
-use lb_core::{membership::Locality, model::AddressOwner};
+use lb_core::{
+    membership::Locality,
+    model::AddressOwner,
+    vip::{ROOT, UserId},
+};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
@@ -52,6 +56,10 @@ pub struct HostState {
     pub localities: BTreeMap<IpAddr, Locality>,
     /// Where other processes listen, or None if the sockets could not be listed.
     pub listeners: Option<Vec<SocketAddr>>,
+    /// The owners of those that belong neither to root nor to this process's user.
+    pub listener_users: BTreeMap<SocketAddr, UserId>,
+    /// These addresses of the endpoints are on this node, and are not its floating VIP.
+    pub local_endpoints: BTreeSet<IpAddr>,
     pub cilium: Cilium,
     /// Another program has put these addresses of the floating VIP on the node.
     pub address_owners: BTreeMap<IpAddr, AddressOwner>,
@@ -64,6 +72,8 @@ pub enum HostEvent {
 
 enum Request {
     Watch(BTreeSet<IpAddr>),
+    WatchEndpoints(BTreeSet<IpAddr>),
+    PollSoon,
     AddVips(Vec<SocketAddr>),
     Poll(oneshot::Sender<()>),
 }
@@ -101,6 +111,15 @@ impl HostMonitor {
 
     pub fn watch(&self, backends: BTreeSet<IpAddr>) {
         let _ = self.0.send(Request::Watch(backends));
+    }
+
+    pub fn watch_endpoints(&self, endpoints: BTreeSet<IpAddr>) {
+        let _ = self.0.send(Request::WatchEndpoints(endpoints));
+    }
+
+    /// Has the listeners polled in a moment. A burst of calls leads to one poll.
+    pub fn poll_soon(&self) {
+        let _ = self.0.send(Request::PollSoon);
     }
 
     /// A VIP that is removed stays of interest, since it may keep connections.
@@ -145,6 +164,13 @@ impl Reader {
             tokio::select! {
                 request = requests.recv() => match request {
                     Some(Request::Watch(backends)) => (self.interests.backends, self.routes_are_stale) = (backends, true),
+                    Some(Request::WatchEndpoints(endpoints)) => {
+                        (self.interests.endpoints, self.routes_are_stale) = (endpoints, true);
+                    }
+                    Some(Request::PollSoon) => {
+                        wake_at = wake_at.min(Instant::now() + SETTLE_TIME);
+                        continue;
+                    }
                     Some(Request::AddVips(vips)) => self.add_vips(&vips),
                     Some(Request::Poll(done)) => waiter = Some(done),
                     None => return,
@@ -199,7 +225,10 @@ impl Reader {
                 self.state.backends.clone_from(&self.interests.backends);
             }
         }
-        self.state.listeners = self.own.foreign_listeners().ok();
+        let listeners = self.own.foreign_listeners().ok();
+        self.state.listeners = listeners.as_ref().map(|listeners| listeners.keys().copied().collect());
+        self.state.listener_users = listeners.unwrap_or_default();
+        self.state.listener_users.retain(|_, user| *user != ROOT && *user != nix::unistd::geteuid().as_raw());
         if let Ok(cilium) = Cilium::find(self.cgroup.as_deref(), &self.own) {
             self.state.cilium = cilium;
         }
@@ -226,6 +255,11 @@ impl Reader {
             interfaces.extend(address::find_lan(ip, self.interface.as_deref())?.map(|lan| lan.ifindex));
             owners.extend(address::other_owner(ip)?.map(|owner| (ip, owner)));
         }
+        let mut local_endpoints = BTreeSet::new();
+        for &ip in self.interests.endpoints.iter().filter(|ip| !self.floating.contains(ip)) {
+            local_endpoints.extend(network::is_local(ip)?.then_some(ip));
+        }
+        self.state.local_endpoints = local_endpoints;
         self.state.address_owners = owners;
         (self.state.localities, self.interests.interfaces) = (localities, interfaces);
         Ok(())

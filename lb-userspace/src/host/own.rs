@@ -1,7 +1,7 @@
 //! The kernel objects that are this agent's, so that it does not mistake them for another program's.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     io,
     net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -25,13 +25,16 @@ impl OwnObjects {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Where other processes listen.
-    pub fn foreign_listeners(&self) -> io::Result<Vec<SocketAddr>> {
+    /// Where other processes listen, and the user of each.
+    pub fn foreign_listeners(&self) -> io::Result<BTreeMap<SocketAddr, u32>> {
         // One of ours may be opened or closed during the dump.
         let mut ours = self.lock().listeners.clone();
         let all = diag::listeners()?;
         ours.extend(&self.lock().listeners);
-        let foreign: BTreeSet<_> = all.iter().filter(|s| !ours.contains(&s.cookie)).map(|s| s.local).collect();
-        Ok(foreign.into_iter().collect())
+        Ok(all
+            .iter()
+            .filter(|socket| !ours.contains(&socket.cookie))
+            .map(|socket| (socket.local, socket.uid))
+            .collect())
     }
 }

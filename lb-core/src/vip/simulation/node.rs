@@ -93,7 +93,7 @@ impl Node {
     /// Pretends that an earlier agent has left `vips` on their eBPF dataplanes.
     pub fn inherit(&mut self, vips: &[SocketAddr]) {
         for &address in vips {
-            let entry = LayoutEntry { address, role: Role::Serve, capture: Capture::None };
+            let entry = LayoutEntry::new(address, Role::Serve);
             self.installed.entry(Dataplane::ebpf_for(address)).or_default().push(entry);
         }
     }

@@ -56,7 +56,7 @@ fn a_vip_that_is_removed_and_added_again_keeps_its_connections() {
         let before = node.ready_on();
         node.connect(vip, true);
         for vips in [&[][..], &[vip]] {
-            node.lifecycle.set_local_vips(vips, node.now);
+            node.lifecycle.set_local_vips(vips, VipKind::NodeLocal, node.now);
             node.run(ms(20_000));
         }
         assert_eq!((node.ready_on(), node.connections.len()), (before, 1), "{choice:?}, {has_ebpf}");

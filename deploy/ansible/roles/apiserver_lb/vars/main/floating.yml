@@ -18,7 +18,7 @@ apiserver_lb_address_pattern: '^(\d+\.\d+\.\d+\.\d+|[0-9a-fA-F:]*:[0-9a-fA-F:]*)
 apiserver_lb_floating_vips: >-
   {{ apiserver_lb_floating | map('regex_replace', '^(.*:.*)$', '[\1]') | product([apiserver_lb_floating_port]) | map('join', ':') | list }}
 
-apiserver_lb_forward: "{{ kube_vip_lb_fwdmethod | default('local', true) if kube_vip_lb_enable | default(false) | bool else 'local' }}"
+apiserver_lb_forward: "{{ kube_vip_lb_fwdmethod | default('local', true) if kube_vip_lb_enable | default(false) | bool else 'auto' }}"
 
 # A kube-vip that stays for Services keeps its sessions. `--announce` among the extra flags overrides all of this.
 apiserver_lb_wants_bgp: >-
@@ -60,7 +60,7 @@ apiserver_lb_floating_args: >-
   {{ [] if not apiserver_lb_floating else
      (['--interface=' ~ kube_vip_interface] if kube_vip_interface | default('', true) not in ['', 'lo'] and not apiserver_lb_speaks_bgp | bool else [])
      + ['--floating-vip=' ~ apiserver_lb_floating_vips | join(',')]
-     + ([] if apiserver_lb_forward == 'masquerade' else ['--forward=local'])
+     + ([] if apiserver_lb_forward == 'auto' else ['--forward=' ~ apiserver_lb_forward])
      + (['--announce=bgp', '--bgp-asn=' ~ kube_vip_local_as | default(65000)]
         + (['--bgp-router-id=' ~ kube_vip_bgp_routerid] if kube_vip_bgp_routerid | default('', true) else [])
         + ['--bgp-peer=' ~ apiserver_lb_peer_flags | join(';')] if apiserver_lb_speaks_bgp | bool else []) }}

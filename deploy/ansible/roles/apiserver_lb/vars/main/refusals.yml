@@ -80,7 +80,7 @@ apiserver_lb_conflicts:
   - if: "{{ apiserver_lb_floating | reject('match', apiserver_lb_address_pattern) | list | length > 0
             or apiserver_lb_floating | map('regex_search', ':') | unique | length != apiserver_lb_floating | length }}"
     then: Set kube_vip_address to an IP address, or to one of each family.
-  - if: "{{ apiserver_lb_floating | length > 0 and apiserver_lb_forward not in ['local', 'masquerade'] }}"
+  - if: "{{ apiserver_lb_floating | length > 0 and apiserver_lb_forward not in ['auto', 'local', 'masquerade'] }}"
     then: Set kube_vip_lb_fwdmethod to local or masquerade. No other has a counterpart.
   - if: "{{ apiserver_lb_floating | length > 0 and apiserver_lb_forward == 'local' and apiserver_lb_floating_port | int != apiserver_lb_backend_port | int
             and apiserver_lb_extra_args | select('match', '--forward') | list | length == 0 }}"
