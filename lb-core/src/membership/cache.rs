@@ -24,7 +24,12 @@ pub struct Cache {
     /// The details of this node's drains. One that expires is not in `drained`, where the first release would keep it for ever.
     pub drain_terms: BTreeMap<SocketAddr, Drain>,
     /// The cluster's drains as they were last seen, so that they hold from the moment of a restart.
+    #[serde(rename = "ordered_drains")]
     pub cluster_drains: BTreeMap<SocketAddr, Drain>,
+    /// The same as a release that read them from the Service `default/kubernetes` left them. They hold until they are
+    /// migrated, or end.
+    #[serde(rename = "cluster_drains")]
+    pub former_drains: BTreeMap<SocketAddr, Drain>,
     /// The ids of the orders to disconnect that this node has carried out.
     pub disconnected: BTreeSet<u32>,
 }
@@ -35,6 +40,11 @@ impl Cache {
         let mut cached: Vec<_> = self.backends.keys().copied().collect();
         cached.sort_by_key(|address| self.backends[address]);
         cached
+    }
+
+    /// Every drain that has terms, with those of this node last.
+    pub(super) fn all_drains(&self) -> impl Iterator<Item = (&SocketAddr, &Drain)> {
+        self.former_drains.iter().chain(&self.cluster_drains).chain(&self.drain_terms)
     }
 
     pub(super) fn record_listing(&mut self, listed: &BTreeSet<SocketAddr>) {
@@ -62,6 +72,6 @@ impl Cache {
         self.backends.keys().eq(other.backends.keys())
             && (&self.drained, self.own_apiserver) == (&other.drained, other.own_apiserver)
             && (&self.drain_terms, &self.cluster_drains) == (&other.drain_terms, &other.cluster_drains)
-            && self.disconnected == other.disconnected
+            && (&self.former_drains, &self.disconnected) == (&other.former_drains, &other.disconnected)
     }
 }

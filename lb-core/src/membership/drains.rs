@@ -45,27 +45,28 @@ impl Membership {
         let without_terms = self.cache.drained.contains(&backend).then(Drain::default);
         let of_node =
             self.cache.drain_terms.get(&backend).copied().or(without_terms).map(|drain| (DrainScope::Node, drain));
-        let of_cluster = self.cache.cluster_drains.get(&backend).map(|&drain| (DrainScope::Cluster, drain));
+        let of_cluster = self.cache.cluster_drains.get(&backend).or(self.cache.former_drains.get(&backend));
+        let of_cluster = of_cluster.map(|&drain| (DrainScope::Cluster, drain));
         of_node.into_iter().chain(of_cluster).collect()
     }
 
     /// The orders to disconnect that have yet to be carried out.
     pub fn disconnects(&self) -> BTreeMap<SocketAddr, Disconnect> {
-        let all = self.cache.cluster_drains.iter().chain(&self.cache.drain_terms);
-        let orders = all.filter_map(|(&backend, drain)| Some((backend, drain.disconnect?)));
+        let orders = self.cache.all_drains().filter_map(|(&backend, drain)| Some((backend, drain.disconnect?)));
         orders.filter(|(_, order)| !self.cache.disconnected.contains(&order.id)).collect()
     }
 
     pub(super) fn forget_ended_drains(&mut self, now: Time) {
         let (now, cache) = (self.unix_time(now), &mut self.cache);
-        cache.drain_terms.retain(|_, drain| !drain.has_expired(now));
-        cache.cluster_drains.retain(|_, drain| !drain.has_expired(now));
-        let in_force = || cache.drain_terms.values().chain(cache.cluster_drains.values());
-        cache.disconnected.retain(|&id| in_force().any(|drain| drain.disconnect.is_some_and(|order| order.id == id)));
+        for drains in [&mut cache.drain_terms, &mut cache.cluster_drains, &mut cache.former_drains] {
+            drains.retain(|_, drain| !drain.has_expired(now));
+        }
+        let in_force: Vec<_> = cache.all_drains().filter_map(|(_, drain)| Some(drain.disconnect?.id)).collect();
+        cache.disconnected.retain(|id| in_force.contains(id));
     }
 
     pub(super) fn next_expiry(&self) -> Option<Time> {
-        let ends = self.cache.drain_terms.values().chain(self.cache.cluster_drains.values()).filter_map(|d| d.until);
+        let ends = self.cache.all_drains().filter_map(|(_, drain)| drain.until);
         ends.min().map(|until| Duration::from_secs(until).saturating_sub(self.started_at))
     }
 }
@@ -129,6 +130,23 @@ mod tests {
         assert_eq!(membership.disconnects().len(), 0);
         membership.handle_event(order(8), Time::ZERO);
         assert_eq!((membership.disconnects().len(), membership.cache().disconnected.len()), (1, 0));
+    }
+
+    #[test]
+    fn an_earlier_releases_drain_holds_until_it_is_migrated_or_ended_and_no_other_joins_it() {
+        let cache = || Cache { former_drains: [(at(1), Drain::default())].into(), ..Cache::default() };
+        let mut membership = started(Discovery::Api, cache(), NOON);
+        membership.handle_event(Event::ClusterDrains([].into()), Time::ZERO);
+        membership.handle_event(Event::FormerDrains([at(1), at(2)].into()), Time::ZERO);
+        assert_eq!(drained(&membership), [at(1)]);
+        membership.handle_event(Event::ClusterDrains([(at(1), Drain::default())].into()), Time::ZERO);
+        assert_eq!(drained(&membership), [at(1)]);
+        membership.handle_event(Event::ClusterDrains([].into()), Time::ZERO);
+        assert_eq!(drained(&membership), []);
+
+        let mut membership = started(Discovery::Api, cache(), NOON);
+        membership.handle_event(Event::FormerDrains([].into()), Time::ZERO);
+        assert_eq!(drained(&membership), []);
     }
 
     #[test]

@@ -37,6 +37,8 @@ pub enum Event {
     Vips(Vec<SocketAddr>),
     /// These are the drains that are recorded in the cluster.
     ClusterDrains(BTreeMap<SocketAddr, Drain>),
+    /// Of the drains that an earlier release recorded in the cluster, those of these backends are still there.
+    FormerDrains(BTreeSet<SocketAddr>),
     /// The order to disconnect that has this id has been carried out.
     Disconnected(u32),
     /// These are the addresses that `--intercept` stands for.

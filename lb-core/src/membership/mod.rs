@@ -133,7 +133,12 @@ impl Membership {
                 self.former_seeds.extend(self.seeds.remove(&name).into_iter().flatten().flatten())
             }
             Event::Vips(vips) => self.vips = vips,
-            Event::ClusterDrains(drains) => self.cache.cluster_drains = drains,
+            Event::ClusterDrains(drains) => {
+                self.cache.former_drains.retain(|backend, _| !drains.contains_key(backend));
+                self.cache.cluster_drains = drains;
+            }
+            // Others than administrators may write there, so a drain that was not in force already is never taken up.
+            Event::FormerDrains(stored) => self.cache.former_drains.retain(|backend, _| stored.contains(backend)),
             Event::Disconnected(id) => drop(self.cache.disconnected.insert(id)),
             Event::Endpoints(addresses) => self.endpoints = addresses,
             Event::Listed(addresses) => self.handle_list(addresses, now),
@@ -221,6 +226,13 @@ impl Membership {
         self.seed_addresses().contains(&address)
     }
 
+    /// Whether an address is a seed only for being the kubeconfig's server, while the apiservers are known otherwise.
+    fn may_be_a_balancer(&self, address: SocketAddr) -> bool {
+        let given: Vec<_> = self.seeds.iter().filter(|(name, _)| *name != KUBECONFIG_SEED).collect();
+        let is_given = given.iter().any(|(_, addresses)| addresses.iter().flatten().any(|&seed| seed == address));
+        self.is_seed(address) && !is_given && !(given.is_empty() && self.cache.backends.is_empty())
+    }
+
     fn is_listed(&self, address: SocketAddr) -> bool {
         self.listed.as_ref().is_some_and(|listed| listed.contains(&address))
     }
@@ -229,6 +241,8 @@ impl Membership {
         let is_cached = self.cache.backends.contains_key(&address);
         if is_cached && self.listed.is_some() && !self.is_listed(address) {
             MemberStatus::Unlisted
+        } else if !is_cached && self.may_be_a_balancer(address) {
+            MemberStatus::KubeconfigServer
         } else if is_cached || self.is_seed(address) {
             MemberStatus::Current
         } else if self.former_seeds.contains(&address) {

@@ -11,6 +11,7 @@ use crate::{
     config::Settings,
     manifest,
     process::{block_on, usage_error},
+    sys::raw,
 };
 
 const EXAMPLES: &str = "\
@@ -59,14 +60,15 @@ pub fn main() -> ExitCode {
             return usage_error(&error);
         }
     };
-    log::init(config.log_format, config.log_level);
-    match block_on(start::run(config, settings)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            error!("{error:#}");
-            ExitCode::FAILURE
-        }
+    // The log's thread must not get a heap of its own.
+    raw::use_one_heap();
+    if let Err(error) = log::init(config.log_format, config.log_level) {
+        eprintln!("{}error: cannot start the log: {error}", log::priority_prefix(Level::ERROR));
+        return ExitCode::FAILURE;
     }
+    let result = block_on(start::run(config, settings)).inspect_err(|error| error!("{error:#}"));
+    log::flush();
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn print_manifest(form: &manifest::Form, settings: Settings) -> Result<()> {

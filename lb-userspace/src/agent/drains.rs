@@ -13,7 +13,7 @@ use tracing::{debug, info};
 use super::{Agent, message::Message};
 use crate::{
     dataplane::FlowSelector,
-    kube::drains::{DrainsReport, Records},
+    kube::drains::{DrainsReport, ORDERS, Records},
 };
 
 impl Agent {
@@ -38,13 +38,22 @@ impl Agent {
         let records = match report {
             DrainsReport::Watching(records) => records,
             DrainsReport::Denied => {
-                let warning = "`lbctl drain --cluster` cannot reach this node, which may not watch the Service default/kubernetes";
-                Records { warnings: vec![warning.into()], ..Records::default() }
+                let warning = format!("`lbctl drain --cluster` cannot reach this node, which may not watch {ORDERS}");
+                Records { warnings: vec![warning], ..Records::default() }
             }
             DrainsReport::Interrupted => return,
         };
         self.drain_warnings = records.warnings;
         self.membership.handle_event(membership::Event::ClusterDrains(records.drains), now);
+    }
+
+    pub(super) fn handle_former_drains_report(&mut self, report: DrainsReport, now: Time) {
+        let still_stored = match report {
+            DrainsReport::Watching(records) => records.drains.into_keys().collect(),
+            DrainsReport::Denied => Default::default(),
+            DrainsReport::Interrupted => return,
+        };
+        self.membership.handle_event(membership::Event::FormerDrains(still_stored), now);
     }
 
     /// Call this after the lifecycle, so that a client which is reset finds the new plan.

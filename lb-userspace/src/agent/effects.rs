@@ -9,7 +9,7 @@ use std::{
 use anyhow::anyhow;
 use lb_core::{
     membership,
-    model::{Dataplane, PlanEntry, Time, VipState},
+    model::{BackendState, Dataplane, PlanEntry, Time, VipState},
     pool,
     vip::{HostView, VipStatus},
 };
@@ -18,7 +18,6 @@ use tracing::trace;
 
 use super::{Agent, FIRST_PLAN_TIMEOUT, message::Message, queries::FRESHNESS_TIMEOUT, systemd};
 use crate::{
-    dataplane::FlowSelector,
     host::cilium::Cilium,
     kube::calico::keeper::ProvenVips,
     probe::{ProbeReport, readyz},
@@ -103,6 +102,7 @@ impl Agent {
         let (Some(inventory), Some(host)) = (&self.inventory, &self.host_state) else { return };
         self.lifecycle.set_host(HostView {
             listeners: host.listeners.clone(),
+            listener_users: host.listener_users.clone(),
             own_apiserver: self.membership.own_apiserver(),
             cilium_needs_cgroup_hooks: host.cilium == Cilium::WithoutSocketBalancer,
             cilium_needs_ipv6_hook: host.cilium.unused_hooks().contains(&Hook::BPF_CGROUP_INET6_CONNECT),
@@ -139,8 +139,9 @@ impl Agent {
         if vips.iter().all(|vip| vip.ready) {
             // Where the connect hook stands in for tc, pods still use the proxy.
             let is_stand_in = |vip: &VipStatus| vip.dataplane == Dataplane::Socket && !vip.address.ip().is_loopback();
-            let proxied = vips.iter().any(|vip| vip.dataplane == Dataplane::Proxy || is_stand_in(vip));
-            let proven = Some(ProvenVips { vips: vips.iter().map(|vip| vip.address).collect(), proxied });
+            let for_clients = || vips.iter().filter(|vip| !vip.is_optional);
+            let proxied = for_clients().any(|vip| vip.dataplane == Dataplane::Proxy || is_stand_in(vip));
+            let proven = Some(ProvenVips { vips: for_clients().map(|vip| vip.address).collect(), proxied });
             self.proven_vips.send_if_modified(|current| std::mem::replace(current, proven.clone()) != proven);
         }
     }
@@ -186,9 +187,13 @@ impl Agent {
                     )
                 });
             }
+            pool::Action::ResetWaiting => {
+                let (reset, state) = (self.dataplanes.reset_backend(backend, true, None), BackendState::Dead);
+                self.inbox.spawn(async move { Message::ResetFinished { backend, state, outcome: reset.await } });
+            }
             pool::Action::Reset(state) => {
                 self.withdraw_if_own(backend);
-                let reset = self.dataplanes.reset(FlowSelector::Backend(backend));
+                let reset = self.dataplanes.reset_backend(backend, false, None);
                 self.inbox.spawn(async move { Message::ResetFinished { backend, state, outcome: reset.await } });
             }
         }

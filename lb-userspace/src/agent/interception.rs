@@ -1,22 +1,31 @@
 //! Connects the interceptor with the lifecycle, and starts the actions that it asks for.
 
+use std::{net::SocketAddr, sync::Arc};
+
 use lb_core::{
     intercept::{Action, Event, Lookup},
     membership,
     model::Time,
+    pool::Identity,
 };
 use tokio::task::spawn_local;
 use tracing::{debug, info, warn};
 
 use super::{Agent, message::Message};
-use crate::{config::Endpoint, dataplane::socket::older, intercept, sys::thread::blocking};
+use crate::{
+    config::Endpoint,
+    dataplane::socket::older,
+    intercept,
+    probe::readyz::{self, Prober},
+    sys::thread::blocking,
+};
 
 impl Agent {
     pub(super) fn start_lookups(&self, has_credentials: bool) {
         for (endpoint, given) in self.config.intercept.iter().enumerate() {
             let report = self.inbox.reporter(move |lookup| Message::Intercept(Event::LookedUp { endpoint, lookup }));
             match given {
-                Endpoint::Given(seed) => drop(spawn_local(intercept::follow(seed.clone(), report))),
+                Endpoint::Given(seed) => drop(spawn_local(intercept::follow(seed.clone(), true, report))),
                 Endpoint::Auto if has_credentials => {
                     spawn_local(intercept::follow_auto(self.api_access(), self.config.kubeconfig.is_some(), report));
                 }
@@ -30,6 +39,7 @@ impl Agent {
         let addresses = self.interceptor.addresses();
         if *self.endpoints.borrow() != addresses {
             self.membership.handle_event(membership::Event::Endpoints(addresses.clone()), now);
+            self.host.watch_endpoints(addresses.iter().map(SocketAddr::ip).collect());
             self.endpoints.send_replace(addresses);
         }
     }
@@ -47,12 +57,24 @@ impl Agent {
 
     fn perform_intercept_action(&self, action: Action) {
         match action {
-            Action::Handshake { endpoint, host, server } => {
+            Action::Handshake { endpoint, host, server, backends } => {
                 let credentials = self.credentials.borrow().clone();
                 self.inbox.spawn(async move {
-                    let result = intercept::handshake(&host, server, credentials.as_deref()).await;
+                    let result = intercept::handshake(&host, server, backends.as_deref(), credentials.as_deref()).await;
                     Message::Intercept(Event::HandshakeEnded { endpoint, host, server, result })
                 });
+            }
+            Action::ProbeEndpoint { address } => {
+                let mut prober = Prober::new(address, self.credentials.clone(), Arc::new(drop));
+                self.inbox.spawn(async move {
+                    let (outcome, identity) = prober.probe(readyz::QUICK).await;
+                    let has_passed = outcome.is_pass() && !matches!(identity, Identity::Foreign(_));
+                    Message::Intercept(Event::EndpointProbed { address, has_passed })
+                });
+            }
+            Action::GiveBack { address, backend, state, only_waiting } => {
+                let reset = self.dataplanes.reset_backend(backend, only_waiting, Some(address));
+                self.inbox.spawn(async move { Message::ResetFinished { backend, state, outcome: reset.await } });
             }
             Action::ListConnections { address } => {
                 let environment = self.environment.clone();

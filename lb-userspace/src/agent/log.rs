@@ -1,11 +1,17 @@
-//! The log on standard error.
+//! The log on standard error. A thread of its own writes it, because whatever reads that stream may wait for a disk.
 
 use std::{
     io::{self, Write},
-    sync::{LazyLock, OnceLock},
+    sync::{
+        LazyLock, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::{self, SyncSender},
+    },
+    thread,
+    time::Duration,
 };
 
-use tracing::{Level, Metadata};
+use tracing::{Level, Metadata, warn};
 use tracing_subscriber::{
     Registry, filter::Targets, fmt::MakeWriter, layer::SubscriberExt, reload, util::SubscriberInitExt,
 };
@@ -15,6 +21,18 @@ use crate::{
     text::printable,
 };
 
+/// Lines beyond these are dropped while the reader does not read.
+const QUEUED_LINES: usize = 2048;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+enum Job {
+    Write(String),
+    /// The sender is dropped once every line before it is written.
+    Flush(mpsc::Sender<()>),
+}
+
+static QUEUE: OnceLock<SyncSender<Job>> = OnceLock::new();
+static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
 /// systemd names the stream that leads to the journal, and a process may inherit that name without the stream.
@@ -44,7 +62,10 @@ struct Line {
 impl Write for Line {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let line = format!("{}{}\n", self.prefix, printable(String::from_utf8_lossy(event).trim_end_matches('\n')));
-        io::stderr().write_all(line.as_bytes()).map(|()| event.len())
+        if QUEUE.get().is_none_or(|queue| queue.try_send(Job::Write(line)).is_err()) {
+            DROPPED_LINES.fetch_add(1, Relaxed);
+        }
+        Ok(event.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -83,7 +104,31 @@ pub fn set_level(level: LogLevel) {
     }
 }
 
-pub fn init(format: LogFormat, level: LogLevel) {
+fn write_lines(jobs: mpsc::Receiver<Job>) {
+    for job in jobs {
+        match job {
+            // There is nowhere to report that this has failed.
+            Job::Write(line) => drop(io::stderr().write_all(line.as_bytes())),
+            Job::Flush(done) => drop(done),
+        }
+        if let dropped @ 1.. = DROPPED_LINES.swap(0, Relaxed) {
+            warn!("{dropped} lines of this log were dropped, because nothing was reading it");
+        }
+    }
+}
+
+/// Waits for a moment until the lines so far are written.
+pub fn flush() {
+    let (done, flushed) = mpsc::channel();
+    if QUEUE.get().is_some_and(|queue| queue.try_send(Job::Flush(done)).is_ok()) {
+        let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+    }
+}
+
+pub fn init(format: LogFormat, level: LogLevel) -> io::Result<()> {
+    let (queue, jobs) = mpsc::sync_channel(QUEUED_LINES);
+    thread::Builder::new().name("log".into()).spawn(|| write_lines(jobs))?;
+    QUEUE.get_or_init(|| queue);
     let (filter, handle) = reload::Layer::new(filter(level));
     FILTER.get_or_init(|| handle);
     let registry = tracing_subscriber::registry().with(filter);
@@ -93,4 +138,5 @@ pub fn init(format: LogFormat, level: LogLevel) {
         LogFormat::Text => registry.with(layer).init(),
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
     }
+    Ok(())
 }

@@ -26,6 +26,7 @@ pub enum Message {
     Membership(membership::Event),
     Endpoints(endpoints::EndpointsReport),
     Drains(DrainsReport),
+    FormerDrains(DrainsReport),
     Sampled { backend: SocketAddr, samples: Option<Vec<Sample>> },
     Settings(Result<Box<Config>>),
     Intercept(intercept::Event),
@@ -55,6 +56,8 @@ pub enum Query {
 /// The status without its counts of connections, which the loop does not wait for.
 pub struct StatusDraft {
     pub status: Status,
+    /// These backends may be balancers, so a connection to one may end at any apiserver.
+    pub balancers: Vec<SocketAddr>,
     /// This ends once the dataplanes have the plan that the status describes.
     pub applied: BoxFuture<'static, ()>,
 }

@@ -35,7 +35,7 @@ use lb_core::{
 };
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::{Instant, sleep_until},
+    time::{Instant, MissedTickBehavior, interval, sleep_until},
 };
 
 use self::{
@@ -63,6 +63,8 @@ use crate::{
 
 /// How long the first plan may wait for the first probes.
 const FIRST_PLAN_TIMEOUT: Duration = Duration::from_secs(1);
+/// Three heartbeats in a row may be late before the kernel programs take the agent for gone.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_nanos(lb_common::HEARTBEAT_LIFETIME_NS / 4);
 
 struct Agent {
     config: Config,
@@ -123,6 +125,8 @@ impl Agent {
     /// Returns only when `--dataplane ebpf` cannot be had.
     async fn run(&mut self, mut messages: mpsc::UnboundedReceiver<Message>) -> Result<()> {
         self.handle_new_credentials();
+        let mut heartbeats = interval(HEARTBEAT_INTERVAL);
+        heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let now = self.now();
             self.advance(now);
@@ -132,6 +136,9 @@ impl Agent {
             let wake_at = self.deadline(now).and_then(|at| self.started.checked_add(at));
             tokio::select! {
                 biased;
+                _ = heartbeats.tick() => {
+                    self.lifecycle.attended_dataplanes().for_each(|dataplane| self.dataplanes.send_heartbeat(dataplane));
+                }
                 Some(message) = messages.recv() => self.handle_message(message),
                 () = changed(&mut self.credentials) => self.handle_new_credentials(),
                 () = sleep_until(wake_at.unwrap_or(self.started)), if wake_at.is_some() => {}
@@ -191,6 +198,7 @@ impl Agent {
                 });
             }
             Message::Drains(report) => self.handle_drains_report(report, now),
+            Message::FormerDrains(report) => self.handle_former_drains_report(report, now),
             Message::Sampled { backend, samples } => self.disconnects.handle_list(backend, samples.as_deref(), now),
             Message::Settings(new) => self.handle_new_settings(new, now),
             Message::Intercept(event) => self.handle_intercept_event(event, now),
@@ -210,6 +218,7 @@ impl Agent {
                 self.pool.handle_event(backend, event, now);
             }
             Message::Dataplane(dataplane::DataplaneReport::ConnectStarted) => self.dataplanes.watch_connects(),
+            Message::Dataplane(dataplane::DataplaneReport::ListenerStarted) => self.host.poll_soon(),
             Message::Dataplane(dataplane::DataplaneReport::Lifecycle(event)) => {
                 if let vip::Event::SelfTested { outcome: SelfTestOutcome::Inconclusive, .. } = event {
                     // A new listener on the VIP may be the cause.
@@ -261,6 +270,7 @@ impl Agent {
                 if self.host_state.as_ref().is_some_and(|before| before.cilium != state.cilium) {
                     self.lifecycle.handle_event(vip::Event::NeedsApply(Dataplane::Socket), now);
                 }
+                self.interceptor.set_served_here(state.local_endpoints.clone());
                 self.host_state = Some(state);
             }
             HostEvent::Changed(change) => {

@@ -55,6 +55,8 @@ impl Queries {
         let counts = blocking(move || inspector.connections()).await;
         draft.status.counts_incomplete |= counts.is_err();
         draft.status.add_connections(counts.unwrap_or_default());
+        let mut used = draft.status.backends.iter().filter(|backend| backend.connections > 0);
+        draft.status.counts_incomplete |= used.any(|backend| draft.balancers.contains(&backend.address));
         Ok(draft.status)
     }
 

@@ -87,6 +87,7 @@ impl Agent {
         info!("reloaded the settings: {changed}");
         self.journal.record_agent("reloaded", Some(changed));
         self.pool.set_dead_after(self.config.dead_after);
+        self.interceptor.set_dead_after(self.config.dead_after);
         self.pool.set_preference(self.config.preference());
         if before.given_vips != self.config.given_vips {
             self.apply_vips(now);
@@ -102,7 +103,7 @@ impl Agent {
 
     fn apply_vips(&mut self, now: Time) {
         let vips = self.config.vips();
-        self.lifecycle.set_local_vips(&self.config.local_vips(), now);
+        self.lifecycle.set_local_vips(&self.config.local_vips(), self.config.local_vip_kind(), now);
         self.interceptor.set_vips(self.config.local_vips());
         self.probers.set_vips(vips.iter().map(SocketAddr::ip).collect());
         self.journal.retain_vips(&vips);

@@ -9,9 +9,9 @@ use lb_core::{
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::{mpsc, watch},
+    sync::{mpsc, oneshot, watch},
     task::spawn_local,
-    time::{Instant, interval, sleep},
+    time::{Instant, interval, sleep, timeout},
 };
 use tracing::{info, warn};
 
@@ -46,6 +46,8 @@ use crate::{
 };
 
 const RELEASE_MEMORY_INTERVAL: Duration = Duration::from_secs(30);
+/// Forwarding needs no credentials, so the start waits no longer than this for their disk.
+const FIRST_CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub async fn run(config: Config, settings: Settings) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
@@ -151,6 +153,7 @@ fn new_agent(
     membership.set_wall_clock(since_1970(), Duration::ZERO);
     if !has_credentials {
         membership.handle_event(membership::Event::ClusterDrains(Default::default()), Duration::ZERO);
+        membership.handle_event(membership::Event::FormerDrains(Default::default()), Duration::ZERO);
     }
     for event in sources.set_seeds(&config.seeds) {
         membership.handle_event(event, Duration::ZERO);
@@ -226,15 +229,17 @@ fn start_announcer(agent: &Agent, has_credentials: bool) -> Result<Option<Runtim
     Ok(floating::start(&agent.config, agent.candidacy.subscribe(), api, report)?)
 }
 
-async fn start_api_users(
-    agent: &Agent,
-    mut source: CredentialSource,
-    current: watch::Sender<Option<Arc<Credentials>>>,
-) {
+async fn start_api_users(agent: &Agent, source: CredentialSource, current: watch::Sender<Option<Arc<Credentials>>>) {
     // The credentials are read before the first probe, so that every certificate is checked against the CA.
-    source.refresh(&current).await;
-    tokio::spawn(source.follow(current, agent.known_hosts.subscribe()));
-    spawn_local(drains::follow(agent.api_access(), agent.inbox.reporter(Message::Drains)));
+    let (was_read, first_read) = oneshot::channel();
+    tokio::spawn(source.follow(current, agent.known_hosts.subscribe(), was_read));
+    let _ = timeout(FIRST_CREDENTIALS_TIMEOUT, first_read).await;
+    spawn_local(drains::follow(agent.api_access(), drains::ORDERS, agent.inbox.reporter(Message::Drains)));
+    let former_drains = agent.membership.cache().former_drains.clone();
+    if !former_drains.is_empty() {
+        spawn_local(drains::follow(agent.api_access(), drains::FORMER, agent.inbox.reporter(Message::FormerDrains)));
+        spawn_local(drains::migrate_if_allowed(agent.api_access(), former_drains));
+    }
     if agent.follows_api {
         spawn_local(endpoints::follow(agent.api_access(), agent.inbox.reporter(Message::Endpoints)));
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use lb_core::{
     intercept::EndpointStatus,
-    model::{EndpointState, VipState},
+    model::{EndpointState, MemberStatus, VipState},
     vip::VipStatus,
 };
 
@@ -58,7 +58,9 @@ impl Agent {
             warnings: self.warnings(&vips),
         };
         let flushed = self.dataplanes.flush();
-        StatusDraft { status, applied: Box::pin(async move { drop(flushed.await) }) }
+        let balancers = self.members.iter().filter(|member| member.status == MemberStatus::KubeconfigServer);
+        let balancers = balancers.map(|member| member.address).collect();
+        StatusDraft { status, balancers, applied: Box::pin(async move { drop(flushed.await) }) }
     }
 
     pub(super) fn warnings(&self, vips: &[VipStatus]) -> Vec<String> {
@@ -67,6 +69,9 @@ impl Agent {
         warnings.extend(self.probers.tls_warnings());
         warnings.extend(self.floating.iter().flat_map(|floating| floating.warnings.clone()));
         warnings.extend(self.settings_problem.iter().chain(&self.drain_warnings).cloned());
+        warnings.extend(self.membership.cache().former_drains.keys().map(|backend| {
+            format!("the drain of {backend} is where an earlier release stored it: run `lbctl migrate-drains`")
+        }));
         let retired = self.lifecycle.retired_vips();
         warnings.extend(retired.map(|vip| format!("{vip} is no longer a VIP, but keeps the connections that it has")));
         let wanted_pins = self.config.dataplane != DataplaneChoice::Proxy && self.environment.inspector.uses_ebpf();
@@ -88,11 +93,7 @@ impl Agent {
             .collect();
         let lacking: Vec<_> =
             seen.iter().filter(|(_, names_it)| !names_it).map(|(backend, _)| backend.to_string()).collect();
-        if lacking.is_empty()
-            || !vip.installed
-            || vip.state == VipState::Yielded
-            || !self.config.expects_clients_on(vip.address)
-        {
+        if lacking.is_empty() || !vip.installed || vip.state == VipState::Yielded || vip.is_optional {
             return None;
         }
         let whose = match lacking.len() == seen.len() {

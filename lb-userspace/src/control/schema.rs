@@ -92,6 +92,9 @@ pub struct Vip {
     pub state: VipState,
     /// Why it is on the proxy, or is not simply being served.
     pub reason: Option<String>,
+    /// It is a default VIP beside `--intercept`, which no client is meant to use.
+    #[serde(default)]
+    pub optional: bool,
     /// When this agent saw the state begin. Like every time here, it is in RFC 3339.
     pub since: Option<String>,
 }
@@ -100,7 +103,14 @@ impl From<&VipStatus> for Vip {
     fn from(status: &VipStatus) -> Self {
         let reasons: Vec<_> = status.reasons.iter().map(ToString::to_string).collect();
         let reason = (!reasons.is_empty()).then(|| reasons.join("; "));
-        Self { address: status.address, dataplane: status.dataplane, state: status.state, reason, since: None }
+        Self {
+            address: status.address,
+            dataplane: status.dataplane,
+            state: status.state,
+            reason,
+            optional: status.is_optional,
+            since: None,
+        }
     }
 }
 

@@ -9,14 +9,15 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::FutureExt;
 use hyper::header::HeaderValue;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::Client,
+    client::legacy::{Client, connect::Connect},
     rt::{TokioExecutor, TokioIo},
 };
 use kube::{
-    client::ConfigExt,
+    client::{ConfigExt, middleware::AuthLayer},
     config::{AuthInfo, KubeConfigOptions, Kubeconfig},
 };
 use rustls::{
@@ -24,7 +25,10 @@ use rustls::{
     sign::CertifiedKey,
 };
 use secrecy::ExposeSecret;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::{oneshot, watch},
+    time::timeout,
+};
 use tower::{BoxError, ServiceBuilder};
 use tracing::{info, warn};
 
@@ -33,11 +37,10 @@ use super::{
     tls::{self, Authority, CLUSTER_NAME, client_certificate},
 };
 use crate::{
-    config::{Seed, values},
-    sys::{direct, read_small},
+    config::{SERVICE_ACCOUNT, Seed, has_service_account, values},
+    sys::{direct, read_small, thread::blocking},
 };
 
-const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// Credentials are replaced long before they expire, so only the first are awaited eagerly.
 const POLL_INTERVAL: Duration = Duration::from_secs(15);
 const POLL_INTERVAL_UNTIL_FOUND: Duration = Duration::from_secs(2);
@@ -48,7 +51,7 @@ pub type CurrentCredentials = watch::Receiver<Option<Arc<Credentials>>>;
 
 /// Credentials hold their keys in memory, so a file that is being rewritten cannot spoil them.
 pub struct Credentials {
-    config: kube::Config,
+    pub config: kube::Config,
     /// This tells the cluster's backends from others, and is None when the kubeconfig names no CA.
     pub authority: Option<Arc<Authority>>,
     /// A connection that carries the credentials uses this. With no CA named, it trusts the system's.
@@ -63,21 +66,6 @@ impl Credentials {
     pub fn client(&self, backend: SocketAddr) -> Result<kube::Client> {
         let mut config = self.config.clone();
         config.cluster_url = format!("https://{backend}").parse()?;
-        self.client_with(config, CLUSTER_NAME.into(), backend)
-    }
-
-    /// The name that kubectl would ask for in its TLS handshake.
-    pub fn server_name(&self) -> String {
-        let host = self.server.as_ref().map(|server| server.host.clone());
-        self.config.tls_server_name.clone().or(host).unwrap_or(CLUSTER_NAME.into())
-    }
-
-    /// A client that keeps the kubeconfig's name and path, by which a gateway at `address` may choose the cluster.
-    pub fn client_by_name(&self, address: SocketAddr) -> Result<kube::Client> {
-        self.client_with(self.config.clone(), self.server_name(), address)
-    }
-
-    fn client_with(&self, config: kube::Config, name: String, backend: SocketAddr) -> Result<kube::Client> {
         let tcp = tower::service_fn(move |_| {
             Box::pin(async move {
                 Ok::<_, BoxError>(TokioIo::new(timeout(CONNECT_TIMEOUT, direct::connect(backend)).await??))
@@ -86,17 +74,25 @@ impl Credentials {
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config(self.tls.config_for(backend.ip())?)
             .https_only()
-            .with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?))
+            .with_server_name_resolver(FixedServerNameResolver::new(CLUSTER_NAME.try_into()?))
             .enable_http1()
             .wrap_connector(tcp);
-        let service = ServiceBuilder::new()
-            .layer(config.base_uri_layer())
-            .option_layer(config.auth_layer()?)
-            .layer(config.extra_headers_layer()?)
-            .map_err(BoxError::from)
-            .service(Client::builder(TokioExecutor::new()).build(connector));
-        Ok(kube::Client::new(service, config.default_namespace))
+        client_over(connector, config.auth_layer()?, config)
     }
+}
+
+pub fn client_over(
+    connector: impl Connect + Clone + Send + Sync + 'static,
+    auth: Option<AuthLayer>,
+    config: kube::Config,
+) -> Result<kube::Client> {
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(auth)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(Client::builder(TokioExecutor::new()).build(connector));
+    Ok(kube::Client::new(service, config.default_namespace))
 }
 
 /// The `kubernetes` Service's address, as kubelet tells it to a pod.
@@ -108,11 +104,20 @@ pub fn service_address() -> Option<SocketAddr> {
     ))
 }
 
+#[derive(Clone)]
+enum Origin {
+    ServiceAccount,
+    File(PathBuf),
+    /// This is an operator's own, and may get its credentials from a program, as it does for kubectl.
+    Chosen(Box<Kubeconfig>),
+}
+
+/// Loading reads files, and so blocks.
+#[derive(Clone)]
 pub struct CredentialSource {
-    kubeconfig: Option<PathBuf>,
+    origin: Origin,
     /// An apiserver's certificate may name any of these hosts instead of its own address.
     known_hosts: Vec<String>,
-    may_run_programs: bool,
     /// Each file that the last attempt depended on, and what it held just before.
     files: Vec<(PathBuf, Option<Vec<u8>>)>,
 }
@@ -120,26 +125,28 @@ pub struct CredentialSource {
 impl CredentialSource {
     /// Returns None when there is neither a kubeconfig nor a service account.
     pub fn find(kubeconfig: Option<&Path>) -> Option<Self> {
-        let in_cluster = || Path::new(SERVICE_ACCOUNT).join("token").exists();
-        (kubeconfig.is_some() || in_cluster()).then(|| Self {
-            kubeconfig: kubeconfig.map(Into::into),
-            known_hosts: Vec::new(),
-            may_run_programs: false,
-            files: Vec::new(),
-        })
+        let origin = kubeconfig.map(|path| Origin::File(path.into()));
+        origin.or_else(|| has_service_account().then_some(Origin::ServiceAccount)).map(Self::new)
+    }
+
+    pub fn of_operator(kubeconfig: Kubeconfig) -> Self {
+        Self::new(Origin::Chosen(kubeconfig.into()))
+    }
+
+    fn new(origin: Origin) -> Self {
+        Self { origin, known_hosts: Vec::new(), files: Vec::new() }
     }
 
     pub fn with_known_hosts(self, known_hosts: Vec<String>) -> Self {
         Self { known_hosts, ..self }
     }
 
-    /// An operator's own kubeconfig may get its token from a program, as it does for kubectl.
-    pub fn of_operator(self) -> Self {
-        Self { may_run_programs: true, ..self }
-    }
-
     fn name(&self) -> String {
-        self.kubeconfig.as_deref().unwrap_or(Path::new(SERVICE_ACCOUNT)).display().to_string()
+        match &self.origin {
+            Origin::ServiceAccount => SERVICE_ACCOUNT.into(),
+            Origin::File(path) => path.display().to_string(),
+            Origin::Chosen(chosen) => format!("the context {}", chosen.current_context.as_deref().unwrap_or_default()),
+        }
     }
 
     fn read(&mut self, path: &Path) -> Result<Vec<u8>> {
@@ -148,18 +155,23 @@ impl CredentialSource {
         bytes.with_context(|| format!("cannot read {}", path.display()))
     }
 
-    pub async fn load(&mut self) -> Result<Credentials> {
+    pub fn load(&mut self) -> Result<Credentials> {
         self.files.clear();
-        let (mut config, server) = match self.kubeconfig.clone() {
-            Some(path) => {
+        let unusable = format!("cannot use {}", self.name());
+        let (mut config, server) = match self.origin.clone() {
+            Origin::ServiceAccount => (self.service_account()?, None),
+            Origin::File(path) => {
                 self.read(&path)?;
-                self.kubeconfig(&path).await.with_context(|| format!("cannot use {}", path.display()))?
+                Kubeconfig::read_from(path)
+                    .map_err(Into::into)
+                    .and_then(|file| self.kubeconfig(file))
+                    .context(unusable)?
             }
-            None => (self.service_account()?, None),
+            Origin::Chosen(chosen) => self.kubeconfig(*chosen).context(unusable)?,
         };
         let auth = &mut config.auth_info;
         ensure!(
-            self.may_run_programs || (auth.exec.is_none() && auth.auth_provider.is_none()),
+            matches!(self.origin, Origin::Chosen(_)) || (auth.exec.is_none() && auth.auth_provider.is_none()),
             "{} gets its credentials by running a program, which apiserver-lb never does; use a certificate or a token",
             self.name()
         );
@@ -181,7 +193,7 @@ impl CredentialSource {
             None => None,
         };
         let trusted = match &authority {
-            _ if config.accept_invalid_certs => None,
+            _ if config.accept_invalid_certs || config.cluster_url.scheme_str() == Some("http") => None,
             Some(authority) => Some(authority.clone()),
             None => {
                 let no_ca = || format!("{} names no CA, and the system has none", self.name());
@@ -214,13 +226,14 @@ impl CredentialSource {
         }
     }
 
-    async fn kubeconfig(&mut self, path: &Path) -> Result<(kube::Config, Option<Seed>)> {
-        let file = Kubeconfig::read_from(path)?;
+    fn kubeconfig(&mut self, file: Kubeconfig) -> Result<(kube::Config, Option<Seed>)> {
         for ca in file.clusters.iter().filter_map(|named| named.cluster.as_ref()?.certificate_authority.as_ref()) {
             // Only noted here. If it is the one in use and is missing, the next step says so.
             let _ = self.read(Path::new(ca));
         }
-        let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
+        // Although it is async, this only reads files.
+        let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).now_or_never();
+        let config = config.context("loading it did not finish")??;
         let server = values::server(&config.cluster_url.to_string());
         Ok((config, server))
     }
@@ -235,8 +248,8 @@ impl CredentialSource {
     }
 
     /// Loads the credentials. If they cannot be used, the ones from before stand.
-    pub async fn refresh(&mut self, current: &watch::Sender<Option<Arc<Credentials>>>) {
-        match self.load().await {
+    fn refresh(&mut self, current: &watch::Sender<Option<Arc<Credentials>>>) {
+        match self.load() {
             Ok(credentials) => {
                 if current.send_replace(Some(Arc::new(credentials))).is_none() {
                     info!("using the credentials in {}", self.name());
@@ -246,19 +259,28 @@ impl CredentialSource {
         }
     }
 
-    /// Loads the credentials again whenever one of their files changes, or the known hosts do.
+    /// Loads the credentials, and again whenever one of their files changes, or the known hosts do. `was_read` is
+    /// dropped after the first time.
     pub async fn follow(
         mut self,
         current: watch::Sender<Option<Arc<Credentials>>>,
         mut known_hosts: watch::Receiver<Vec<String>>,
+        was_read: oneshot::Sender<()>,
     ) {
+        let (mut was_read, mut must_load) = (Some(was_read), true);
         loop {
+            let (mut source, sender) = (self.clone(), current.clone());
+            let refreshed = blocking(move || {
+                if must_load || source.files.iter().any(|(path, before)| read_small(path).ok() != *before) {
+                    source.refresh(&sender);
+                }
+                Ok(source)
+            });
+            self = refreshed.await.unwrap_or(self);
+            drop(was_read.take());
             let pause = if current.borrow().is_some() { POLL_INTERVAL } else { POLL_INTERVAL_UNTIL_FOUND };
-            let has_new_hosts = timeout(pause, changed(&mut known_hosts)).await.is_ok();
+            must_load = timeout(pause, changed(&mut known_hosts)).await.is_ok();
             self.known_hosts.clone_from(&known_hosts.borrow_and_update());
-            if has_new_hosts || self.files.iter().any(|(path, before)| read_small(path).ok() != *before) {
-                self.refresh(&current).await;
-            }
         }
     }
 }

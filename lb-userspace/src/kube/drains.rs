@@ -1,28 +1,44 @@
-//! The drains that are meant for every node. Each is an annotation on the Service `default/kubernetes`, which even
-//! kubelet's credentials may watch, and which no apiserver rewrites.
+//! The drains that are meant for every node. Each is an annotation on a Service in `kube-system`, which even kubelet's
+//! credentials may watch, and only an administrator may write.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Service;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DynamicObject, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
     runtime::watcher,
 };
 use lb_core::model::Drain;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
-use tracing::debug;
+use tracing::{debug, info};
 
 use super::{
     access::{ApiAccess, explain, status_of, with_timeout},
     watch::{self, Backoff},
 };
 
-const SERVICE: &str = "kubernetes";
-const PREFIX: &str = "apiserver-lb/drain-";
+/// A Service whose annotations hold drains.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub namespace: &'static str,
+    pub name: &'static str,
+}
+
+pub const ORDERS: Place = Place { namespace: "kube-system", name: "apiserver-lb" };
+/// Earlier releases stored drains here, where anyone who may edit the namespace can write.
+pub const FORMER: Place = Place { namespace: "default", name: "kubernetes" };
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the Service {}/{}", self.namespace, self.name)
+    }
+}
+
+pub const PREFIX: &str = "apiserver-lb/drain-";
 const VERSION: u32 = 1;
 const MOST_RECORDS: usize = 64;
 /// An apiserver that has just started denies what it will soon allow.
@@ -34,11 +50,15 @@ struct Record {
     version: u32,
     backend: SocketAddr,
     drain: Drain,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    by: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Records {
     pub drains: BTreeMap<SocketAddr, Drain>,
+    /// The user who gave each drain, where that is known.
+    pub authors: BTreeMap<SocketAddr, String>,
     /// A warning for each annotation that cannot be used.
     pub warnings: Vec<String>,
 }
@@ -62,59 +82,111 @@ fn parse_record(name: &str, value: &str) -> Result<Record> {
     Ok(record)
 }
 
-fn parse(annotations: &BTreeMap<String, String>) -> Records {
+fn parse(place: Place, annotations: &BTreeMap<String, String>) -> Records {
     let mut records = Records::default();
     let mut ours = annotations.iter().filter(|(name, _)| name.starts_with(PREFIX));
     for (name, value) in ours.by_ref().take(MOST_RECORDS) {
         match parse_record(name, value) {
-            Ok(record) => drop(records.drains.insert(record.backend, record.drain)),
+            Ok(Record { backend, drain, by, .. }) => {
+                records.drains.insert(backend, drain);
+                records.authors.extend(by.map(|by| (backend, by)));
+            }
             Err(error) => {
                 let why: String = error.to_string().chars().take(200).collect();
-                records
-                    .warnings
-                    .push(format!("the annotation {name} of the Service default/{SERVICE} is ignored: {why}"));
+                records.warnings.push(format!("the annotation {name} of {place} is ignored: {why}"));
             }
         }
     }
     if let Some((name, _)) = ours.next() {
-        let warning = format!(
-            "the Service default/{SERVICE} has over {MOST_RECORDS} drains, so those from {name} on are ignored"
-        );
+        let warning = format!("{place} has over {MOST_RECORDS} drains, so those from {name} on are ignored");
         records.warnings.push(warning);
     }
     records
 }
 
 /// Only the metadata matters, and the typed Service would add much to the program's size.
-fn api(client: kube::Client) -> Api<DynamicObject> {
-    Api::namespaced_with(client, "default", &ApiResource::erase::<Service>(&()))
+pub fn api(client: kube::Client, place: Place) -> Api<DynamicObject> {
+    Api::namespaced_with(client, place.namespace, &ApiResource::erase::<Service>(&()))
 }
 
-/// Returns the records, and the version of the Service that they were read from.
-pub async fn read(client: &kube::Client) -> Result<(Records, String)> {
-    let service = with_timeout(api(client.clone()).get(SERVICE)).await?;
-    Ok((parse(service.annotations()), service.resource_version().unwrap_or_default()))
+/// Returns the records, and the version of the Service that they were read from, which is None if there is no Service.
+pub async fn read(client: &kube::Client, place: Place) -> Result<(Records, Option<String>)> {
+    let service = with_timeout(api(client.clone(), place).get_opt(place.name)).await?;
+    Ok(service.map(|service| (parse(place, service.annotations()), service.resource_version())).unwrap_or_default())
 }
 
 /// Writes drains, and removes those that are None. It fails with 409 if the Service has changed since `version`.
-pub async fn write(client: &kube::Client, changes: &BTreeMap<SocketAddr, Option<Drain>>, version: &str) -> Result<()> {
+pub async fn write(
+    client: &kube::Client,
+    place: Place,
+    changes: &BTreeMap<SocketAddr, Option<Drain>>,
+    by: Option<&str>,
+    version: Option<&str>,
+) -> Result<()> {
     let annotation = |(&backend, drain): (&SocketAddr, &Option<Drain>)| {
-        (key(backend), drain.map(|drain| json!(Record { version: VERSION, backend, drain }).to_string()))
+        let record = |drain| Record { version: VERSION, backend, drain, by: by.map(String::from) };
+        (key(backend), drain.map(|drain| json!(record(drain)).to_string()))
     };
-    let annotations: BTreeMap<_, _> = changes.iter().map(annotation).collect();
-    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
-    with_timeout(api(client.clone()).patch(SERVICE, &PatchParams::default(), &patch)).await.map(drop)
+    let (api, mut annotations) = (api(client.clone(), place), BTreeMap::from_iter(changes.iter().map(annotation)));
+    if let Some(version) = version {
+        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
+        return with_timeout(api.patch(place.name, &PatchParams::default(), &patch)).await.map(drop);
+    }
+    annotations.retain(|_, record| record.is_some());
+    if annotations.is_empty() {
+        return Ok(());
+    }
+    // Helm refuses to install over an object unless that names its release, so this names the one in the manual.
+    let release = [("meta.helm.sh/release-name", place.name), ("meta.helm.sh/release-namespace", place.namespace)];
+    annotations.extend(release.map(|(name, value)| (name.into(), Some(value.into()))));
+    let service = json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": place.name, "labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": annotations},
+        "spec": {"clusterIP": "None"},
+    });
+    with_timeout(api.create(&PostParams::default(), &serde_json::from_value(service)?)).await.map(drop)
 }
 
-pub async fn follow(mut access: ApiAccess, report: impl Fn(DrainsReport)) {
+/// Copies those of an earlier release's drains that have not been ended or given again.
+pub async fn migrate(client: &kube::Client, drains: &BTreeMap<SocketAddr, Drain>) -> Result<()> {
+    // An undrain changes the former place first, so with this order it cannot be undone by the copy.
+    let (present, version) = read(client, ORDERS).await?;
+    let (former, _) = read(client, FORMER).await?;
+    let is_due = |backend: &SocketAddr| former.drains.contains_key(backend) && !present.drains.contains_key(backend);
+    let due = drains.iter().filter(|(backend, _)| is_due(backend)).map(|(&backend, &drain)| (backend, Some(drain)));
+    let due: BTreeMap<_, _> = due.collect();
+    if !due.is_empty() {
+        write(client, ORDERS, &due, None, version.as_deref()).await?;
+        info!("copied {} drains from {FORMER} to {ORDERS}", due.len());
+    }
+    Ok(())
+}
+
+/// An agent migrates the drains that it obeyed before its upgrade. Only those of control-plane nodes have the right.
+pub async fn migrate_if_allowed(mut access: ApiAccess, drains: BTreeMap<SocketAddr, Drain>) {
+    let mut backoff = Backoff::new();
+    loop {
+        match access.session(async |client| migrate(&client, &drains).await).await {
+            Some(Ok(())) => return,
+            // A right that was granted along with the upgrade may be a moment late.
+            Some(Err(error)) if matches!(status_of(&error), Some(401 | 403)) && backoff.failures() >= 5 => return,
+            _ => backoff.wait().await,
+        }
+    }
+}
+
+pub async fn follow(mut access: ApiAccess, place: Place, report: impl Fn(DrainsReport)) {
     let (mut backoff, mut denied_since) = (Backoff::new(), None);
     loop {
         let (started, mut has_listed) = (Instant::now(), false);
         let work = async |client| {
-            let selector = watcher::Config::default().fields(&format!("metadata.name={SERVICE}"));
-            watch::follow(api(client), selector, |services, _| {
+            let selector = watcher::Config::default().fields(&format!("metadata.name={}", place.name));
+            watch::follow(api(client, place), selector, |services, _| {
                 has_listed = true;
-                report(DrainsReport::Watching(services.first().map(|it| parse(it.annotations())).unwrap_or_default()));
+                report(DrainsReport::Watching(
+                    services.first().map(|it| parse(place, it.annotations())).unwrap_or_default(),
+                ));
             })
             .await
         };
@@ -148,14 +220,14 @@ mod tests {
     );
 
     fn parsed(value: &str) -> Records {
-        parse(&[(VERSION_1.0.into(), value.into()), ("another/annotation".into(), "{".into())].into())
+        parse(ORDERS, &[(VERSION_1.0.into(), value.into()), ("another/annotation".into(), "{".into())].into())
     }
 
     #[test]
     fn version_1_is_read() {
         let drain = Drain { since: Some(5), until: Some(9), disconnect: Some(Disconnect { id: 7, spread_seconds: 2 }) };
         let drains = [("[2001:db8::11]:6443".parse().unwrap(), drain)].into();
-        assert_eq!(parsed(VERSION_1.1), Records { drains, warnings: Vec::new() });
+        assert_eq!(parsed(VERSION_1.1), Records { drains, ..Records::default() });
     }
 
     #[test]
@@ -163,9 +235,9 @@ mod tests {
         let annotation = |host| {
             let backend = SocketAddr::from(([192, 0, 2, host], 6443));
             let drain = Drain { since: None, until: None, disconnect: None };
-            (key(backend), json!(Record { version: VERSION, backend, drain }).to_string())
+            (key(backend), json!(Record { version: VERSION, backend, drain, by: None }).to_string())
         };
-        let records = parse(&(0..=MOST_RECORDS as u8).map(annotation).collect());
+        let records = parse(ORDERS, &(0..=MOST_RECORDS as u8).map(annotation).collect());
         assert_eq!((records.drains.len(), records.warnings.len()), (MOST_RECORDS, 1));
     }
 

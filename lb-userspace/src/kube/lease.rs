@@ -55,8 +55,8 @@ pub async fn keep(mut access: ApiAccess, mut holding: watch::Receiver<Option<Mac
         if is_denied && !impersonates && backoff.failures() >= 4 {
             if !std::mem::replace(&mut has_logged, true) {
                 info!(
-                    "forbidden: needs get, create and update on the Lease {NAMESPACE}/{NAME}, which deploy/node-rights.yaml \
-                     gives to kubelet's credentials; MAC addresses break ties"
+                    "forbidden: needs get, create and update on the Lease {NAMESPACE}/{NAME}, for which deploy/node-rights.yaml \
+                     has a binding that must name this node; MAC addresses break ties"
                 );
             }
             access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;

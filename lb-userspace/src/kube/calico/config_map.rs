@@ -27,7 +27,7 @@ pub fn contents(map: &ConfigMap) -> decision::ConfigMap {
 }
 
 /// The result keeps the resource version, so that of many writers only the first succeeds.
-fn with_contents(map: Option<&ConfigMap>, contents: decision::ConfigMap) -> ConfigMap {
+pub fn with_contents(map: Option<&ConfigMap>, contents: decision::ConfigMap) -> ConfigMap {
     let mut next = map.cloned().unwrap_or_default();
     next.metadata.name = Some(NAME.into());
     (next.data, next.metadata.annotations) = (Some(contents.data), Some(contents.annotations));

@@ -35,6 +35,13 @@ impl Chain {
         hasher.finish()
     }
 
+    /// Whether the certificate's subject has this text as one of its values.
+    pub fn has_subject(&self, value: &str) -> bool {
+        let encoded = [&[value.len() as u8], value.as_bytes()].concat();
+        let leaf = self.0.first().and_then(|leaf| EndEntityCert::try_from(leaf).ok());
+        leaf.is_some_and(|leaf| leaf.subject().windows(encoded.len()).any(|part| part == encoded))
+    }
+
     pub fn names(&self, host: &str) -> bool {
         let (Some(leaf), Ok(name)) = (self.0.first(), ServerName::try_from(host)) else { return false };
         EndEntityCert::try_from(leaf).is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(&name).is_ok())
