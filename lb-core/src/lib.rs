@@ -18,6 +18,7 @@
 //! | [`bgp`] | what to send to a router, and when to connect to it |
 //! | [`calico`] | what to write in Calico's ConfigMap |
 //! | [`fleet`] | which nodes are the odd ones, and whether a drain for the whole cluster is safe |
+//! | [`uninstall`] | how long `helm uninstall` waits for a node |
 //!
 //! Each of them imports [`model`], and none imports another.
 #![forbid(unsafe_code)]
@@ -32,4 +33,5 @@ pub mod membership;
 pub mod model;
 pub mod pool;
 pub mod routing;
+pub mod uninstall;
 pub mod vip;

@@ -1,14 +1,14 @@
 //! `lbctl calico`: does once, with an administrator's credentials, what a static pod has no right to do.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::net::SocketAddr;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use lb_core::calico::{self as decision, Decision, NAME, Policy};
 use serde::Serialize;
 
 use super::{
-    api::{self, Cluster},
+    api::{Cluster, KubeconfigFlags},
     node,
 };
 use crate::{
@@ -21,9 +21,8 @@ use crate::{
 
 #[derive(Args)]
 pub struct Common {
-    /// Credentials that may write the ConfigMap [default: the pod's service account]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    kubeconfig: KubeconfigFlags,
     /// Say what would be written, and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -60,20 +59,14 @@ pub async fn run(command: Command, dirs: &Dirs) -> Result<CalicoResult> {
         Command::Restore(common) => (common, None),
         Command::Publish { common, mut vip, always } => {
             if vip.is_empty() {
-                vip = status
-                    .context("give --vip, or run this beside an agent")?
-                    .vips
-                    .iter()
-                    .map(|vip| vip.address)
-                    .collect();
+                let served = status.context("give --vip, or run this beside an agent")?.vips;
+                vip = served.iter().filter(|vip| !vip.optional).map(|vip| vip.address).collect();
+                ensure!(!vip.is_empty(), "this node's agent only intercepts: give it a --vip for Calico to use");
             }
             (common, Some(Policy { vips: vip, always, create: true, respect_restore: false }))
         }
     };
-    let vips = policy.iter().flat_map(|policy| &policy.vips);
-    let known_hosts = backends.iter().chain(vips).map(|address| address.ip().to_string()).collect();
-    let cluster =
-        Cluster::connect(api::credentials(common.kubeconfig.as_deref(), known_hosts).await?, &backends).await?;
+    let cluster = Cluster::of_operator(&common.kubeconfig, &backends).await?;
     let mut conflicts = 0;
     loop {
         match attempt(&cluster, policy.as_ref(), common.dry_run, &backends).await {

@@ -12,6 +12,7 @@ mod node;
 mod owners;
 mod processes;
 mod show;
+mod uninstall;
 
 use std::{
     io::{self, Write},
@@ -95,6 +96,8 @@ enum Command {
         #[command(flatten)]
         scope: fleet::ClusterFlags,
     },
+    /// Move the cluster's drains from the Service default/kubernetes, where earlier releases stored them
+    MigrateDrains(api::KubeconfigFlags),
     /// Give the floating VIP to another node, as before a reboot, and say to which
     Handover,
     /// Say whether this node will work, and what to do if not. Takes the agent's flags
@@ -104,6 +107,9 @@ enum Command {
     Calico(calico::Command),
     /// Remove everything that the agent left on this node. Forwarding stops
     Cleanup,
+    /// The steps that the chart runs during `helm uninstall`
+    #[command(hide = true)]
+    Uninstall(uninstall::Step),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -185,6 +191,10 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
             let drains = block_on(fleet::drain::undrain(&scope, &backend))?;
             output.print(&drains, &drains.to_string())
         }
+        Command::MigrateDrains(flags) => {
+            let drains = block_on(fleet::drain::migrate(&flags))?;
+            output.print(&drains, &drains.to_string())
+        }
         Command::Drain { backend, terms, .. } => {
             drain::drain(dirs, &backend, &terms)?;
             return run(Command::Backends, dirs, output);
@@ -209,6 +219,10 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
             let removed = cleanup::run(dirs)?;
             let lines: String = removed.iter().map(|what| format!("removed {what}\n")).collect();
             output.print(&json!({ "removed": removed }), if lines.is_empty() { "nothing to remove\n" } else { &lines })
+        }
+        Command::Uninstall(step) => {
+            let report = block_on(uninstall::run(step, dirs))?;
+            output.print(&json!({ "report": report }), &format!("{report}\n"))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

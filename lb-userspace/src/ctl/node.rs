@@ -60,17 +60,17 @@ pub fn status(dirs: &Dirs) -> Result<Status> {
 
 fn add_plan(status: &mut Status, maps: &Maps) -> Result<()> {
     let plan = maps.plan()?;
-    for planned in plan.vips().iter().filter(|vip| vip.spare == 0) {
-        let (address, dataplane) = (planned.address.into(), maps.dataplane);
-        status.vips.push(Vip { address, dataplane, state: VipState::Unattended, reason: None, since: None });
+    for planned in plan.vips().iter().filter(|vip| vip.spare == 0 || vip.outlives_agent()) {
+        let (address, dataplane, state) = (planned.address.into(), maps.dataplane, VipState::Unattended);
+        status.vips.push(Vip { address, dataplane, state, reason: None, optional: false, since: None });
     }
-    for Interception { address, .. } in maps.interceptions()? {
+    for Interception { address, .. } in maps.interceptions()?.into_iter().filter(|each| !each.outlives_agent) {
         let (endpoint, address, state) = (address.to_string(), Some(address), EndpointState::Unattended);
         status.endpoints.push(Endpoint {
             endpoint,
             address,
             state,
-            reason: None,
+            reason: Some("without an agent, new connections go to the endpoint itself".into()),
             older_connections: None,
             since: None,
         });

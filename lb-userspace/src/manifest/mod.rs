@@ -6,12 +6,13 @@ mod unit;
 
 use std::path::{Path, absolute};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 
 use crate::{
     config::{Config, ConfigFile},
     preflight,
+    text::printable,
 };
 
 pub const EXAMPLES: &str = "\
@@ -50,7 +51,7 @@ impl Form {
         let paths = kubeconfig.iter_mut().chain(cgroup).chain(passwords).chain([&mut dirs.pins, &mut dirs.state]);
         for path in paths.chain(file.iter_mut().map(|file| &mut file.path)) {
             *path = absolute(&path)?;
-            path.to_str().with_context(|| format!("invalid value '{}': expected a path in UTF-8", path.display()))?;
+            check_path(path)?;
         }
         match self.kind {
             Kind::StaticPod => {
@@ -58,9 +59,24 @@ impl Form {
                 static_pod::warning(&config).iter().for_each(|warning| eprintln!("warning: {warning}"));
                 Ok(serde_saphyr::to_string(&static_pod::render(&config, &self.image))?)
             }
-            Kind::Systemd => Ok(unit::render(&config, file.as_ref(), &std::env::current_exe()?)),
+            Kind::Systemd => {
+                let program = std::env::current_exe()?;
+                check_path(&program)?;
+                Ok(unit::render(&config, file.as_ref(), &program))
+            }
         }
     }
+}
+
+/// Several of a unit's settings have no way to escape a control character.
+fn check_path(path: &Path) -> Result<()> {
+    let is_text = path.to_str().is_some_and(|text| printable(text) == text);
+    ensure!(
+        is_text,
+        "invalid value '{}': expected a path in UTF-8, without control characters",
+        printable(&path.to_string_lossy())
+    );
+    Ok(())
 }
 
 fn parent(path: &Path) -> &Path {
@@ -128,6 +144,30 @@ mod tests {
     fn a_path_with_special_characters_stays_one_word_of_a_unit() {
         let unit = unit::render(&parsed(["run", "--kubeconfig", "/a b/\"100%\"$HOME"]), None, Path::new("/bin/lb"));
         assert!(unit.contains("\nExecStart=/bin/lb run \"--kubeconfig=/a b/\\\"100%%\\\"$$HOME\"\n"), "{unit}");
+    }
+
+    #[test]
+    fn a_path_with_a_control_character_is_refused() {
+        for path in ["/a\rExecStart=/b", "/a\u{1b}[2J", "/a\nb"] {
+            let error = check_path(Path::new(path)).unwrap_err().to_string();
+            assert!(error.contains("without control characters") && !error.contains(char::is_control), "{error}");
+        }
+    }
+
+    #[test]
+    fn kubelet_expands_nothing_in_a_pods_arguments() {
+        let pod = static_pod::render(&parsed(["run", "--kubeconfig", "/a$$b/$(HOME)"]), "image");
+        assert_eq!(pod["spec"]["containers"][0]["args"][1], "--kubeconfig=/a$$$$b/$$(HOME)");
+    }
+
+    #[test]
+    fn a_pod_can_write_only_to_our_own_directories() {
+        let pod = static_pod::render(&parsed("run --floating-vip 192.0.2.9:1 --announce route".split(' ')), "image");
+        let mounts = pod["spec"]["containers"][0]["volumeMounts"].as_array().unwrap().iter();
+        let volumes = pod["spec"]["volumes"].as_array().unwrap().iter().zip(mounts);
+        let writable =
+            volumes.filter(|(_, mount)| mount["readOnly"] == false).map(|(volume, _)| &volume["hostPath"]["path"]);
+        assert_eq!(Vec::from_iter(writable), ["/sys/fs/bpf/apiserver-lb", "/var/lib/apiserver-lb"]);
     }
 
     #[test]

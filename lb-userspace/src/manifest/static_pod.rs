@@ -97,13 +97,13 @@ pub fn render(config: &Config, image: &str) -> Value {
     inside.dirs.pins = bpffs.join(config.dirs.pins.file_name().unwrap_or_default());
     inside.cgroup = config.cgroup.as_ref().map(|_| cgroups.into());
     let mut mounts = vec![
-        Mount::directory("bpffs", parent(&config.dirs.pins), bpffs, false),
+        Mount::directory("bpffs", &config.dirs.pins, &inside.dirs.pins, false),
         Mount::directory("cgroup", config.cgroup.as_deref().unwrap_or(Path::new("/sys/fs/cgroup")), cgroups, true),
         Mount::directory("state", &config.dirs.state, &config.dirs.state, false),
     ];
     if config.floating.announce == Announce::Route {
         let devices = parent(Path::new(TUN_DEVICE));
-        mounts.push(Mount::directory("tun", devices, devices, false));
+        mounts.push(Mount::directory("tun", devices, devices, true));
     }
     let passwords = config.floating.bgp_peers.iter().filter_map(|peer| peer.password_file.as_deref());
     // A file that is mounted alone is not seen to be replaced, and one that is missing keeps the pod from starting.
@@ -124,8 +124,8 @@ pub fn render(config: &Config, image: &str) -> Value {
         }
         json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
     };
-    // kubelet would take `$(NAME)` for a variable.
-    let args: Vec<_> = arguments::of(&inside, None).iter().map(|argument| argument.replace("$(", "$$(")).collect();
+    // kubelet would take `$(NAME)` for a variable, and `$$` for one dollar sign.
+    let args: Vec<_> = arguments::of(&inside, None).iter().map(|argument| argument.replace('$', "$$")).collect();
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -147,6 +147,7 @@ pub fn render(config: &Config, image: &str) -> Value {
                     "readOnlyRootFilesystem": true,
                     "capabilities": {"drop": ["ALL"], "add": CAPABILITIES},
                     "seLinuxOptions": {"type": "spc_t"},
+                    "seccompProfile": {"type": "RuntimeDefault"},
                 },
                 "livenessProbe": probe("/healthz", 10, 6),
                 "readinessProbe": probe("/readyz", 5, 3),

@@ -12,11 +12,7 @@ use crate::{
 fn quoted(word: &str) -> String {
     let escaped = word.replace('%', "%%");
     let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=/.,:[]%".contains(c));
-    if is_plain {
-        escaped
-    } else {
-        format!("\"{}\"", escaped.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
-    }
+    if is_plain { escaped } else { format!("\"{}\"", escaped.replace('\\', "\\\\").replace('"', "\\\"")) }
 }
 
 pub fn render(config: &Config, file: Option<&ConfigFile>, program: &Path) -> String {
@@ -24,7 +20,8 @@ pub fn render(config: &Config, file: Option<&ConfigFile>, program: &Path) -> Str
         |words: &[String]| words.iter().map(|word| quoted(word).replace('$', "$$")).collect::<Vec<_>>().join(" ");
     let start = command(&[vec![program.display().to_string()], arguments::of(config, file)].concat());
     let state = config.dirs.state.display().to_string();
-    let state = match state.strip_prefix("/var/lib/") {
+    // In StateDirectory, a colon would ask for a symbolic link.
+    let state = match state.strip_prefix("/var/lib/").filter(|name| !name.contains(':')) {
         Some(name) => format!("StateDirectory={}\nStateDirectoryMode=0700", quoted(name)),
         None => format!(
             "ExecStartPre=+mkdir -p {}\nReadWritePaths={}",

@@ -46,7 +46,7 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
         let unusable = |error| {
             findings.add(CheckResult::Warn, "credentials", format!("{error:#}; until then only the seeds are used"))
         };
-        credentials = api::credentials(config.kubeconfig.as_deref(), config.known_hosts()).await.map_err(unusable).ok();
+        credentials = api::credentials(config.kubeconfig.as_deref(), config.known_hosts()).map_err(unusable).ok();
     }
     // An intercepted endpoint is a way to the API, and no backend.
     let server = credentials.iter().filter_map(|credentials| credentials.server.as_ref());

@@ -15,6 +15,7 @@ use crate::{
     host::resolver,
     intercept,
     kube::credentials::Credentials,
+    sys::network,
 };
 
 /// Whether the kubeconfig's server is one of the endpoints.
@@ -74,14 +75,24 @@ pub async fn check(
             (Endpoint::Auto, None, None) => Err("which endpoint it is cannot be found out yet".into()),
         };
         let lookup = match seed {
-            Ok(seed) => intercept::lookup(&seed, resolver::resolve(&seed).await),
+            Ok(seed) => intercept::lookup(
+                &seed,
+                given.given().is_some() || config.kubeconfig.is_some(),
+                resolver::resolve(&seed).await,
+            ),
             Err(why) => Lookup::Failed(why),
         };
         interceptor.handle_event(Event::LookedUp { endpoint, lookup }, Time::ZERO);
     }
+    let others = interceptor
+        .addresses()
+        .into_iter()
+        .map(|address| address.ip())
+        .filter(|ip| !config.floating.ips().contains(ip));
+    interceptor.set_served_here(others.filter(|&ip| network::is_local(ip).unwrap_or(false)).collect());
     let handshake = async |action| {
-        let Action::Handshake { endpoint, host, server } = action else { return None };
-        let result = intercept::handshake(&host, server, credentials).await;
+        let Action::Handshake { endpoint, host, server, backends } = action else { return None };
+        let result = intercept::handshake(&host, server, backends.as_deref(), credentials).await;
         Some(Event::HandshakeEnded { endpoint, host, server, result })
     };
     for event in join_all(interceptor.poll(Time::ZERO).into_iter().map(handshake)).await.into_iter().flatten() {

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use lb_core::model::{PlanEntry, VipState, address::covers};
+use lb_core::{
+    model::{PlanEntry, VipState, address::covers},
+    vip::ROOT,
+};
 
 use super::{
     CheckResult, Findings, kernel, processes,
@@ -33,15 +36,22 @@ pub async fn check(config: &Config, installed: Option<&Status>, plan: &[PlanEntr
     let listeners = diag::listeners().unwrap_or_default();
     for &vip in &vips {
         let name = format!("port of {vip}");
-        match listeners
-            .iter()
-            .find(|socket| covers(socket.local, vip))
-            .map(|socket| processes::owner_of_socket(socket.inode))
-        {
+        let listener = listeners.iter().find(|socket| covers(socket.local, vip));
+        let is_unprivileged = listener.is_some_and(|socket| socket.uid != ROOT);
+        match listener.map(|socket| processes::owner_of_socket(socket.inode)) {
             None => findings.add(CheckResult::Ok, name, "no process listens on it"),
-            Some(who) if who.starts_with("apiserver-lb ") || who.starts_with("kube-apiserver ") => {
+            Some(who)
+                if who.starts_with("apiserver-lb ")
+                    || who.starts_with("kube-apiserver ")
+                    || !config.expects_clients_on(vip) =>
+            {
                 findings.add(CheckResult::Ok, name, format!("held by {who}"))
             }
+            Some(who) if is_unprivileged => findings.add(
+                CheckResult::Warn,
+                name,
+                format!("held by {who}, which gets its own user's connections, and without eBPF all of them"),
+            ),
             Some(who) => findings.add(
                 CheckResult::Warn,
                 name,
@@ -107,6 +117,9 @@ async fn through_agent(config: &Config, status: &Status, address: SocketAddr) ->
         return (CheckResult::Fail, "the agent does not serve it: add it with --vip".into());
     };
     let reason = reason_suffix(vip);
+    if vip.optional && vip.state == VipState::Yielded {
+        return (CheckResult::Ok, format!("no client is meant to use it{reason}"));
+    }
     let state = format!("{} on the {} dataplane{reason}", vip.state, vip.dataplane);
     match (tls::fetch(address).await, vip.state) {
         (Err(error), _) => (CheckResult::Fail, format!("{error}; {state}")),

@@ -11,6 +11,7 @@ use crate::{
     kube::{
         access::{explain, with_timeout},
         calico::config_map,
+        drains::ORDERS,
         lease,
     },
 };
@@ -52,9 +53,8 @@ pub async fn check(config: &Config, client: &Client, findings: &mut Findings) ->
             "no discovery: grant list and watch on EndpointSlices in the namespace default",
         );
     }
-    if !may(client, "watch", "services", "default", Some("kubernetes")).await? {
-        let detail =
-            "`lbctl drain --cluster` cannot reach this node: grant list and watch on the Service default/kubernetes";
+    if !may(client, "watch", "services", ORDERS.namespace, Some(ORDERS.name)).await? {
+        let detail = format!("`lbctl drain --cluster` cannot reach this node: grant list and watch on {ORDERS}");
         findings.add(CheckResult::Warn, "cluster drains", detail);
     }
     if config.floating.has_election() {
@@ -67,7 +67,7 @@ pub async fn check(config: &Config, client: &Client, findings: &mut Findings) ->
             false => (
                 CheckResult::Warn,
                 format!(
-                    "MAC addresses break ties: grant get, create and update on the Lease {name}, or apply deploy/node-rights.yaml"
+                    "MAC addresses break ties: grant get, create and update on the Lease {name}, or name this node in the binding of deploy/node-rights.yaml"
                 ),
             ),
         };
@@ -83,7 +83,8 @@ pub async fn check(config: &Config, client: &Client, findings: &mut Findings) ->
         }
     };
     let always = config.calico == CalicoMode::Always;
-    let policy = Policy { vips: config.vips(), always, create: false, respect_restore: true };
+    let vips = config.vips().into_iter().filter(|&vip| config.expects_clients_on(vip)).collect();
+    let policy = Policy { vips, always, create: false, respect_restore: true };
     let writes = config.calico != CalicoMode::Never
         && may(client, "update", "configmaps", calico.namespace(), Some(NAME)).await?;
     let (outcome, detail) = match decision::decide(&policy, calico, map.as_ref()) {
@@ -91,6 +92,9 @@ pub async fn check(config: &Config, client: &Client, findings: &mut Findings) ->
         Decision::Report(detail) => (CheckResult::Warn, detail),
         Decision::Write(_) if writes => {
             (CheckResult::Warn, format!("{NAME} names no VIP yet; an agent with these credentials writes it"))
+        }
+        Decision::Write(_) if config.kubeconfig.is_none() => {
+            (CheckResult::Warn, format!("{NAME} names no VIP yet; the chart's agent on a control-plane node writes it"))
         }
         Decision::Write(_) => (
             CheckResult::Fail,

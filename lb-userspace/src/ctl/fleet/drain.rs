@@ -1,4 +1,4 @@
-//! `lbctl drain --cluster` and `undrain --cluster`.
+//! `lbctl drain --cluster`, `undrain --cluster` and `migrate-drains`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,11 +13,11 @@ use futures_util::future::join_all;
 use lb_core::{
     fleet::{self, Readiness},
     model::{Drain, DrainScope},
-    pool::ProbeOutcome,
+    pool::{Identity, ProbeOutcome},
 };
 use serde::Serialize;
+use serde_json::{Value, json};
 use tokio::{
-    net::TcpStream,
     sync::watch,
     time::{sleep, timeout},
 };
@@ -27,16 +27,17 @@ use crate::{
     config::Seed,
     control::schema::BackendDrain,
     ctl::{
-        api::{self, Cluster},
+        api::{self, Cluster, KubeconfigFlags},
         drain::{Terms, WaitState},
         show::{self, or_dash, table},
     },
     kube::{
-        access::{explain, status_of},
-        drains::{self, Records},
+        access::{explain, status_of, with_timeout},
+        drains::{self, FORMER, ORDERS, Records},
         endpoints,
     },
     probe::readyz::{self, Prober},
+    sys::direct,
     text::since_1970,
 };
 
@@ -56,22 +57,48 @@ struct DrainRow {
     backend: SocketAddr,
     #[serde(flatten)]
     drain: BackendDrain,
+    /// The user who gave it. An earlier release did not record that.
+    by: Option<String>,
 }
 
 fn has_expired(drain: &Drain) -> bool {
     drain.has_expired(since_1970().as_secs())
 }
 
-impl From<Records> for Drains {
-    fn from(Records { drains, warnings }: Records) -> Self {
-        let row = |(backend, drain)| DrainRow { backend, drain: (DrainScope::Cluster, drain).into() };
-        Self { drains: drains.into_iter().filter(|(_, drain)| !has_expired(drain)).map(row).collect(), warnings }
+fn in_force(records: &Records) -> BTreeMap<SocketAddr, Drain> {
+    records.drains.iter().filter(|(_, drain)| !has_expired(drain)).map(|(&backend, &drain)| (backend, drain)).collect()
+}
+
+/// An earlier release's drains. Whoever may not read them cannot have given them.
+async fn read_former(client: &kube::Client) -> Result<(Records, Option<String>)> {
+    match drains::read(client, FORMER).await {
+        Err(error) if status_of(&error) == Some(403) => Ok(Default::default()),
+        result => result.map_err(|error| anyhow!("cannot read {FORMER}: {}", explain(&error))),
     }
 }
 
 impl Drains {
+    pub async fn read(client: &kube::Client) -> Result<Self> {
+        let ((mut records, _), (former, _)) = tokio::try_join!(read(client), read_former(client))?;
+        let drains = in_force(&records);
+        records.warnings.extend(in_force(&former).keys().filter(|backend| !drains.contains_key(backend)).map(
+            |backend| {
+                format!(
+                    "{FORMER} has a drain of {backend}, which holds only on nodes that had it before their upgrade: \
+                 `lbctl migrate-drains` makes it hold on all, and `lbctl undrain` ends it"
+                )
+            },
+        ));
+        let row = |(backend, drain)| DrainRow {
+            backend,
+            drain: (DrainScope::Cluster, drain).into(),
+            by: records.authors.remove(&backend),
+        };
+        Ok(Self { drains: drains.into_iter().map(row).collect(), warnings: records.warnings })
+    }
+
     pub fn unreadable(error: &anyhow::Error) -> Self {
-        Self { drains: Vec::new(), warnings: vec![format!("cannot read the cluster's drains: {}", explain(error))] }
+        Self { drains: Vec::new(), warnings: vec![format!("{error:#}")] }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -81,20 +108,48 @@ impl Drains {
 
 impl fmt::Display for Drains {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |DrainRow { backend, drain }: &DrainRow| {
+        let row = |DrainRow { backend, drain, by }: &DrainRow| {
             let until = drain.until.clone().unwrap_or("undrain".into());
-            [backend.to_string(), or_dash(drain.since.as_ref()), until, show::yes_or_no(drain.disconnect)]
+            [
+                backend.to_string(),
+                or_dash(drain.since.as_ref()),
+                until,
+                show::yes_or_no(drain.disconnect),
+                or_dash(by.as_ref()),
+            ]
         };
         match self.drains.is_empty() {
             true => writeln!(f, "No apiserver is drained for the whole cluster.")?,
-            false => f.write_str(&table(["DRAINED", "SINCE", "UNTIL", "DISCONNECT"], self.drains.iter().map(row)))?,
+            false => {
+                f.write_str(&table(["DRAINED", "SINCE", "UNTIL", "DISCONNECT", "BY"], self.drains.iter().map(row)))?
+            }
         }
         f.write_str(&show::warnings(&self.warnings))
     }
 }
 
-async fn read(client: &kube::Client) -> Result<(Records, String)> {
-    drains::read(client).await.map_err(|error| anyhow!("cannot read the cluster's drains: {}", explain(&error)))
+async fn read(client: &kube::Client) -> Result<(Records, Option<String>)> {
+    drains::read(client, ORDERS).await.map_err(|error| anyhow!("cannot read the cluster's drains: {}", explain(&error)))
+}
+
+/// The user that the apiserver takes us for. Before Kubernetes 1.28 it does not say.
+async fn own_user(client: &kube::Client) -> Option<String> {
+    let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+    let request = hyper::Request::post("/apis/authentication.k8s.io/v1/selfsubjectreviews");
+    let request = request.header("content-type", "application/json").body(review.to_string().into_bytes()).ok()?;
+    let answer: Value = with_timeout(client.request(request)).await.ok()?;
+    Some(answer["status"]["userInfo"]["username"].as_str()?.into())
+}
+
+/// Takes the chosen drains off the Service where an earlier release stored them.
+async fn remove_former(client: &kube::Client, is_chosen: impl Fn(&SocketAddr) -> bool) -> Result<()> {
+    let (former, version) = read_former(client).await?;
+    let changes: BTreeMap<_, _> = former.drains.into_keys().filter(is_chosen).map(|backend| (backend, None)).collect();
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let removed = drains::write(client, FORMER, &changes, None, version.as_deref()).await;
+    removed.map_err(|error| anyhow!("cannot remove an earlier release's drain from {FORMER}: {}", explain(&error)))
 }
 
 /// Makes the changes if `check` allows the drains that would result, and removes those that have expired. When two
@@ -104,28 +159,31 @@ async fn update(
     changes: BTreeMap<SocketAddr, Option<Drain>>,
     check: impl Fn(&BTreeSet<SocketAddr>) -> Result<()>,
 ) -> Result<()> {
+    let by = own_user(client).await;
     for _ in 0..WRITE_ATTEMPTS {
         let (Records { drains, .. }, version) = read(client).await?;
         let (expired, in_force): (BTreeMap<_, _>, _) = drains.into_iter().partition(|(_, drain)| has_expired(drain));
         check(&in_force.keys().chain(changes.keys()).copied().collect())?;
         let all = expired.into_keys().map(|backend| (backend, None)).chain(changes.clone()).collect();
-        match drains::write(client, &all, &version).await {
+        match drains::write(client, ORDERS, &all, by.as_deref(), version.as_deref()).await {
             Err(error) if status_of(&error) == Some(409) => {}
-            Err(error) => bail!("cannot annotate the Service default/kubernetes: {}", explain(&error)),
+            Err(error) => bail!("cannot annotate {ORDERS}: {}", explain(&error)),
             Ok(()) => return Ok(()),
         }
     }
-    bail!("the Service default/kubernetes keeps changing: try again")
+    bail!("{ORDERS} keeps changing: try again")
 }
 
 async fn readiness(cluster: &Cluster, backend: SocketAddr) -> (SocketAddr, Readiness) {
     // A firewall between here and there may refuse or drop.
-    if !matches!(timeout(PROBE_TIMEOUT, TcpStream::connect(backend)).await, Ok(Ok(_))) {
+    if cluster.is_proxied || !matches!(timeout(PROBE_TIMEOUT, direct::connect(backend)).await, Ok(Ok(_))) {
         return (backend, Readiness::Unreachable);
     }
     let mut prober = Prober::new(backend, watch::channel(Some(cluster.credentials.clone())).1, Arc::new(drop));
-    let readiness = match timeout(PROBE_TIMEOUT, prober.probe(readyz::FULL)).await.map(|(outcome, _)| outcome) {
-        Ok(ProbeOutcome::Ready | ProbeOutcome::Denied | ProbeOutcome::Incompatible(_)) => Readiness::Ready,
+    let readiness = match timeout(PROBE_TIMEOUT, prober.probe(readyz::FULL)).await {
+        // On this machine's network, the address is another cluster's.
+        Ok((_, Identity::Foreign(_))) => Readiness::Unreachable,
+        Ok((ProbeOutcome::Ready | ProbeOutcome::Denied | ProbeOutcome::Incompatible(_), _)) => Readiness::Ready,
         _ => Readiness::NotReady,
     };
     (backend, readiness)
@@ -161,13 +219,23 @@ pub async fn drain(scope: &ClusterFlags, seed: &Seed, terms: &Terms) -> Result<D
     if terms.wait {
         wait(scope, &cluster.client, &backends).await.with_context(|| format!("the drain of {seed} was recorded"))?;
     }
-    Ok(read(&cluster.client).await?.0.into())
+    Drains::read(&cluster.client).await
 }
 
 pub async fn undrain(scope: &ClusterFlags, seed: &Seed) -> Result<Drains> {
     let (client, backends) = (scope.connect().await?.client, api::resolve(seed).await?);
+    remove_former(&client, |backend| backends.contains(backend)).await?;
     update(&client, backends.into_iter().map(|backend| (backend, None)).collect(), |_| Ok(())).await?;
-    Ok(read(&client).await?.0.into())
+    Drains::read(&client).await
+}
+
+pub async fn migrate(flags: &KubeconfigFlags) -> Result<Drains> {
+    let client = Cluster::of_operator(flags, &[]).await?.client;
+    let (former, _) = read_former(&client).await?;
+    let copied = drains::migrate(&client, &in_force(&former)).await;
+    copied.map_err(|error| anyhow!("cannot copy the drains to {ORDERS}: {}", explain(&error)))?;
+    remove_former(&client, |backend| former.drains.contains_key(backend)).await?;
+    Drains::read(&client).await
 }
 
 /// A request may fail meanwhile: `--disconnect` moves this program's own connection too, if that uses a VIP.
@@ -182,7 +250,7 @@ async fn wait(scope: &ClusterFlags, client: &kube::Client, backends: &[SocketAdd
         sleep(WAIT_INTERVAL).await;
         match read(client).await {
             Ok((records, _)) => {
-                let is_in_force = Drains::from(records).drains.iter().any(|row| backends.contains(&row.backend));
+                let is_in_force = in_force(&records).keys().any(|backend| backends.contains(backend));
                 ensure!(is_in_force, "it has ended, with connections left");
             }
             Err(error) => progress.tolerate(error)?,

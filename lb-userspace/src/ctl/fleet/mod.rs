@@ -6,28 +6,26 @@ mod metrics;
 mod nodes;
 pub mod status;
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use clap::Args;
 use futures_util::{StreamExt, stream};
 use lb_core::fleet::NodeView;
 
 use self::nodes::Node;
-use super::api::Cluster;
+use super::api::{Cluster, KubeconfigFlags};
 use crate::kube::access::explain;
 
 /// With the time that each may take, 500 nodes are done in eight seconds even if none answers.
 const NODES_AT_ONCE: usize = 256;
 
 #[derive(Args)]
+#[command(mut_group("kubeconfig_flags", |group| group.requires("cluster")))]
 pub struct ClusterFlags {
     /// Cover every node of the cluster, through its API
     #[arg(long)]
     pub cluster: bool,
-    /// The credentials for --cluster [default: $KUBECONFIG, else ~/.kube/config, else the pod's service account]
-    #[arg(long, value_name = "FILE", requires = "cluster")]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    kubeconfig: KubeconfigFlags,
     /// The port of --health-addr, on nodes whose agent is not a pod
     #[arg(long, value_name = "PORT", requires = "cluster", default_value = "6480")]
     health_port: u16,
@@ -35,7 +33,7 @@ pub struct ClusterFlags {
 
 impl ClusterFlags {
     async fn connect(&self) -> Result<Cluster> {
-        Cluster::of_operator(self.kubeconfig.clone()).await
+        Cluster::of_operator(&self.kubeconfig, &[]).await
     }
 }
 

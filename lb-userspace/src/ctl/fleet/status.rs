@@ -7,10 +7,7 @@ use lb_core::fleet::{self, NodeView, Oddity};
 use serde::Serialize;
 
 use super::{ClusterFlags, NodeAnswers, drain::Drains, nodes, survey};
-use crate::{
-    ctl::show::{or_dash, table},
-    kube::drains,
-};
+use crate::ctl::show::{or_dash, table};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -41,8 +38,8 @@ struct Share {
 
 pub async fn run(scope: &ClusterFlags) -> Result<Report> {
     let client = scope.connect().await?.client;
-    let (nodes, records) = tokio::join!(nodes::find(&client, scope.health_port), drains::read(&client));
-    let drains = records.map_or_else(|error| Drains::unreadable(&error), |(records, _)| records.into());
+    let (nodes, drains) = tokio::join!(nodes::find(&client, scope.health_port), Drains::read(&client));
+    let drains = drains.unwrap_or_else(|error| Drains::unreadable(&error));
     Ok(Report::new(survey(&client, &nodes?).await, drains))
 }
 
