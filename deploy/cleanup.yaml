@@ -1,4 +1,4 @@
-# Removes what apiserver-lb left on one node. It fails, and is tried again, while an agent still runs there.
+# Removes what apiserver-lb.yaml left on one node. It fails, and is tried again, while an agent still runs there.
 # Replace NODE_NAME, as docs/install.md shows.
 apiVersion: v1
 kind: Pod
@@ -12,6 +12,8 @@ spec:
   hostNetwork: true
   restartPolicy: OnFailure
   automountServiceAccountToken: false
+  securityContext:
+    seccompProfile: {type: RuntimeDefault}
   tolerations:
     - operator: Exists
   containers:

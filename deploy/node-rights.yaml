@@ -67,6 +67,7 @@ rules:
     resourceNames: ["apiserver-lb:floating-vip"]
     verbs: [impersonate]
 ---
+# Workers must write nothing, and no group holds just the control-plane nodes. Name them with `kubectl set subject`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
@@ -75,7 +76,3 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: apiserver-lb-nodes
-subjects:
-  - apiGroup: rbac.authorization.k8s.io
-    kind: Group
-    name: system:nodes

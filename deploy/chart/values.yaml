@@ -23,8 +23,8 @@ extraArgs: []
 floatingVip:
   # ADDR:PORT, or a list with one of each family.
   address: ""
-  # masquerade or local.
-  forward: masquerade
+  # auto, local or masquerade. Only masquerade passes around the holder's firewall.
+  forward: auto
   # l2, bgp or route.
   announce: l2
   # The kernel table for `route`.
@@ -40,9 +40,9 @@ floatingVip:
     nodes: {}
 
 calico:
-  # auto, always or never. `never` also removes every right to ConfigMaps.
+  # auto, always or never. Only the agents of control-plane nodes may write it, and with `never` none may.
   configMap: auto
-  # Where agents may write it: tigera-operator under the Tigera operator.
+  # Where they may write it: tigera-operator under the Tigera operator.
   namespace: kube-system
 
 # Objects for the Prometheus operator and for Grafana. The labels are those by which yours select them.
@@ -63,6 +63,10 @@ resources:
   requests:
     cpu: 25m
     memory: 32M
+
+# It must allow bpf(2) to a container that has the capability BPF, as the default of a current runtime does.
+seccompProfile:
+  type: RuntimeDefault
 
 # Paths on the node.
 host:

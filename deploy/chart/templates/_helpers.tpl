@@ -12,28 +12,103 @@
 {{- required "the cluster's apiservers could not be looked up: set backends, as in --set 'backends={192.0.2.11,192.0.2.12}'" (join "," $backends) -}}
 {{- end -}}
 
-{{- define "apiserver-lb.calicoMode" -}}
-{{- $everywhere := and (not .Values.nodeSelector) (has (dict "operator" "Exists") (.Values.tolerations | default list)) -}}
-{{- ternary .Values.calico.configMap "never" $everywhere -}}
+{{/* Something, if the agents run on every node. */}}
+{{- define "apiserver-lb.isEverywhere" -}}
+{{- if and (not .Values.nodeSelector) (has (dict "operator" "Exists") (.Values.tolerations | default list)) }}yes{{ end -}}
 {{- end -}}
 
-{{/* A Role or ClusterRole's binding to our service account. */}}
-{{- define "apiserver-lb.binding" -}}
+{{- define "apiserver-lb.calicoMode" -}}
+{{- ternary "never" .Values.calico.configMap (empty (include "apiserver-lb.isEverywhere" .)) -}}
+{{- end -}}
+
+{{/* The annotations of an object that exists only while Helm runs the `phases` of an uninstall. */}}
+{{- define "apiserver-lb.hook" -}}
+annotations:
+  helm.sh/hook: {{ .phases }}
+  helm.sh/hook-weight: {{ quote .weight }}
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+{{- end -}}
+
+{{/* A Role in `namespace`, or without one a ClusterRole, and its binding to the service accounts `to`. */}}
+{{- define "apiserver-lb.grant" -}}
+{{- $kind := ternary "ClusterRole" "Role" (empty .namespace) }}
+{{- range $object := list $kind (printf "%sBinding" $kind) }}
+---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ .kind }}Binding
+kind: {{ $object }}
 metadata:
-  name: {{ .name }}
-  {{- with .namespace }}
-  namespace: {{ . }}
+  name: {{ $.name }}
+  {{- with $.namespace }}
+  namespace: {{ quote . }}
   {{- end }}
+  {{- with $.phases }}
+  {{- include "apiserver-lb.hook" (dict "phases" . "weight" 0) | nindent 2 }}
+  {{- end }}
+{{- if eq $object $kind }}
+rules:
+  {{- range $.rules }}
+  - apiGroups: [{{ .group | default "" | quote }}]
+    resources: [{{ .resources }}]
+    {{- with .names }}
+    resourceNames: [{{ . }}]
+    {{- end }}
+    verbs: [{{ .verbs }}]
+  {{- end }}
+{{- else }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: {{ .kind }}
-  name: {{ .name }}
+  kind: {{ $kind }}
+  name: {{ $.name }}
 subjects:
+  {{- range $.to }}
   - kind: ServiceAccount
-    name: {{ .release.Name }}
-    namespace: {{ .release.Namespace }}
+    name: {{ . }}
+    namespace: {{ $.release.Namespace }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* What all of our pods have in common. */}}
+{{- define "apiserver-lb.pod" -}}
+hostNetwork: true
+dnsPolicy: Default
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+nodeSelector: {{- toYaml (merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict)) | nindent 2 }}
+securityContext:
+  seccompProfile: {{- toYaml (.Values.seccompProfile | default (dict "type" "RuntimeDefault")) | nindent 4 }}
+{{- end -}}
+
+{{- define "apiserver-lb.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{/* It takes the list of capabilities. */}}
+{{- define "apiserver-lb.securityContext" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    {{- with . }}
+    add: [{{ join ", " . }}]
+  seLinuxOptions:
+    type: spc_t
+    {{- end }}
+{{- end -}}
+
+{{/* It takes whether the node must be a control-plane node, or must not. No kubelet can give itself this label. */}}
+{{- define "apiserver-lb.byRole" -}}
+matchExpressions:
+  - {key: node-role.kubernetes.io/control-plane, operator: {{ ternary "Exists" "DoesNotExist" . }}}
+{{- end -}}
+
+{{/* Text for an argument or a variable, in which kubelet would otherwise expand dollar signs. */}}
+{{- define "apiserver-lb.literal" -}}
+{{- replace "$" "$$" . | quote -}}
 {{- end -}}
 
 {{/* Where kubelet finds the health port. Without a host it uses the node's address. */}}
@@ -74,7 +149,7 @@ subjects:
 {{- define "apiserver-lb.bgpFiles" -}}
 {{- $bgp := .Values.floatingVip.bgp | default dict -}}
 {{- range $name, $node := $bgp.nodes | default (dict "all" dict) }}
-{{ $name }}.yaml: |
+{{ printf "%s.yaml" $name | quote }}: |
   {{- $whose := ternary (printf " for the node %s" $name) "" (not (empty $bgp.nodes)) }}
   {{- $asn := required (printf "set floatingVip.bgp.asn%s" $whose) ($node.asn | default $bgp.asn) }}
   bgp-asn: {{ include "apiserver-lb.number" $asn | quote }}

@@ -1,11 +1,16 @@
-{{- /* With a floating VIP, the control-plane nodes get a DaemonSet of their own. */}}
+{{- /*
+Control-plane nodes have a DaemonSet of their own, because only their agents may write to the API. They also share the
+floating VIP. With floatingVip.bgp.nodes, only the nodes that it names do, and any worker among those needs a third.
+*/}}
 {{- $announce := include "apiserver-lb.announce" . }}
 {{- $bgp := .Values.floatingVip.bgp | default dict }}
-{{- range $floating := ternary (list false true) (list false) (ne $announce "") }}
+{{- range $suffix := concat (list "" "-control-plane") (ternary list (list "-bgp") (empty $bgp.nodes)) }}
 {{- with $ }}
+{{- $controlPlane := eq $suffix "-control-plane" }}
+{{- $floating := and (ne $suffix "") (ne $announce "") }}
 {{- $speaks := and $floating (eq $announce "bgp") }}
 {{- $routes := and $floating (eq $announce "route") }}
-{{- $name := printf "%s%s" .Release.Name (ternary "-control-plane" "" $floating) }}
+{{- $name := printf "%s%s" .Release.Name $suffix }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -20,7 +25,7 @@ spec:
   # No surge: a node's second agent waits for the first to stop, and so would never become ready.
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: {{ ternary 1 "10%" $floating }}
+      maxUnavailable: {{ ternary "10%" 1 (eq $suffix "") }}
   template:
     metadata:
       labels:
@@ -31,40 +36,31 @@ spec:
         checksum/bgp: {{ include "apiserver-lb.bgpFiles" . | sha256sum }}
       {{- end }}
     spec:
-      serviceAccountName: {{ .Release.Name }}
-      hostNetwork: true
-      dnsPolicy: Default
+      serviceAccountName: {{ ternary $name .Release.Name $controlPlane }}
       priorityClassName: system-node-critical
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      nodeSelector: {{- toYaml (merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict)) | nindent 8 }}
+      {{- include "apiserver-lb.pod" . | nindent 6 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
-      {{- if $announce }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              {{- if and $bgp.nodes $floating }}
+              {{- if not $bgp.nodes }}
+              - {{ include "apiserver-lb.byRole" $controlPlane | nindent 16 | trim }}
+              {{- else if $floating }}
               {{- range $node, $_ := $bgp.nodes }}
-              - matchFields:
+              - {{ include "apiserver-lb.byRole" $controlPlane | nindent 16 | trim }}
+                matchFields:
                   - {key: metadata.name, operator: In, values: [{{ quote $node }}]}
               {{- end }}
-              {{- else if $bgp.nodes }}
+              {{- else }}
               - matchFields:
                   {{- range $node, $_ := $bgp.nodes }}
                   - {key: metadata.name, operator: NotIn, values: [{{ quote $node }}]}
                   {{- end }}
-              {{- else }}
-              - matchExpressions:
-                  - key: node-role.kubernetes.io/control-plane
-                    operator: {{ ternary "Exists" "DoesNotExist" $floating }}
               {{- end }}
-      {{- end }}
       containers:
         - name: apiserver-lb
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "apiserver-lb.image" . | nindent 10 }}
           args:
             - run
             - {{ printf "--backend=%s" (include "apiserver-lb.backends" .) | quote }}
@@ -75,11 +71,11 @@ spec:
             - {{ printf "--vip=%s" (join "," .) | quote }}
             {{- end }}
             - --dataplane={{ .Values.dataplane }}
-            - --calico-configmap={{ include "apiserver-lb.calicoMode" . }}
+            - --calico-configmap={{ ternary (include "apiserver-lb.calicoMode" .) "never" $controlPlane }}
             - {{ printf "--health-addr=%s" .Values.healthAddress | quote }}
             {{- if $floating }}
             - {{ printf "--floating-vip=%s" (join "," .Values.floatingVip.address) | quote }}
-            - --forward={{ .Values.floatingVip.forward }}
+            - --forward={{ .Values.floatingVip.forward | default "auto" }}
             {{- end }}
             {{- if $speaks }}
             - --announce=bgp
@@ -97,7 +93,7 @@ spec:
           # A variable, so that lbctl in the container finds the pins too.
           env:
             - name: APISERVER_LB_PIN_DIR
-              value: /host/bpf/{{ base .Values.host.pinDir }}
+              value: /host/bpf/apiserver-lb
             {{- if $speaks }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -107,14 +103,7 @@ spec:
             - {name: health, containerPort: {{ regexFind "[0-9]+$" .Values.healthAddress }}}
           {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-              add: [BPF, NET_ADMIN, NET_BIND_SERVICE, NET_RAW, PERFMON]
-            seLinuxOptions:
-              type: spc_t
+          {{- include "apiserver-lb.securityContext" (list "BPF" "NET_ADMIN" "NET_BIND_SERVICE" "NET_RAW" "PERFMON") | nindent 10 }}
           livenessProbe:
             httpGet: { {{- include "apiserver-lb.probe" . }}, path: /healthz}
             timeoutSeconds: 5
@@ -125,7 +114,7 @@ spec:
             timeoutSeconds: 5
           # AppArmor denies a container writes under /sys/fs/bpf, and its own /sys/fs/cgroup may not be the host's.
           volumeMounts:
-            - {name: bpffs, mountPath: /host/bpf}
+            - {name: bpffs, mountPath: /host/bpf/apiserver-lb}
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
             - {name: state, mountPath: /var/lib/apiserver-lb}
             {{- if $speaks }}
@@ -134,15 +123,15 @@ spec:
             - {name: bgp-passwords, mountPath: /etc/apiserver-lb/passwords, readOnly: true}
             {{- end }}
             {{- else if $routes }}
-            - {name: tun, mountPath: /dev/net}
+            - {name: tun, mountPath: /dev/net, readOnly: true}
             {{- end }}
       volumes:
         - name: bpffs
-          hostPath: {path: {{ dir .Values.host.pinDir }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote .Values.host.pinDir }}, type: DirectoryOrCreate}
         - name: cgroup
-          hostPath: {path: {{ .Values.host.cgroup | default "/sys/fs/cgroup" }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ .Values.host.cgroup | default "/sys/fs/cgroup" | quote }}, type: DirectoryOrCreate}
         - name: state
-          hostPath: {path: {{ .Values.host.stateDir }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote .Values.host.stateDir }}, type: DirectoryOrCreate}
         {{- if $speaks }}
         - name: bgp
           configMap: {name: {{ .Release.Name }}-bgp}

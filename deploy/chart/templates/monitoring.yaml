@@ -17,10 +17,10 @@ spec:
     matchExpressions:
       - key: app.kubernetes.io/instance
         operator: In
-        values: [{{ quote .Release.Name }}, {{ printf "%s-control-plane" .Release.Name | quote }}]
+        values: [{{ quote .Release.Name }}, {{ printf "%s-control-plane" .Release.Name | quote }}, {{ printf "%s-bgp" .Release.Name | quote }}]
   podMetricsEndpoints:
     - port: health
-      interval: {{ $monitoring.podMonitor.interval | default "30s" }}
+      interval: {{ $monitoring.podMonitor.interval | default "30s" | quote }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: apiserver-lb}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
