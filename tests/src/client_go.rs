@@ -12,7 +12,7 @@ use crate::{DEADLINE, FROM_ETCD, Host, Lab, Process, User, client::http_get_with
 /// `kubectl proxy`: one long-lived HTTP/2 connection, as kubelet has.
 pub struct KubectlProxy {
     host: Host,
-    address: SocketAddr,
+    pub address: SocketAddr,
     _process: Process,
 }
 

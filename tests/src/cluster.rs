@@ -116,6 +116,12 @@ impl<'a> Cluster<'a> {
         Ok(fs::write(self.file(index, "pem"), pem)?)
     }
 
+    pub fn use_certificate_for(&self, index: usize, names: &[String]) -> Result<()> {
+        let subject = format!("backend<{}>", self.servers[index].host.number);
+        let leaf = self.lab.authority.issue(&subject, "lab", names, false)?;
+        self.use_certificate(index, &(leaf.certificate.pem() + &leaf.key.serialize_pem()))
+    }
+
     /// Gives an apiserver a certificate from this cluster's CA, or else from another's.
     pub fn use_new_certificate(&self, index: usize, is_ours: bool) -> Result<()> {
         if is_ours {
@@ -205,7 +211,7 @@ impl<'a> Cluster<'a> {
     pub fn controllers(&self) -> Result<Vec<Process>> {
         let (kubeconfig, dir) = (self.lab.kubeconfig(User::Admin, self.address(0))?, self.lab.dir.display());
         let manager = format!(
-            "kube-controller-manager --root-ca-file={dir}/ca.crt --controllers=daemonset,garbagecollector,serviceaccount,root-ca-cert-publisher"
+            "kube-controller-manager --root-ca-file={dir}/ca.crt --controllers=daemonset,garbagecollector,job,serviceaccount,root-ca-cert-publisher"
         );
         let start = |line: &str| {
             let mut words = line.split(' ');

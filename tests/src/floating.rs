@@ -12,7 +12,8 @@ pub struct Floaters<'a> {
 }
 
 impl<'a> Floaters<'a> {
-    /// Starts an agent on each host, with the hosts as its seeds, and waits for nothing.
+    /// Starts an agent on each host, with the hosts as its seeds, and waits for nothing. It masquerades, unless
+    /// `adjust` gives another `--forward`.
     pub fn launch(
         lab: &'a Lab,
         hosts: &[Host],
@@ -24,7 +25,7 @@ impl<'a> Floaters<'a> {
             // The loopback VIP has the backends' family, so that one dataplane serves everything.
             let local = if vip.is_ipv4() { crate::LOOPBACK_VIP } else { crate::LOOPBACK_VIP6 };
             let agent = lab.agent(host, &[local], &seeds)?.flag("--calico-configmap=never").flag("--discovery=off");
-            let mut agent = adjust(agent.flag(&format!("--floating-vip={vip}")))?;
+            let mut agent = adjust(agent.flag(&format!("--floating-vip={vip}")).flag("--forward=masquerade"))?;
             agent.launch().map(|()| agent)
         };
         Ok(Self { agents: hosts.iter().map(launch).collect::<Result<_>>()?, vip })

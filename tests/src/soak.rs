@@ -252,7 +252,10 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     let mut floaters = Floaters::launch(lab, &cluster.hosts(), FLOATING_VIP, Ok)?;
     floaters.settle()?;
     let announcer = |name| {
-        let mut agent = lab.agent(&lab.node(name)?, &[], &backends)?.flag(&format!("--floating-vip={PACKET_VIP}"));
+        let mut agent = lab
+            .agent(&lab.node(name)?, &[], &backends)?
+            .flag(&format!("--floating-vip={PACKET_VIP}"))
+            .flag("--forward=masquerade");
         agent = agent.flag("--announce=bgp").flag(&format!("--bgp-asn={ANNOUNCERS_ASN}"));
         agent = agent.flag(&format!("--bgp-peer=192.0.2.1,asn={}", Router::ASN));
         agent.launch().map(|()| agent)
@@ -273,7 +276,7 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     soak.restart_router(Duration::ZERO)?;
     // An agent's watch may be older than its programs. It then has no flow until it carries a change.
     soak.cluster.list(&backends[..2]).and_then(|()| soak.cluster.list(&backends))?;
-    soak.cluster.kubectl("annotate service kubernetes soak=started")?;
+    soak.cluster.kubectl("--namespace kube-system create service clusterip apiserver-lb --clusterip=None")?;
     sleep(Duration::from_secs(2));
     let baseline = soak.agents().map(footprint).collect::<Result<Vec<_>>>()?;
     let stop = AtomicBool::new(false);

@@ -78,6 +78,12 @@ impl StandIn {
         Self::start_with(lab.authority.issue(&format!("backend<{}>", host.number), "balancer", &names, false)?, host)
     }
 
+    /// Its certificate has the subject of a k3s server's, and names the first two control-plane hosts.
+    pub fn as_k3s_server(lab: &Lab, host: &Host) -> Result<Self> {
+        let names = ["kubernetes.default.svc", "192.0.2.11", "192.0.2.12"].map(String::from);
+        Self::start_with(lab.authority.issue("k3s", &format!("backend<{}>", host.number), &names, false)?, host)
+    }
+
     fn start_with(leaf: Leaf, host: &Host) -> Result<Self> {
         let config = leaf.server_config()?;
         let listener: TcpListener = host.enter(|| {

@@ -60,7 +60,7 @@ pub fn sbom() -> Result<()> {
 
 /// Writes the plain manifest from the chart, or only checks that it is current.
 pub fn manifest(check: bool) -> Result<()> {
-    let flags = "template apiserver-lb deploy/chart --namespace kube-system --set backends={<apiservers>}";
+    let flags = "template apiserver-lb deploy/chart --namespace kube-system --no-hooks --set backends={<apiservers>}";
     let rendered = output(command("helm").args(flags.split(' ')))?;
     // Helm's versions differ in their blank lines.
     let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));

@@ -9,7 +9,7 @@ use crate::{
     shell::{cargo, command, root, run},
 };
 
-const RELEASE: &str = "ad8fd03";
+const RELEASE: &str = "3346d01";
 
 pub fn install(bin_dir: &Path) -> Result<()> {
     let dir = root().join("target/releases").join(RELEASE);

@@ -163,7 +163,8 @@ fn clients_may_arrive_on_any_interface(lab: &Lab) -> Result<()> {
     let (server, node) = stand_in(lab)?;
     let router = Router::new(lab, &[])?;
     let _speaker = router.speak(Daemon::Bird, &Neighbour::of(std::slice::from_ref(&node), FOUR_BYTE_ASN, None), "")?;
-    let mut agent = lab.agent(&node, &[], &[server.host.address(), server.host.address6()])?;
+    let mut agent =
+        lab.agent(&node, &[], &[server.host.address(), server.host.address6()])?.flag("--forward=masquerade");
     agent.flags.extend(Router::flags(FOUR_BYTE_ASN, ""));
     agent.start()?;
     let works = || ROUTED_VIPS.into_iter().try_for_each(|vip| answers(lab, &router.client, vip)?.check());

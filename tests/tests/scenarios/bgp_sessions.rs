@@ -23,11 +23,14 @@ crate::scenarios![
     a_mistake_is_named_by_status_and_doctor,
     it_takes_the_shortest_hold_time_that_the_router_accepts,
     it_peers_over_several_hops_and_beside_another_speaker,
+    the_identifiers_that_nodes_choose_are_usable_and_distinct,
     a_misbehaving_router_loses_its_session_and_nothing_else,
 ];
 
 fn agent<'a>(lab: &'a Lab, node: &Host, server: &StandIn, asn: u32, peers: &[&str]) -> Result<Agent<'a>> {
     let mut agent = lab.agent(node, &[], &[server.host.address()])?.flag("--log-level=trace");
+    // These nodes have no route back to the client.
+    agent = agent.flag("--forward=masquerade");
     agent.flags.extend([format!("--floating-vip={PACKET_VIP}"), "--announce=bgp".into(), format!("--bgp-asn={asn}")]);
     agent.flags.extend(peers.iter().map(|peer| format!("--bgp-peer={peer}")));
     Ok(agent)
@@ -134,6 +137,38 @@ fn it_peers_over_several_hops_and_beside_another_speaker(lab: &Lab) -> Result<()
     eventually("both sessions", || same(router.host.sh("ss -Htn state established sport 179")?.lines().count(), 2))?;
     eventually("the route", || same(router.next_hops(PACKET_VIP.ip())?, [121]))?;
     same(agent.json("status")?["warnings"].as_array().map(Vec::len), Some(0))
+}
+
+fn the_identifiers_that_nodes_choose_are_usable_and_distinct(lab: &Lab) -> Result<()> {
+    let (server, router) = (StandIn::start(lab, &lab.host("cp1", 11)?)?, Router::new(lab, &[])?);
+    let nodes = [lab.node("first")?, lab.node("second")?];
+    // The last four bytes of these addresses are a multicast address of IPv4.
+    let sources = ["2001:db8::e001:da9", "2001:db8::e001:daa"];
+    let neighbour = |ip: &str| Ok(Neighbour { ip: ip.parse()?, asn: FOUR_BYTE_ASN, password: None, multihop: false });
+    let _speaker = router.speak(Daemon::Frr, &sources.map(neighbour).into_iter().collect::<Result<Vec<_>>>()?, "")?;
+    let listener = server.host.enter(|| Ok(TcpListener::bind("[2001:db8::11]:179")?))?;
+    let mut identifiers = Vec::new();
+    for (node, source) in nodes.iter().zip(sources) {
+        node.sh(&format!(
+            "ip -4 addr flush dev eth0; ip addr add {source}/64 dev eth0 nodad
+            ip link add docker0 type bridge; ip addr add 172.17.0.1/16 dev docker0; ip link set docker0 up"
+        ))?;
+        let mut agent = lab.agent(node, &[lb_lab::LOOPBACK_VIP6], &[server.host.address6()])?.flag("--announce=bgp");
+        agent.flags.extend([format!("--floating-vip={}", lb_lab::PACKET_VIP6), format!("--bgp-asn={FOUR_BYTE_ASN}")]);
+        let peers = ["2001:db8::1", "2001:db8::11"].map(|peer| format!("--bgp-peer={peer},asn=64500,source={source}"));
+        agent.flags.extend(peers);
+        agent.launch()?;
+        wait_for_status(&agent, "[2001:db8::1]:179 established")?;
+        let mut open = [0; 28];
+        eventually("its OPEN", || {
+            let (mut stream, from) = listener.accept()?;
+            same(from.ip().to_string(), source)?;
+            Ok(stream.read_exact(&mut open)?)
+        })?;
+        identifiers.push(open[24..].to_vec());
+    }
+    ensure!(identifiers[0] != identifiers[1], "both have {:?}", identifiers[0]);
+    Ok(())
 }
 
 fn message(kind: u8, length: u16, body: &[u8]) -> Vec<u8> {

@@ -20,7 +20,7 @@ const NAME: &str = "kubernetes-services-endpoint";
 const HOST: &str = "KUBERNETES_SERVICE_HOST";
 const PORT: &str = "KUBERNETES_SERVICE_PORT";
 
-fn with_rights<'a>(cluster: Cluster<'a>) -> Result<Cluster<'a>> {
+pub fn with_rights<'a>(cluster: Cluster<'a>) -> Result<Cluster<'a>> {
     let maps: &[&str] = &["get", "list", "watch", "create", "update"];
     cluster.grant(&[
         ("endpointslices.discovery.k8s.io", &["list", "watch"]),

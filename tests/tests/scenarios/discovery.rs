@@ -130,6 +130,7 @@ fn credentials_are_picked_up_when_they_appear_and_rotate(lab: &Lab) -> Result<()
 fn the_shipped_rights_let_kubelet_watch_one_slice_and_keep_one_lease(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 1, &["--enable-admission-plugins=NodeRestriction"])?;
     cluster.kubectl(&format!("apply -f {}", source("deploy/node-rights.yaml").display()))?;
+    cluster.kubectl("set subject clusterrolebinding apiserver-lb-nodes --user system:node:node")?;
     let agent = lab.agent(&cluster.servers[0].host, &[], &cluster.addresses())?.user(User::Kubelet)?;
     let agent = agent.flag(&format!("--floating-vip={}", lb_lab::FLOATING_VIP)).started()?;
     eventually("a watch", || method(&agent, "watch-endpointslices"))?;
@@ -137,6 +138,7 @@ fn the_shipped_rights_let_kubelet_watch_one_slice_and_keep_one_lease(lab: &Lab) 
     crate::doctor::finds(&agent, 0, &[("API rights", "ok", "may watch EndpointSlices"), ("Lease", "ok", "may keep")])?;
     for (user, action) in [
         ("system:node:node --as-group=system:nodes", "list endpointslices"),
+        ("system:node:worker --as-group=system:nodes", "impersonate users/apiserver-lb:floating-vip"),
         ("apiserver-lb:floating-vip", "update leases/kube-scheduler -n kube-system"),
         ("apiserver-lb:floating-vip", "create leases -n kube-system"),
     ] {

@@ -3,14 +3,15 @@
 use std::{thread::sleep, time::Duration};
 
 use anyhow::{Result, ensure};
-use lb_lab::{Agent, Cluster, Dataplane, Lab, User, eventually};
+use lb_lab::{Agent, Cluster, Dataplane, Lab, User, eventually, output};
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::common::*;
 
 crate::scenarios![
     a_cluster_drain_reaches_every_agent_expires_and_fails_open,
+    only_an_administrator_gives_an_order_and_it_names_them,
     disconnect_moves_each_connection_once_and_only_to_a_ready_backend,
 ];
 
@@ -47,7 +48,8 @@ fn a_cluster_drain_reaches_every_agent_expires_and_fails_open(lab: &Lab) -> Resu
     }
     all_use(&agents, &[11, 12])?;
 
-    cluster.kubectl("annotate service kubernetes apiserver-lb/drain-192.0.2.12-6443={\"version\":\"\u{1b}[2J\"}")?;
+    let nonsense = "apiserver-lb/drain-192.0.2.12-6443={\"version\":\"\u{1b}[2J\"}";
+    cluster.kubectl(&format!("-n kube-system annotate service apiserver-lb {nonsense}"))?;
     has(&cluster.lbctl(&format!("drain {first} --for 10s"))?, "is ignored")?;
     each(&agents, |agent| {
         eventually("the drain to come and go", || {
@@ -60,6 +62,32 @@ fn a_cluster_drain_reaches_every_agent_expires_and_fails_open(lab: &Lab) -> Resu
     let requests = [cluster.audit(0), cluster.audit(1)].concat();
     let write = requests.iter().find(|request| !["get", "list", "watch"].iter().any(|verb| request["verb"] == *verb));
     same(write, None)
+}
+
+fn only_an_administrator_gives_an_order_and_it_names_them(lab: &Lab) -> Result<()> {
+    let cluster = Cluster::start(lab, 2, &[])?;
+    let [first, second] = [0, 1].map(|index| cluster.address(index));
+    let mut agent = nodes(&cluster, &[Dataplane::Socket], Some(User::Kubelet))?.remove(0);
+    // No controller runs here to fill the stock role `edit` from this one.
+    cluster.kubectl("create rolebinding editor --clusterrole=system:aggregate-to-edit --user=agent")?;
+    let record = json!({"version": 1, "backend": second, "drain": {"since": 1}});
+    let annotate = format!("--as=agent annotate service kubernetes apiserver-lb/drain-192.0.2.12-6443={record}");
+    eventually("the editor's annotation", || cluster.kubectl(&annotate))?;
+
+    let drains: Value = serde_json::from_str(&cluster.lbctl(&format!("drain {first} --force -o json"))?)?;
+    same((&drains["drains"][0]["by"], drains["drains"][0]["since"].is_string()), (&json!("admin"), true))?;
+    for user in [User::Agent, User::Kubelet] {
+        let mut lbctl = cluster.lbctl_command(&format!("drain {second} --force"))?;
+        has(&error_of(output(lbctl.env("KUBECONFIG", lab.kubeconfig(user, first)?)))?, "forbidden")?;
+    }
+    for _ in 0..2 {
+        agent.wait_state(first, "draining")?;
+        agent.wait_state(second, "ready")?;
+        same(used(&agent)?, [12])?;
+        agent.stop(Signal::SIGTERM)?;
+        agent.start()?;
+    }
+    Ok(())
 }
 
 fn disconnect_moves_each_connection_once_and_only_to_a_ready_backend(lab: &Lab) -> Result<()> {

@@ -22,6 +22,7 @@ crate::scenarios![
     local_keeps_clients_addresses_and_follows_a_ready_apiserver,
     it_moves_however_its_holder_ends_and_one_is_left_after_a_partition,
     without_bpf_the_proxy_forwards_or_degrades_to_local,
+    by_default_the_holders_firewall_bars_whom_it_barred_before,
     an_address_that_another_machine_has_is_not_claimed,
     without_a_carrier_nothing_is_claimed_and_the_lan_may_be_a_second_interface,
 ];
@@ -239,6 +240,37 @@ fn without_bpf_the_proxy_forwards_or_degrades_to_local(lab: &Lab) -> Result<()> 
     Ok(())
 }
 
+fn by_default_the_holders_firewall_bars_whom_it_barred_before(lab: &Lab) -> Result<()> {
+    let (servers, admitted, barred) = (stand_ins(lab, 2)?, lab.node("admitted")?, lab.node("barred")?);
+    let hosts = hosts(&servers);
+    for host in &hosts {
+        host.sh(&format!(
+            "nft 'table inet firewall {{ chain input {{ type filter hook input priority 0;
+                ip saddr {} tcp dport {{ 6443, 8443 }} reject with tcp reset; }}; }}'",
+            barred.v4
+        ))?;
+    }
+    for (port, dataplane) in [(6443, "local"), (8443, "proxy")] {
+        let vip = SocketAddr::new(FLOATING_VIP.ip(), port);
+        let mut floaters = Floaters::launch(lab, &hosts, vip, |mut agent| {
+            agent.flags.retain(|flag| !flag.starts_with("--forward"));
+            Ok(agent)
+        })?;
+        let holder = floaters.settle()?;
+        has(&forwarding(&floaters, holder)?, dataplane)?;
+        answers(lab, &admitted, vip)?.check()?;
+        for _ in 0..6 {
+            eventually("the firewall's answer", || {
+                let connected = lab.connect_within(&barred, vip, Duration::from_secs(2));
+                let Err(error) = connected else { return Ok(Err(anyhow::anyhow!("a barred client was served"))) };
+                has(&error.to_string(), "refused").map(Ok)
+            })??;
+        }
+        floaters.remove()?;
+    }
+    Ok(())
+}
+
 fn an_address_that_another_machine_has_is_not_claimed(lab: &Lab) -> Result<()> {
     let (server, stranger) = stand_in(lab)?;
     for (vip, length) in VIPS.into_iter().zip([24, 64]) {
@@ -266,6 +298,7 @@ fn without_a_carrier_nothing_is_claimed_and_the_lan_may_be_a_second_interface(la
     let agent = lab
         .agent(holder, &[], &addresses(&servers))?
         .flag(&format!("--floating-vip={vip}"))
+        .flag("--forward=masquerade")
         .flag("--interface=lan")
         .started()?;
     sleep(Duration::from_secs(4));

@@ -151,7 +151,10 @@ fn neither_a_pod_nor_the_lan_can_fill_the_table_for_others(lab: &Lab) -> Result<
     const SHARE: usize = PACKET_FLOWS as usize / 4 * 3;
     let (servers, node, lan) = (stand_ins(lab, 2)?, lab.node("node")?, lab.node("client")?);
     let (pod, backends) = (lab.pod(&node, &[])?, addresses(&servers));
-    let agent = lab.agent(&node, &[PACKET_VIP], &backends)?.flag(&format!("--floating-vip={FLOATING_VIP}"));
+    let agent = lab
+        .agent(&node, &[PACKET_VIP], &backends)?
+        .flag(&format!("--floating-vip={FLOATING_VIP}"))
+        .flag("--forward=masquerade");
     let mut agent = agent.flag("--dataplane=ebpf").started()?;
     eventually("the floating VIP", || same(agent.metric("floating_vip_held")?, 1.0))?;
     servers[0].queue_connections()?;

@@ -91,8 +91,8 @@ fn a_pods_loopback_is_its_own_and_a_real_listener_wins(lab: &Lab) -> Result<()> 
     pod.enter(|| gets_every_connect(&TcpListener::bind(LOOPBACK_VIP)?))?;
     for address in ["127.0.0.1:6443", "0.0.0.0:6443", "[::]:6443"] {
         let listener = agent.host.enter(|| Ok(TcpListener::bind(address)?))?;
-        agent.host.enter(|| gets_every_connect(&listener))?;
         agent.wait_vip("socket", "shadowed")?;
+        agent.host.enter(|| gets_every_connect(&listener))?;
         drop(listener);
         agent.connect()?.check()?;
         agent.wait_vip("socket", "serving")?;

@@ -15,26 +15,26 @@ use crate::{common::*, doctor::finds};
 crate::scenarios![
     older_informers_move_once_without_a_relist_and_then_fail_over,
     only_the_hosts_connections_to_that_port_are_taken_and_only_while_a_backend_is_ready,
-    a_restart_moves_nothing_and_a_dead_agents_stale_plan_gives_way_to_the_endpoint,
+    a_restart_moves_nothing,
     what_cannot_be_intercepted_is_left_alone_with_its_reason,
     a_name_for_the_apiservers_themselves_is_intercepted_while_probes_go_direct,
     it_works_beside_the_floating_vip_and_on_its_holder,
 ];
 
 /// The lab's certificates name the floating VIP's address, so an external balancer takes that.
-const ENDPOINT: SocketAddr = FLOATING_VIP;
+pub const ENDPOINT: SocketAddr = FLOATING_VIP;
 
-fn balancer(lab: &Lab, address: SocketAddr, backends: &[SocketAddr]) -> Result<(Host, Process)> {
+pub fn balancer(lab: &Lab, address: SocketAddr, backends: &[SocketAddr]) -> Result<(Host, Process)> {
     let host = lab.host("balancer", 250)?;
     Incumbent::Nginx.start_on(address, lab, &host, backends).map(|nginx| (host, nginx))
 }
 
-fn intercepting<'a>(lab: &'a Lab, node: &Host, endpoint: &str, seeds: &[SocketAddr]) -> Result<Agent<'a>> {
+pub fn intercepting<'a>(lab: &'a Lab, node: &Host, endpoint: &str, seeds: &[SocketAddr]) -> Result<Agent<'a>> {
     Ok(lab.agent(node, &[], seeds)?.flag("--calico-configmap=never").flag(&format!("--intercept={endpoint}")))
 }
 
 /// Waits for each of the endpoint's addresses to be in a state, and gives the reasons.
-fn wait_endpoint(agent: &Agent, state: &str) -> Result<String> {
+pub fn wait_endpoint(agent: &Agent, state: &str) -> Result<String> {
     eventually(&format!("the endpoint to be {state} on {}", agent.host.name), || {
         let endpoints = agent.json("status")?["endpoints"].take();
         ensure!(
@@ -45,7 +45,7 @@ fn wait_endpoint(agent: &Agent, state: &str) -> Result<String> {
     })
 }
 
-fn wait_moved(agent: &Agent) -> Result<()> {
+pub fn wait_moved(agent: &Agent) -> Result<()> {
     eventually("the older connections to be moved", || same(agent.metric("endpoint_older_connections")?, 0.0))
 }
 
@@ -54,14 +54,14 @@ fn connections_to(host: &Host, address: SocketAddr) -> Result<usize> {
 }
 
 /// Whether a new connection reaches the endpoint itself.
-fn reaches(host: &Host, endpoint: SocketAddr) -> Result<bool> {
+pub fn reaches(host: &Host, endpoint: SocketAddr) -> Result<bool> {
     let stream = host.enter(|| Ok(StandIn::greeted(endpoint)?))?;
     same(stream.peer_addr()?, endpoint)?;
     Ok(!host.sh(&format!("ss -Htn dst {endpoint} sport {}", stream.local_addr()?.port()))?.is_empty())
 }
 
 /// On a busy machine one retransmission has the hook pass over a backend, and let a connect go if there is no other.
-fn connect_through_hook(agent: &Agent, endpoint: SocketAddr) -> Result<Connection> {
+pub fn connect_through_hook(agent: &Agent, endpoint: SocketAddr) -> Result<Connection> {
     eventually("a connection through the hook", || {
         let connection = agent.lab.connect(&agent.host, endpoint)?;
         same(connection.socket().peer_addr()?, endpoint)?;
@@ -70,12 +70,10 @@ fn connect_through_hook(agent: &Agent, endpoint: SocketAddr) -> Result<Connectio
     })
 }
 
-fn with_hosts(lab: &Lab, addresses: &[SocketAddr]) -> Result<Restriction> {
+/// Has `names` resolve to `addresses` for the agent.
+pub fn with_hosts(lab: &Lab, names: &str, addresses: &[SocketAddr]) -> Result<Restriction> {
     let file = lab.dir.join("hosts");
-    fs::write(
-        &file,
-        addresses.iter().map(|address| format!("{} {ENDPOINT_NAME}\n", address.ip())).collect::<String>(),
-    )?;
+    fs::write(&file, addresses.iter().map(|address| format!("{} {names}\n", address.ip())).collect::<String>())?;
     Ok(Restriction::After(format!("mount --bind {} /etc/hosts", file.display())))
 }
 
@@ -142,12 +140,12 @@ fn only_the_hosts_connections_to_that_port_are_taken_and_only_while_a_backend_is
     same(reaches(&node, FLOATING_VIP6)?, true)
 }
 
-fn a_restart_moves_nothing_and_a_dead_agents_stale_plan_gives_way_to_the_endpoint(lab: &Lab) -> Result<()> {
+fn a_restart_moves_nothing(lab: &Lab) -> Result<()> {
     let (servers, node) = (stand_ins(lab, 2)?, lab.node("node")?);
     let (_host, _nginx) = balancer(lab, ENDPOINT, &addresses(&servers[1..]))?;
     // Only the CA can tell it that the endpoint leads to an apiserver, since it does not know that one.
     let agent = intercepting(lab, &node, ENDPOINT_NAME, &addresses(&servers[..1]))?.user(User::Agent)?;
-    let mut agent = agent.restricted(with_hosts(lab, &[ENDPOINT])?).started()?;
+    let mut agent = agent.restricted(with_hosts(lab, ENDPOINT_NAME, &[ENDPOINT])?).started()?;
     wait_moved(&agent)?;
     let mut through_hook = connect_through_hook(&agent, ENDPOINT)?;
     agent.stop(Signal::SIGTERM)?;
@@ -160,18 +158,13 @@ fn a_restart_moves_nothing_and_a_dead_agents_stale_plan_gives_way_to_the_endpoin
 
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         wait_endpoint(&agent, "unattended")?;
-        connect_through_hook(&agent, ENDPOINT)?;
         agent.start()?;
-        // If the hook had gone even for a moment, a move would have been made by now.
+        // If it took this for a first start, a move would have been made by now.
         std::thread::sleep(Duration::from_secs(12));
         check_all([&mut through_hook, &mut past_hook])?;
         same(agent.metric("endpoint_older_connections")?, 1.0)?;
         agent.stop(signal)?;
     }
-
-    let fault = servers[0].host.fail_new_connections(lb_lab::NewConnectionFault::IcmpError)?;
-    eventually("the endpoint to serve", || same(lab.connect(&node, ENDPOINT)?.backend, 12))?;
-    drop(fault);
 
     agent.flags.retain(|flag| !flag.starts_with("--intercept"));
     agent.start()?;
@@ -214,7 +207,9 @@ fn what_cannot_be_intercepted_is_left_alone_with_its_reason(lab: &Lab) -> Result
 fn a_name_for_the_apiservers_themselves_is_intercepted_while_probes_go_direct(lab: &Lab) -> Result<()> {
     let (servers, node) = (stand_ins(lab, 2)?, lab.node("node")?);
     let all = addresses(&servers);
-    let start = |host| intercepting(lab, host, ENDPOINT_NAME, &all)?.restricted(with_hosts(lab, &all)?).started();
+    let start = |host| {
+        intercepting(lab, host, ENDPOINT_NAME, &all)?.restricted(with_hosts(lab, ENDPOINT_NAME, &all)?).started()
+    };
     let mut older = lab.connect(&node, all[0])?;
     let (agent, on_control_plane) = (start(&node)?, start(&servers[1].host)?);
     wait_endpoint(&agent, "intercepted")?;

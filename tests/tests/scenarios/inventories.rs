@@ -143,13 +143,13 @@ fn each_setting_becomes_a_flag_or_is_refused_by_name(lab: &Lab) -> Result<()> {
         (
             "cp-outer",
             floating(merged(outer.clone(), &masquerade)),
-            "--vip=127.0.0.1:6443,127.0.0.1:9443 --floating-vip=192.0.2.250:9443",
+            "--vip=127.0.0.1:6443,127.0.0.1:9443 --floating-vip=192.0.2.250:9443 --forward=masquerade",
         ),
         (
             "cp-both",
             json!({"kube_vip_address": "192.0.2.250, 2001:db8::250", "kube_vip_cidr": "32,128", "kube_vip_interface": "bond0",
                 "kube_vip_leaseduration": 15, "apiserver_lb_ignored_settings": ["kube_vip_leaseduration"]}),
-            "--vip=127.0.0.1:6443 --interface=bond0 --floating-vip=192.0.2.250:6443,[2001:db8::250]:6443 --forward=local",
+            "--vip=127.0.0.1:6443 --interface=bond0 --floating-vip=192.0.2.250:6443,[2001:db8::250]:6443",
         ),
         (
             "cp-kept",
@@ -164,7 +164,7 @@ fn each_setting_becomes_a_flag_or_is_refused_by_name(lab: &Lab) -> Result<()> {
                 json!({"kube_vip_local_as": 64501, "kube_vip_bgp_routerid": "{{ main_ip }}", "kube_vip_bgp_peeraddress": "192.0.2.3",
                 "kube_vip_bgp_peerpass": "secret", "kube_vip_bgppeers": ["192.0.2.1:64500::false", "[2001:db8::1]:64502:secret:true"]}),
             ),
-            "--vip=127.0.0.1:6443 --floating-vip=192.0.2.250:6443 --forward=local --announce=bgp --bgp-asn=64501 --bgp-router-id=192.0.2.11 \
+            "--vip=127.0.0.1:6443 --floating-vip=192.0.2.250:6443 --announce=bgp --bgp-asn=64501 --bgp-router-id=192.0.2.11 \
             --bgp-peer=192.0.2.1,asn=64500;2001:db8::1,asn=64502,password-file=/etc/apiserver-lb/kube-vip/peer-2,multihop;\
             192.0.2.3,asn=65000,password-file=/etc/apiserver-lb/kube-vip/peer-3",
         ),
@@ -182,7 +182,10 @@ fn each_setting_becomes_a_flag_or_is_refused_by_name(lab: &Lab) -> Result<()> {
         ("pod", merged(outer.clone(), &json!({"apiserver_lb_form": "static-pod"})), &["joins through localhost"]),
         (
             "cp-port",
-            floating(merged(outer, &json!({"kube_vip_services_enabled": true, "kube_vip_cidr": 24}))),
+            floating(merged(
+                outer,
+                &json!({"kube_vip_lb_enable": true, "kube_vip_services_enabled": true, "kube_vip_cidr": 24}),
+            )),
             &["No apiserver listens", "counterpart of kube_vip_cidr, kube_vip_services_enabled."],
         ),
         (

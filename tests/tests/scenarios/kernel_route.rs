@@ -86,7 +86,7 @@ fn the_nodes_own_speaker_announces_it_and_a_killed_agents_route_goes(lab: &Lab) 
 fn without_a_tun_device_only_what_outlives_the_agent_is_announced(lab: &Lab) -> Result<()> {
     let (server, node) = stand_in(lab)?;
     let agent = lab.agent(&node, &[], &[server.host.address()])?.flag("--floating-vip=198.51.100.1:8443");
-    let agent = agent.flag("--announce=route").flag("--route-table=300");
+    let agent = agent.flag("--announce=route").flag("--route-table=300").flag("--forward=masquerade");
     let mut agent = agent.restricted(Restriction::After("mount -t tmpfs none /dev/net".into())).started()?;
     let routes = || node.sh("ip route show table all");
     has(&agent.lbctl("status")?, "a killed agent's route will stay")?;

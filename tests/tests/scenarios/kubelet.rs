@@ -20,7 +20,7 @@ use crate::{bgp::PASSWORD, calico, common::*};
 crate::scenarios![
     kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane,
     the_chart_installs_updates_without_a_failed_connect_and_uninstalls,
-    the_plain_manifest_cures_calico_with_bpf_denied,
+    the_plain_manifest_cures_calico_where_only_a_worker_lacks_ebpf,
 ];
 
 fn booted<'a>(lab: &'a Lab, name: &str, server: &str, denies_bpf: bool) -> Result<Machine<'a>> {
@@ -130,6 +130,7 @@ fn rolled_out(cluster: &Cluster, name: &str) -> Result<()> {
 fn the_chart_announces_routes(cluster: &Cluster, machine: &Machine) -> Result<()> {
     let lab = cluster.lab;
     let router = Router::new(lab, &[])?;
+    machine.host.sh("ip route add 203.0.113.0/24 via 192.0.2.1")?;
     let _speaker =
         router.speak(Daemon::Bird, &Neighbour::of(std::slice::from_ref(&machine.host), 64_502, Some(PASSWORD)), "")?;
     let ([values], file) = (manual::blocks("docs/bgp.md", "In the chart")?, lab.dir.join("values.yaml"));
@@ -142,6 +143,23 @@ fn the_chart_announces_routes(cluster: &Cluster, machine: &Machine) -> Result<()
 
     helm(cluster, &format!("{upgrade} --set floatingVip.address={PACKET_VIP} --set floatingVip.announce=route"))?;
     eventually("the table", || has(&machine.host.sh("ip route show table 198")?, "198.51.100.1 dev apiserver-lb"))
+}
+
+fn workers_can_write_nothing(cluster: &Cluster) -> Result<()> {
+    for namespace in ["kube-system", "default", "kube-public", "kube-node-lease"] {
+        let rights = |account| {
+            cluster
+                .kubectl(&format!("auth can-i --list -n {namespace} --as=system:serviceaccount:kube-system:{account}"))
+        };
+        let (ours, anyones) = (rights("apiserver-lb")?, rights("no-such-account")?);
+        let is_anyones =
+            |right: &&str| anyones.lines().any(|line| line.split_whitespace().eq(right.split_whitespace()));
+        for right in ours.lines().filter(|right| !is_anyones(right)) {
+            let mut verbs = right.rsplit('[').next().unwrap_or_default().trim_end_matches(']').split(' ');
+            ensure!(verbs.all(|verb| ["get", "list", "watch"].contains(&verb)), "in {namespace} it has {right}");
+        }
+    }
+    Ok(())
 }
 
 fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab) -> Result<()> {
@@ -168,16 +186,16 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
         has(&status["warnings"].to_string(), "add 127.0.0.1 to apiServer.certSANs")?;
         same(
             [&status["agent"]["discovery"], &status["agent"]["calico"]],
-            [&json!("watch-endpointslices"), &json!("Calico is not installed")],
+            [&json!("watch-endpointslices"), &json!(null)],
         )
     })?;
+    workers_can_write_nothing(&cluster)?;
 
     let mut held = lab.connect(&machine.host, LOOPBACK_VIP)?;
     held.check()?;
     let loads = [LOOPBACK_VIP, PACKET_VIP].map(|vip| Load::requests(lab, &machine.host, vip, 20));
     helm(&cluster, &format!("upgrade {values} --set nodeSelector.kubernetes\\.io/hostname=node"))?;
     rolled_out(&cluster, "apiserver-lb")?;
-    same(&machine.wait_vip("socket", "serving")?["agent"]["calico"], &json!(null))?;
     same(cluster.kubectl("get roles,clusterroles --all-namespaces")?.contains("apiserver-lb-calico"), false)?;
 
     cluster.kubectl("label node node node-role.kubernetes.io/control-plane=")?;
@@ -187,17 +205,27 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
         has(&cluster.kubectl("-n kube-system get lease apiserver-lb-floating-vip")?, "node_02:")
     })?;
     lab.connect(&lab.node("client")?, FLOATING_VIP)?.check()?;
+    same(&machine.lbctl("status")?["agent"]["calico"], &json!("Calico is not installed"))?;
     held.check()?;
     loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())?;
 
     the_chart_announces_routes(&cluster, &machine)?;
+    has(&error_of(helm(&cluster, "uninstall apiserver-lb"))?, "On node: 1 connections use the VIP 127.0.0.1:6443")?;
+    machine.wait_vip("socket", "serving")?;
+    cluster.kubectl("-n kube-system annotate service apiserver-lb apiserver-lb/uninstall=force")?;
     helm(&cluster, "uninstall apiserver-lb")?;
-    eventually("the agent to stop", || same(&machine.lbctl("status")?["agent"], &json!(null)))?;
     held.check()?;
-    apply_file(&cluster, "deploy/cleanup.yaml", &[("NODE_NAME", "node")])?;
-    eventually("the one-shot to end", || {
-        has(&cluster.kubectl("-n kube-system get pod apiserver-lb-cleanup-node")?, "Completed")
+    eventually("the cluster to be clean", || {
+        let kinds = "daemonsets,jobs,pods,services,serviceaccounts,configmaps,leases,roles,rolebindings";
+        let left =
+            cluster.kubectl(&format!("get {kinds},clusterroles,clusterrolebindings --all-namespaces -o name"))?;
+        same(Vec::from_iter(left.lines().filter(|name| name.contains("apiserver-lb"))), [""; 0])
     })?;
+    is_clean(&machine, &before)
+}
+
+fn is_clean(machine: &Machine, before: &str) -> Result<()> {
+    let lab = machine.lab;
     same(machine.host.snapshot()?, before)?;
     same(
         machine
@@ -220,25 +248,37 @@ fn apply_file(cluster: &Cluster, path: &str, replacements: &[(&str, &str)]) -> R
     cluster.kubectl(&format!("apply -f {}", copy.display())).map(drop)
 }
 
-fn the_plain_manifest_cures_calico_with_bpf_denied(lab: &Lab) -> Result<()> {
+fn the_plain_manifest_cures_calico_where_only_a_worker_lacks_ebpf(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 1, &[])?;
     let _controllers = cluster.controllers()?;
-    let mut machine = booted(lab, "node", &cluster.address(0).to_string(), true)?;
-    machine.start_kubelet()?;
+    let mut worker = booted(lab, "node", &cluster.address(0).to_string(), true)?;
+    let mut control_plane = booted(lab, "control-plane", &cluster.address(0).to_string(), false)?;
+    let before = settled_snapshot(&control_plane.host)?;
+    [&mut worker, &mut control_plane].into_iter().try_for_each(Machine::start_kubelet)?;
+    eventually("its Node", || cluster.kubectl("label node control-plane node-role.kubernetes.io/control-plane="))?;
     calico::install_calico(&cluster)?;
     calico::set_map(&cluster, &json!({}))?;
-    has(&error_of(calico::installer(&cluster, &machine.host))?, lb_lab::SERVICE_IP)?;
+    has(&error_of(calico::installer(&cluster, &worker.host))?, lb_lab::SERVICE_IP)?;
 
     let cgroup = format!("{{path: {},", lab.cgroup.display());
     let confined =
-        [("{path: /sys/fs/cgroup,", cgroup.as_str()), ("- run\n", "- run\n            - --cgroup=/host/cgroup\n")];
+        [("{path: \"/sys/fs/cgroup\",", cgroup.as_str()), ("- run\n", "- run\n            - --cgroup=/host/cgroup\n")];
     apply_file(&cluster, "deploy/apiserver-lb.yaml", &[&[("<apiservers>", "192.0.2.11")], &confined[..]].concat())?;
-    rolled_out(&cluster, "apiserver-lb")?;
-    has(&machine.wait_vip("proxy", "serving")?["vips"].to_string(), "map creation failed with EACCES")?;
-    eventually("Calico's installer to succeed", || calico::installer(&cluster, &machine.host))?;
+    ["apiserver-lb", "apiserver-lb-control-plane"].iter().try_for_each(|name| rolled_out(&cluster, name))?;
+    has(&worker.wait_vip("proxy", "serving")?["vips"].to_string(), "map creation failed with EACCES")?;
+    control_plane.wait_vip("socket", "serving")?;
+    eventually("Calico's installer to succeed", || calico::installer(&cluster, &worker.host))?;
     eventually("the Event", || {
         has(&cluster.kubectl("-n kube-system get events")?, "rollout restart daemonset/calico-node")
     })?;
-    machine.lbctl("calico restore --kubeconfig=/etc/kubernetes/admin.conf")?;
-    same(calico::map(&cluster)?, json!(null))
+    worker.lbctl("calico restore --kubeconfig=/etc/kubernetes/admin.conf")?;
+    same(calico::map(&cluster)?, json!(null))?;
+
+    cluster.kubectl(&format!("delete -f {}", source("deploy/apiserver-lb.yaml").display()))?;
+    eventually("the agent to stop", || same(&control_plane.lbctl("status")?["agent"], &json!(null)))?;
+    apply_file(&cluster, "deploy/cleanup.yaml", &[("NODE_NAME", "control-plane")])?;
+    eventually("the one-shot to end", || {
+        has(&cluster.kubectl("-n kube-system get pod apiserver-lb-cleanup-control-plane")?, "Completed")
+    })?;
+    is_clean(&control_plane, &before)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use lb_lab::{
-    Agent, Cluster, FLOATING_VIP, FLOATING_VIP6, Floaters, LOOPBACK_VIP, Lab, Load, PACKET_VIP, User, built,
+    Agent, Cluster, Dataplane, FLOATING_VIP, FLOATING_VIP6, Floaters, LOOPBACK_VIP, Lab, Load, PACKET_VIP, User, built,
     eventually, output,
 };
 use nix::sys::signal::Signal;
@@ -14,6 +14,7 @@ use crate::common::*;
 
 crate::scenarios![
     an_upgrade_and_a_downgrade_keep_connections_state_and_interface,
+    its_drains_for_the_cluster_are_migrated,
     its_agents_and_ours_agree_on_one_holder
 ];
 
@@ -84,7 +85,10 @@ fn an_upgrade_and_a_downgrade_keep_connections_state_and_interface(lab: &Lab) ->
     let (all, node, client) = (cluster.addresses(), lab.node("node")?, lab.node("client")?);
     cluster.list(&all)?;
     let (pod, vips) = (lab.pod(&node, &[])?, [LOOPBACK_VIP, PACKET_VIP]);
-    let mut agent = lab.agent(&node, &vips, &all[..1])?.flag(&format!("--floating-vip={FLOATING_VIP}"));
+    let mut agent = lab
+        .agent(&node, &vips, &all[..1])?
+        .flag(&format!("--floating-vip={FLOATING_VIP}"))
+        .flag("--forward=masquerade");
     agent = agent.flag("--dataplane=ebpf").user(User::Admin)?;
     agent.bin_dir = built(LAST_RELEASE)?;
     agent.start()?;
@@ -130,6 +134,45 @@ fn an_upgrade_and_a_downgrade_keep_connections_state_and_interface(lab: &Lab) ->
     }
     same((cgroup_programs(lab)?.len(), tc_programs(&node, "eth0")?), (5, [1, 1]))?;
     loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())
+}
+
+fn its_drains_for_the_cluster_are_migrated(lab: &Lab) -> Result<()> {
+    let cluster = Cluster::start(lab, 2, &[])?;
+    let all = cluster.addresses();
+    let stored = |service: &str| {
+        let service: Value = serde_json::from_str(&cluster.kubectl(&format!("get service {service} -o json"))?)?;
+        let record = service["metadata"]["annotations"]["apiserver-lb/drain-192.0.2.11-6443"].as_str();
+        anyhow::Ok(serde_json::from_str::<Value>(record.context("there is no drain")?)?)
+    };
+    // An agent that may write migrates them by itself. Otherwise an administrator does.
+    for user in [User::Admin, User::Kubelet] {
+        let mut agent = lab.agent_on(Dataplane::Socket, &all)?.user(user)?;
+        agent.bin_dir = built(LAST_RELEASE)?;
+        agent.start()?;
+        let mut lbctl = lab.switch.command(agent.bin_dir.join("lbctl"));
+        lbctl.env("KUBECONFIG", lab.kubeconfig(User::Admin, all[0])?);
+        output(lbctl.args(["drain", "192.0.2.11", "--for=2h", "--cluster", "--force"]))?;
+        let order = stored("kubernetes")?;
+        eventually("it to be cached", || has(&std::fs::read_to_string(agent.state_dir.join("cache.json"))?, "until"))?;
+
+        agent.stop(Signal::SIGTERM)?;
+        agent.bin_dir = built("")?;
+        agent.start()?;
+        eventually("it to watch", || same(&agent.json("status")?["agent"]["watches_drains"], &json!(true)))?;
+        same(used(&agent)?, [12])?;
+        if user == User::Kubelet {
+            has(&cluster.status()?.to_string(), "lbctl migrate-drains")?;
+            agent.lbctl(&format!("migrate-drains --kubeconfig={}", lab.kubeconfig(User::Admin, all[0])?.display()))?;
+        }
+        eventually("the whole record to be copied", || same(&stored("apiserver-lb -n kube-system")?, &order))?;
+        let newcomer = lab.agent_on(Dataplane::Proxy, &all)?.user(User::Kubelet)?.started()?;
+        [&agent, &newcomer].iter().try_for_each(|agent| agent.wait_state(all[0], "draining"))?;
+
+        cluster.lbctl("undrain 192.0.2.11")?;
+        [&agent, &newcomer].iter().try_for_each(|agent| agent.wait_state(all[0], "ready"))?;
+        error_of(stored("kubernetes"))?;
+    }
+    Ok(())
 }
 
 fn its_agents_and_ours_agree_on_one_holder(lab: &Lab) -> Result<()> {

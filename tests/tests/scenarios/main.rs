@@ -9,9 +9,11 @@ mod calico;
 mod certificates;
 mod cni;
 mod common;
+mod dead_agent;
 mod discovery;
 mod doctor;
 mod drains;
+mod endpoint_kept;
 mod failover;
 mod fallback;
 mod fleet;
@@ -24,6 +26,7 @@ mod inspecting;
 mod intercept;
 mod inventories;
 mod kernel_route;
+mod kubeconfigs;
 mod kubelet;
 mod kubespray;
 mod last_release;
@@ -33,6 +36,7 @@ mod neighbours;
 mod networks;
 mod next_release;
 mod operating;
+mod other_programs;
 mod packets;
 mod playbooks;
 mod proxy;
@@ -41,6 +45,7 @@ mod resets;
 mod restarts;
 mod shapes;
 mod slowness;
+mod stalls;
 mod stand_by;
 mod systemd;
 mod takeover;
@@ -85,6 +90,11 @@ fn main() -> ExitCode {
         slowness::ALL,
         systemd::ALL,
         intercept::ALL,
+        stalls::ALL,
+        dead_agent::ALL,
+        endpoint_kept::ALL,
+        other_programs::ALL,
+        kubeconfigs::ALL,
         operating::ALL,
         harmless::ALL,
         floating::ALL,

@@ -111,8 +111,10 @@ fn the_debug_log_shows_the_evidence_behind_a_verdict_and_a_fallback(lab: &Lab) -
 fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
     let (server, node) = stand_in(lab)?;
     let backend = server.host.address();
-    let agent =
-        lab.agent(&node, &[LOOPBACK_VIP, PACKET_VIP], &[backend])?.flag(&format!("--floating-vip={FLOATING_VIP}"));
+    let agent = lab
+        .agent(&node, &[LOOPBACK_VIP, PACKET_VIP], &[backend])?
+        .flag(&format!("--floating-vip={FLOATING_VIP}"))
+        .flag("--forward=masquerade");
     let agent = agent.flag("--log-format=json").started()?;
     let watch = lab.spawn("watch", &mut agent.lbctl_command("watch")?)?;
     watch.wait_for_log("held")?;

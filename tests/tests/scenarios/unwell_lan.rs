@@ -16,6 +16,7 @@ crate::scenarios![
     a_holder_that_wakes_or_returns_leaves_its_successors_clients_alone,
     it_has_one_holder_where_the_fabric_drops_or_answers_arp,
     a_holder_without_a_backend_gives_way_and_a_handover_says_where_to,
+    candidates_with_proxy_arp_elect_one_holder,
     an_interface_without_an_address_serves_it,
 ];
 
@@ -140,7 +141,7 @@ fn a_holder_without_a_backend_gives_way_and_a_handover_says_where_to(lab: &Lab) 
     let (server, client) = stand_in(lab)?;
     let start = |name| {
         let agent = lab.agent(&lab.node(name)?, &[], &[server.host.address()])?;
-        agent.flag(&format!("--floating-vip={FLOATING_VIP}")).started()
+        agent.flag(&format!("--floating-vip={FLOATING_VIP}")).flag("--forward=masquerade").started()
     };
     let first = start("first")?;
     eventually("it to be held", || same(first.metric("floating_vip_held")?, 1.0))?;
@@ -160,7 +161,27 @@ fn a_holder_without_a_backend_gives_way_and_a_handover_says_where_to(lab: &Lab) 
     answers(lab, &client, FLOATING_VIP)?.check()
 }
 
+fn candidates_with_proxy_arp_elect_one_holder(lab: &Lab) -> Result<()> {
+    lab.prioritize()?;
+    let servers = stand_ins(lab, 2)?;
+    let all = hosts(&servers);
+    for setting in ["ip_forward", "conf/eth0/proxy_arp", "conf/eth0/proxy_arp_pvlan"] {
+        all.iter().try_for_each(|host| host.sysctl(&format!("net/ipv4/{setting}"), "1"))?;
+    }
+    for forward in ["--forward=masquerade", "--forward=auto"] {
+        let (mut floaters, holder) = start(lab, &all, FLOATING_VIP, forward)?;
+        sleep(Duration::from_secs(4));
+        same(floaters.holders()?, [holder])?;
+        floaters.agents[holder].stop(Signal::SIGTERM)?;
+        floaters.agents[holder].start()?;
+        floaters.settle()?;
+        floaters.remove()?;
+    }
+    Ok(())
+}
+
 fn an_interface_without_an_address_serves_it(lab: &Lab) -> Result<()> {
+    const FORMER_HOLDER: &str = "02:00:00:00:00:63";
     let (server, client) = stand_in(lab)?;
     let (holder, vip) = (&server.host, lb_lab::PACKET_VIP);
     holder.sh(&format!(
@@ -171,7 +192,10 @@ fn an_interface_without_an_address_serves_it(lab: &Lab) -> Result<()> {
     for forward in ["--forward=masquerade", "--forward=local"] {
         let agent =
             lab.agent(holder, &[], &[holder.address()])?.flag(&format!("--floating-vip={vip}")).flag("--interface=lan");
+        // The client still knows a former holder, and will not ask for the address by itself.
+        client.sh(&format!("ip neigh replace {} lladdr {FORMER_HOLDER} dev lan nud stale", vip.ip()))?;
         let mut agent = agent.flag(forward).started()?;
+        eventually("an announcement", || same(client.sh("ip neigh")?.contains(FORMER_HOLDER), false))?;
         answers(lab, &client, vip)?.check()?;
         agent.stop(Signal::SIGTERM)?;
         agent.lbctl("cleanup")?;

@@ -18,7 +18,8 @@ fn in_vm_clients_and_backends_may_be_on_a_vlan_whose_parent_is_hooked_too(lab: &
     }
     client.sh(&format!("ip route add {} via 198.18.0.{}", PACKET_VIP.ip(), node.number))?;
     let backends = ["198.18.0.11:6443".parse()?, servers[1].host.address()];
-    let agent = lab.agent(&node, &[], &backends)?.flag(&format!("--floating-vip={PACKET_VIP}"));
+    let agent =
+        lab.agent(&node, &[], &backends)?.flag(&format!("--floating-vip={PACKET_VIP}")).flag("--forward=masquerade");
     let agent = agent.flag("--announce=route").flag("--dataplane=ebpf").started()?;
     agent.wait_all_ready(&backends)?;
     answers(lab, &client, PACKET_VIP)?;

@@ -184,8 +184,11 @@ fn a_routed_client_is_answered_on_a_second_interface(lab: &Lab) -> Result<()> {
     // The holder's only routes to the client lead out of the other interface, and nowhere.
     holder.sh("ip route add default via 192.0.2.1; ip route add default via 2001:db8::1")?;
     let seeds: Vec<_> = servers.iter().flat_map(|server| [server.host.address(), server.host.address6()]).collect();
-    let agent =
-        lab.agent(holder, &[], &seeds)?.flag(&format!("--floating-vip={PACKET_VIP},{PACKET_VIP6}")).started()?;
+    let agent = lab
+        .agent(holder, &[], &seeds)?
+        .flag(&format!("--floating-vip={PACKET_VIP},{PACKET_VIP6}"))
+        .flag("--forward=masquerade")
+        .started()?;
     agent.wait_all_ready(&seeds)?;
     let mut idle = Vec::new();
     for vip in [PACKET_VIP, PACKET_VIP6] {
@@ -211,7 +214,8 @@ fn a_pod_on_the_holder_learns_of_a_smaller_mtu(lab: &Lab) -> Result<()> {
         pod.v4, pod.v6
     ))?;
     let agent = lab.agent(&node, &[], &[server.host.address(), server.host.address6()])?;
-    let agent = agent.flag(&format!("--floating-vip={FLOATING_VIP},{FLOATING_VIP6}")).started()?;
+    let agent =
+        agent.flag(&format!("--floating-vip={FLOATING_VIP},{FLOATING_VIP6}")).flag("--forward=masquerade").started()?;
     eventually("it to be held", || same(agent.metric("floating_vip_held")?, 2.0))?;
     for vip in PAIR {
         eventually("an answer to ping", || ping(&pod, vip.ip()))?;

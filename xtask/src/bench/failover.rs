@@ -1,12 +1,12 @@
 //! What clients see when an apiserver fails. Each fault hits every contestant at once.
 
 use std::{
-    thread::sleep,
+    thread::{self, sleep},
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use lb_lab::{Cluster, Dataplane, FROM_ETCD, Informers, KubectlProxy, Lab, Load, in_parallel};
+use anyhow::{Result, ensure};
+use lb_lab::{Cluster, Connection, Dataplane, FROM_ETCD, Informers, KubectlProxy, Lab, Load, in_parallel};
 use nix::sys::signal::Signal;
 
 use super::{
@@ -19,6 +19,9 @@ use super::{
 /// What has not happened by then is reported as never.
 pub const WINDOW: Duration = Duration::from_secs(50);
 
+/// A live migration or a snapshot can silence a machine for this long.
+const STALL: Duration = Duration::from_secs(3);
+
 pub struct Run<'a> {
     pub lab: &'a Lab,
     pub cluster: Cluster<'a>,
@@ -29,6 +32,7 @@ pub fn run(lab: &Lab, rounds: usize, leader_rounds: usize) -> Result<()> {
     let mut run = Run { lab, cluster: Cluster::start(lab, 3, &[])?, table: Table::default() };
     for _ in 0..rounds {
         run.silence()?;
+        run.stall()?;
         run.stop(Signal::SIGKILL)?;
         run.stop(Signal::SIGTERM)?;
         run.stop_with_the_agent_dead()?;
@@ -108,6 +112,35 @@ impl<'a> Run<'a> {
         for ((contestant, _), rows) in nodes.iter().zip(results) {
             rows.into_iter().for_each(|(row, value)| self.table.add(row, &contestant.name, value));
         }
+        Ok(())
+    }
+
+    /// Each node also has a busy client, so the silence is noticed at once.
+    fn stall(&mut self) -> Result<()> {
+        self.cluster.wait_ready(0)?;
+        let (lab, victim, all) = (self.lab, self.cluster.servers[0].host.clone(), self.contestants()?);
+        let mut clients = in_parallel(&all, |c| {
+            let ballast = c.lean_on(lab, &victim)?;
+            let mut idle = lab.connect_many(&c.host, c.address, 2)?;
+            let sender = KubectlProxy::start(lab, &c.host, c.address)?;
+            ensure!(idle.iter().all(|idle| idle.backend == victim.number), "{} chose another backend", c.name);
+            idle.iter_mut().try_for_each(Connection::check).map(|()| (idle, sender, ballast))
+        })?;
+        sleep(Duration::from_secs(3));
+
+        let (fault, at) = (lab.silence(&victim)?, Instant::now());
+        let served = thread::scope(|scope| {
+            scope.spawn(|| {
+                sleep(STALL);
+                drop(fault);
+            });
+            in_parallel(&clients, |(_, sender, _)| Ok(seconds(at, Some(sender.until_success()?))))
+        })?;
+        self.record("Silent for only 3 s: a request succeeds, s", &all, served);
+        sleep(STALL * 3);
+        let cut =
+            clients.iter_mut().map(|(idle, ..)| idle.iter_mut().filter_map(|idle| idle.check().err()).count() as f64);
+        self.record("Idle connections that this cuts, of 2", &all, cut);
         Ok(())
     }
 

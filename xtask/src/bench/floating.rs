@@ -115,7 +115,11 @@ fn throughput(lab: &Lab) -> Result<()> {
                 chain leaving {{ type nat hook postrouting priority 100; ct status dnat masquerade; }}
             }}'"
         ))?;
-        let _agent = lab.agent(&holder, &[], &[backend])?.flag(&format!("--floating-vip={vip}")).started()?;
+        let _agent = lab
+            .agent(&holder, &[], &[backend])?
+            .flag(&format!("--floating-vip={vip}"))
+            .flag("--forward=masquerade")
+            .started()?;
         let contestants =
             [("nftables DNAT with masquerade", address), ("nftables again", address), ("masquerade", vip)];
         let client = |(name, address)| Ok((Contestant::plain(lab, name, address)?, lab.cgroup.join("lab")));
