@@ -6,6 +6,8 @@ pub const FULL_WEIGHT: u8 = 100;
 /// How long a dataplane passes over a backend on its own evidence, unless the agent clears it sooner.
 pub const PASS_OVER_NS: u64 = 3_000_000_000;
 
+const RECENT_FAILURE_NS: u64 = 30_000_000_000;
+
 /// New connections go to the lowest tier that has a backend of a usable family.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,11 +44,15 @@ pub fn choice_key(tier: u8, passed_over: bool, connections: u64, weight: u8, ran
     u64::from(tier) << 56 | u64::from(passed_over) << 55 | load << 28 | luck << 8
 }
 
-/// The key of a backend that has failed a connection since the agent went. Nobody will find out when it is back, so it
-/// comes after every other, and of several the one that failed first is tried first.
+/// The key of a backend that has failed a connection since the agent went, when nobody will find out that it is back.
+///
+/// At first it comes after every other. Later it comes after those that take clients, and so is tried again rather than
+/// one that is drained or unready. Of several, the one that failed first is tried first.
 #[inline(always)]
-pub fn key_after_failure(failed_at_ns: u64) -> u64 {
-    (Tier::LastResort as u64 + 1) << 56 | (failed_at_ns >> 16) << 8
+pub fn key_after_failure(tier: u8, failed_at_ns: u64, now_ns: u64) -> u64 {
+    let is_recent = now_ns.wrapping_sub(failed_at_ns) < RECENT_FAILURE_NS;
+    let tier = if is_recent { Tier::LastResort as u8 + 1 } else { tier.max(Tier::Suspect as u8) };
+    u64::from(tier) << 56 | 1 << 55 | (failed_at_ns >> 17) << 8
 }
 
 #[cfg(test)]
@@ -56,9 +62,16 @@ mod tests {
     #[test]
     fn without_an_agent_a_backend_that_failed_comes_last_and_the_oldest_failure_first() {
         let worst_of_the_others = choice_key(Tier::LastResort as u8, true, u64::MAX, 1, u32::MAX);
-        let keys = [0, 1_000_000, u64::MAX].map(key_after_failure);
+        let keys = [0, 1_000_000, u64::MAX].map(|at| key_after_failure(Tier::Own as u8, at, at));
         assert!(worst_of_the_others < keys[0] && keys[0] < keys[1] && keys[1] < keys[2]);
         assert!(keys.iter().all(|key| key & 0xff == 0 && key | 0xff != u64::MAX));
+    }
+
+    #[test]
+    fn an_old_failure_comes_after_the_backends_that_take_clients_and_before_a_drained_one() {
+        let key = key_after_failure(Tier::Ready as u8, 0, RECENT_FAILURE_NS);
+        assert!(choice_key(Tier::Suspect as u8, false, u64::MAX, 1, u32::MAX) < key);
+        assert!(key < choice_key(Tier::Spared as u8, false, 0, 100, 0));
     }
 
     #[test]

@@ -208,7 +208,7 @@ extern "C" fn lb_key(slot: u32, index: u32, wanted: u32, from_lan: u32, now: u64
         && let Some(&mut failed_at) = entry(&FAILURES, &backend.address)
         && failed_at > last_heartbeat()
     {
-        return key_after_failure(failed_at) | index as u64;
+        return key_after_failure(tier, failed_at, now) | index as u64;
     }
     choice_key(tier, passed_over, stats.connections(info), backend.weight, random()) | index as u64
 }

@@ -12,6 +12,17 @@
 {{- required "the cluster's apiservers could not be looked up: set backends, as in --set 'backends={192.0.2.11,192.0.2.12}'" (join "," $backends) -}}
 {{- end -}}
 
+{{/* The default VIP that an agent has written into Calico's ConfigMap. Beside `intercept` it must be named to stay served. */}}
+{{- define "apiserver-lb.calicoVip" -}}
+{{- if .Values.intercept -}}
+  {{- $map := lookup "v1" "ConfigMap" .Values.calico.namespace "kubernetes-services-endpoint" -}}
+  {{- $host := dig "data" "KUBERNETES_SERVICE_HOST" "" $map -}}
+  {{- if dig "metadata" "annotations" "apiserver-lb/published" "" $map -}}
+    {{- get (dict "127.0.0.1" "127.0.0.1:6443" "localhost" "127.0.0.1:6443" "::1" "[::1]:6443") $host -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
 {{/* Something, if the agents run on every node. */}}
 {{- define "apiserver-lb.isEverywhere" -}}
 {{- if and (not .Values.nodeSelector) (has (dict "operator" "Exists") (.Values.tolerations | default list)) }}yes{{ end -}}

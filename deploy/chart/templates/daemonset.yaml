@@ -67,7 +67,7 @@ spec:
             {{- with include "apiserver-lb.intercept" . }}
             - {{ printf "--intercept=%s" . | quote }}
             {{- end }}
-            {{- with .Values.vips }}
+            {{- with .Values.vips | default (include "apiserver-lb.calicoVip" . | splitList " " | compact) }}
             - {{ printf "--vip=%s" (join "," .) | quote }}
             {{- end }}
             - --dataplane={{ .Values.dataplane }}

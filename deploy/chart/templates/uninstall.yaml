@@ -31,6 +31,8 @@ spec:
       labels: *labels
     spec:
       serviceAccountName: {{ .Release.Name }}-uninstall{{ if $step.controlPlane }}-control-plane{{ end }}
+      # A node that is full, or short of disk, must take the pod all the same.
+      priorityClassName: system-node-critical
       # The pod of a node that is down then leaves the API at once.
       terminationGracePeriodSeconds: 0
       {{- include "apiserver-lb.pod" . | nindent 6 }}
@@ -53,6 +55,9 @@ spec:
             - {{ $backends }}
             - {{ include "apiserver-lb.literal" (printf "--pin-dir=/host/bpf/%s" (base $pins)) }}
             - {{ include "apiserver-lb.literal" (printf "--state-dir=/host/lib/%s" (base $state)) }}
+            - --node=$(NODE_NAME)
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           terminationMessagePolicy: FallbackToLogsOnError
           {{- include "apiserver-lb.securityContext" (ternary (list "BPF") (list "BPF" "NET_ADMIN" "NET_RAW") $checks) | nindent 10 }}
           volumeMounts:

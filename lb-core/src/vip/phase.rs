@@ -20,6 +20,9 @@ use super::{
 };
 use crate::model::{AddressOwner, Binding, Dataplane, PlanEntry, Time};
 
+/// A listener of one of these users is a person's, such as `ssh -L`, and not a balancer that will come back.
+const LOGIN_USERS: std::ops::RangeInclusive<UserId> = 1000..=60_000;
+
 /// Everything that a VIP's decisions depend on, apart from its own state.
 pub struct Context<'a> {
     pub choice: DataplaneChoice,
@@ -247,7 +250,10 @@ impl Vip {
     }
 
     pub fn note_port_taken(&mut self, context: &Context) {
-        self.has_found_port_taken |= context.dataplanes.proxy.problem(self.address) == Some(&Problem::PortTaken);
+        let is_taken = context.dataplanes.proxy.problem(self.address) == Some(&Problem::PortTaken);
+        let is_a_service = context.host.listeners.is_none()
+            || context.host.user_listening_on(self.address).is_some_and(|user| !LOGIN_USERS.contains(&user));
+        self.has_found_port_taken |= is_taken && is_a_service;
     }
 
     /// Whether `dataplane` leaves the VIP to another program, whether or not that is running.

@@ -150,7 +150,7 @@ pub async fn write(
 
 /// Copies those of an earlier release's drains that have not been ended or given again.
 pub async fn migrate(client: &kube::Client, drains: &BTreeMap<SocketAddr, Drain>) -> Result<()> {
-    // An undrain changes the former place first, so with this order it cannot be undone by the copy.
+    // An undrain changes the former place first, so that is read last.
     let (present, version) = read(client, ORDERS).await?;
     let (former, _) = read(client, FORMER).await?;
     let is_due = |backend: &SocketAddr| former.drains.contains_key(backend) && !present.drains.contains_key(backend);

@@ -158,7 +158,7 @@ fn the_identifiers_that_nodes_choose_are_usable_and_distinct(lab: &Lab) -> Resul
         let peers = ["2001:db8::1", "2001:db8::11"].map(|peer| format!("--bgp-peer={peer},asn=64500,source={source}"));
         agent.flags.extend(peers);
         agent.launch()?;
-        wait_for_status(&agent, "[2001:db8::1]:179 established")?;
+        wait_for_status(&agent, &format!("[2001:db8::1]:179 from {source} established"))?;
         let mut open = [0; 28];
         eventually("its OPEN", || {
             let (mut stream, from) = listener.accept()?;

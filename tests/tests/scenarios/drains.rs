@@ -68,8 +68,10 @@ fn only_an_administrator_gives_an_order_and_it_names_them(lab: &Lab) -> Result<(
     let cluster = Cluster::start(lab, 2, &[])?;
     let [first, second] = [0, 1].map(|index| cluster.address(index));
     let mut agent = nodes(&cluster, &[Dataplane::Socket], Some(User::Kubelet))?.remove(0);
-    // No controller runs here to fill the stock role `edit` from this one.
-    cluster.kubectl("create rolebinding editor --clusterrole=system:aggregate-to-edit --user=agent")?;
+    // No controller runs here to fill the stock role `edit` from these.
+    for role in ["view", "edit"] {
+        cluster.kubectl(&format!("create rolebinding {role} --clusterrole=system:aggregate-to-{role} --user=agent"))?;
+    }
     let record = json!({"version": 1, "backend": second, "drain": {"since": 1}});
     let annotate = format!("--as=agent annotate service kubernetes apiserver-lb/drain-192.0.2.12-6443={record}");
     eventually("the editor's annotation", || cluster.kubectl(&annotate))?;

@@ -114,7 +114,8 @@ fn a_client_that_chose_its_own_way_keeps_it(lab: &Lab) -> Result<()> {
         same(is_at(&node, connection.socket(), FLOATING_VIP6)?, true).context(choice.to_owned()).map(|()| connection)
     };
     let mut held: Vec<Connection> = choices.iter().map(connect).collect::<Result<_>>()?;
-    // The first round of moves comes after this, and leaves them where they are.
-    wait_moved(&agent)?;
+    eventually("them to be counted", || same(agent.metric("endpoint_older_connections")?, 4.0))?;
+    // Any other connection would be moved within this time.
+    std::thread::sleep(std::time::Duration::from_secs(5));
     check_all(&mut held)
 }

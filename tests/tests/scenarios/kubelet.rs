@@ -142,7 +142,8 @@ fn the_chart_announces_routes(cluster: &Cluster, machine: &Machine) -> Result<()
     lab.connect(&router.client, PACKET_VIP)?.check()?;
 
     helm(cluster, &format!("{upgrade} --set floatingVip.address={PACKET_VIP} --set floatingVip.announce=route"))?;
-    eventually("the table", || has(&machine.host.sh("ip route show table 198")?, "198.51.100.1 dev apiserver-lb"))
+    eventually("the table", || has(&machine.host.sh("ip route show table 198")?, "198.51.100.1 dev apiserver-lb"))?;
+    machine.host.sh("ip route del 203.0.113.0/24").map(drop)
 }
 
 fn workers_can_write_nothing(cluster: &Cluster) -> Result<()> {

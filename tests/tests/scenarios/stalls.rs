@@ -26,7 +26,7 @@ fn a_short_silence_moves_the_clients_that_wait_and_no_others(lab: &Lab) -> Resul
     let (mut idle, mut watching, mut waiting) = (open()?, open()?, open()?);
     check_all(idle.iter_mut().chain(&mut waiting))?;
     for watch in &mut watching {
-        watch.begin("GET", "/api/v1/namespaces?watch=true", 0)?;
+        watch.begin("GET", "/api/v1/namespaces?watch=true&resourceVersion=0", 0)?;
         watch.read_until("kube-system")?;
     }
 

@@ -3,6 +3,7 @@
 //! Only the chosen entries are checked, since people's files collect half-made ones.
 
 use std::{
+    collections::HashSet,
     env,
     io::ErrorKind,
     path::{Path, PathBuf, absolute},
@@ -40,7 +41,19 @@ fn read(path: &Path) -> Result<Option<File>> {
         opened => opened.with_context(cannot_use)?,
     };
     let contents = serde_saphyr::from_reader(file).with_context(cannot_use)?;
+    refuse_repeated_names(&contents).with_context(cannot_use)?;
     Ok(Some(File { dir: absolute(path)?.parent().unwrap_or(Path::new("/")).into(), contents }))
+}
+
+/// kubectl refuses such a file too, since either entry may be the stale one.
+fn refuse_repeated_names(contents: &Value) -> Result<()> {
+    for kind in ["clusters", "contexts", "users"] {
+        let mut seen = HashSet::new();
+        for name in contents[kind].as_array().into_iter().flatten().filter_map(|entry| entry["name"].as_str()) {
+            ensure!(seen.insert(name), "it has two {kind} named {name}");
+        }
+    }
+    Ok(())
 }
 
 /// The first file that has an entry of that name wins. Its paths are made absolute.

@@ -1,6 +1,6 @@
 //! What `helm uninstall` asks of the cluster, and what it removes there that Helm did not create.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -21,23 +21,40 @@ use crate::kube::{
 
 /// An administrator sets this annotation of the orders' Service to `force`, to uninstall whoever depends on a VIP.
 pub const FORCE: &str = "apiserver-lb/uninstall";
+const LONGEST_UNINSTALL: Duration = Duration::from_secs(30 * 60);
 
 pub async fn is_forced(client: &Client) -> Result<bool> {
     let service = with_timeout(drains::api(client.clone(), ORDERS).get_opt(ORDERS.name)).await?;
     Ok(service.is_some_and(|service| service.annotations().get(FORCE).is_some_and(|value| value == "force")))
 }
 
-pub async fn is_installed(release: &mut Release) -> Result<bool> {
-    let path = format!("/apis/apps/v1/namespaces/{}/daemonsets/{}", release.namespace, release.name);
-    let read = async |client: &Client| match with_timeout(
-        client.request::<Value>(hyper::Request::get(&path).body(Vec::new())?),
-    )
-    .await
+async fn get(release: &mut Release, path: String) -> Result<Option<Value>> {
+    let read = async |client: &Client| match with_timeout(client.request(hyper::Request::get(&path).body(Vec::new())?))
+        .await
     {
-        Err(error) if status_of(&error) == Some(404) => Ok(false),
-        result => result.map(|daemon_set| daemon_set["metadata"]["deletionTimestamp"].is_null()),
+        Err(error) if status_of(&error) == Some(404) => Ok(None),
+        result => result.map(Some),
     };
     release.request(read).await
+}
+
+/// The hooks are also among what `helm template` prints, and an uninstall that is interrupted leaves them running.
+pub async fn why_not_to_clean(release: &mut Release) -> Result<Option<&'static str>> {
+    let agents = format!("/apis/apps/v1/namespaces/{}/daemonsets/{}", release.namespace, release.name);
+    let hook = get(release, format!("{agents}-clean")).await?.unwrap_or_default();
+    let created = hook["metadata"]["creationTimestamp"].as_str().and_then(|time| humantime::parse_rfc3339(time).ok());
+    if get(release, agents).await?.is_some_and(|agents| agents["metadata"]["deletionTimestamp"].is_null()) {
+        return Ok(Some("the release is installed"));
+    }
+    let is_over = created.is_none_or(|created| created.elapsed().is_ok_and(|age| age > LONGEST_UNINSTALL));
+    Ok(is_over.then_some("no uninstall is under way"))
+}
+
+pub async fn has_agent_on(release: &mut Release, node: &str) -> Result<bool> {
+    let labels = format!("app.kubernetes.io/name=apiserver-lb,app.kubernetes.io/instance={}", release.name);
+    let query = format!("labelSelector={labels}&fieldSelector=spec.nodeName={node}");
+    let pods = get(release, format!("/api/v1/namespaces/{}/pods?{query}", release.namespace)).await?;
+    Ok(pods.is_some_and(|pods| pods["items"][0].is_object()))
 }
 
 /// The chart grants the right only to what this release may have written.

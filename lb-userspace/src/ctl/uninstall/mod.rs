@@ -10,7 +10,7 @@ mod wait;
 
 use std::{fs, net::SocketAddr, path::Path, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use tokio::time::sleep;
 
@@ -29,6 +29,9 @@ pub struct Step {
     /// The name of the chart's release
     #[arg(long)]
     release: String,
+    /// The name of the node that this runs on
+    #[arg(long, default_value = "")]
+    node: String,
     /// Apiservers to ask where the `kubernetes` Service does not work
     #[arg(long, value_delimiter = ',', value_parser = values::seed)]
     backend: Vec<Seed>,
@@ -89,14 +92,17 @@ pub async fn run(step: Step, dirs: &Dirs) -> Result<String> {
         Action::WaitForChecks => wait::for_checks(release).await,
         Action::WaitForCleanups => wait::for_cleanups(release).await,
         Action::Clean | Action::CleanWithCluster => {
-            // The hooks are also among what `helm template` prints, and may have been applied beside the agents.
-            if cluster::is_installed(release).await? {
-                return Ok("the release is installed, so nothing is removed".into());
+            if let Some(why) = cluster::why_not_to_clean(release).await? {
+                return Ok(format!("{why}, so nothing is removed"));
+            }
+            if !node::agent_has_stopped(dirs).await {
+                ensure!(!cluster::has_agent_on(release, &step.node).await?, "the release's agent has not stopped");
+                return Ok("an agent that is not the chart's runs on this node, so nothing is removed".into());
             }
             if step.action == Action::CleanWithCluster {
                 release.request(cluster::clean).await?;
             }
-            node::clean(dirs).await
+            node::clean(dirs)
         }
     }
 }

@@ -52,14 +52,19 @@ pub async fn check(release: &mut Release, dirs: &Dirs) -> Result<String> {
     Ok("no client of this node depends on a VIP".into())
 }
 
-pub async fn clean(dirs: &Dirs) -> Result<String> {
+/// Waits for that, and returns false if an agent goes on running.
+pub async fn agent_has_stopped(dirs: &Dirs) -> bool {
     let started = Instant::now();
     while Lock::is_held(dirs) {
         if started.elapsed() > AGENT_STOP_TIMEOUT {
-            return Ok("an agent that is not the chart's runs on this node, so nothing is removed".into());
+            return false;
         }
         sleep(LOCK_POLL_INTERVAL).await;
     }
+    true
+}
+
+pub fn clean(dirs: &Dirs) -> Result<String> {
     let removed = cleanup::run(dirs)?;
     Ok(if removed.is_empty() { "nothing to remove".into() } else { format!("removed {}", removed.join(", ")) })
 }
