@@ -13,8 +13,8 @@ use crate::say;
 pub const WORKER: usize = 3;
 /// The lab has one release of Kubernetes. Its images also have the tag before, so that an upgrade replaces every pod.
 pub const VERSIONS: [&str; 2] = ["v1.34.2", "v1.34.3"];
-/// From the API's accepting a Service to kube-proxy's programming it.
-const SERVICE_LIMIT: Duration = Duration::from_secs(5);
+/// An idle kube-proxy is moved within 8 s, and then needs a moment. By itself it would wait for over 30 s.
+const SERVICE_LIMIT: Duration = Duration::from_secs(12);
 const SLOW_STEP: Duration = Duration::from_secs(240);
 
 /// This continues a ClusterConfiguration. It keeps kubeadm from a registry, and the machines from the shared kernel.
