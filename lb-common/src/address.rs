@@ -65,27 +65,27 @@ impl From<Ip> for IpAddr {
 /// An address and a TCP port.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Endpoint {
+pub struct IpPort {
     pub ip: Ip,
     pub port: Be16,
     _pad: u16,
 }
 
-impl Endpoint {
+impl IpPort {
     #[inline(always)]
     pub const fn new(ip: Ip, port: Be16) -> Self {
         Self { ip, port, _pad: 0 }
     }
 }
 
-impl From<SocketAddr> for Endpoint {
+impl From<SocketAddr> for IpPort {
     fn from(address: SocketAddr) -> Self {
         Self::new(address.ip().into(), Be16::new(address.port()))
     }
 }
 
-impl From<Endpoint> for SocketAddr {
-    fn from(endpoint: Endpoint) -> Self {
+impl From<IpPort> for SocketAddr {
+    fn from(endpoint: IpPort) -> Self {
         Self::new(endpoint.ip.into(), endpoint.port.get())
     }
 }
@@ -94,8 +94,8 @@ impl From<Endpoint> for SocketAddr {
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuple {
-    pub src: Endpoint,
-    pub dst: Endpoint,
+    pub src: IpPort,
+    pub dst: IpPort,
 }
 
 impl Tuple {
@@ -112,14 +112,14 @@ mod tests {
     #[test]
     fn addresses_are_stored_in_network_order_and_come_back() {
         let v4: SocketAddr = "192.0.2.11:6443".parse().unwrap();
-        let stored = Endpoint::from(v4);
+        let stored = IpPort::from(v4);
         assert_eq!(stored.ip.0[3].to_ne_bytes(), [192, 0, 2, 11]);
         assert_eq!(stored.port.0.to_ne_bytes(), [0x19, 0x2b]);
         assert!(stored.ip.is_v4());
         assert_eq!(SocketAddr::from(stored), v4);
 
         let v6: SocketAddr = "[2001:db8::11]:443".parse().unwrap();
-        let stored = Endpoint::from(v6);
+        let stored = IpPort::from(v6);
         assert_eq!(stored.ip.0[0].to_ne_bytes(), [0x20, 0x01, 0x0d, 0xb8]);
         assert!(!stored.ip.is_v4());
         assert_eq!(SocketAddr::from(stored), v6);

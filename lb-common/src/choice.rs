@@ -17,8 +17,8 @@ pub enum Tier {
     Ready,
     /// Probably fine: doubt that is not yet confirmed.
     Suspect,
-    /// It works, but should be spared.
-    Spared,
+    /// It works, but gets connections only while no better one does.
+    Backup,
     /// Not ready, but it answers.
     Answering,
     /// Tried only when nothing answers.
@@ -87,7 +87,7 @@ mod tests {
     fn a_passed_over_backend_is_a_suspect_at_best_and_last_of_its_tier_however_idle() {
         let busy = |tier: Tier| choice_key(tier as u8, false, u64::MAX, 1, u32::MAX);
         let idle = |tier: Tier, passed_over| choice_key(tier as u8, passed_over, 0, 100, 0);
-        assert!((busy(Tier::Suspect)..idle(Tier::Spared, false)).contains(&idle(Tier::Own, true)));
+        assert!((busy(Tier::Suspect)..idle(Tier::Backup, false)).contains(&idle(Tier::Own, true)));
         assert!(busy(Tier::LastResort) < idle(Tier::LastResort, true));
     }
 }

@@ -1,6 +1,6 @@
 //! One record per connection. Sequence numbers are in host byte order.
 
-use crate::{Endpoint, Ip, Tuple};
+use crate::{Ip, IpPort, Tuple};
 
 /// Capacity of the socket dataplane's table. Entries are allocated as they are used.
 pub const SOCKET_FLOWS: u32 = 32_768;
@@ -49,9 +49,9 @@ pub const SHORT_CONNECTION: u32 = 2048;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SocketFlow {
-    pub vip: Endpoint,
-    pub backend: Endpoint,
-    pub client: Endpoint,
+    pub vip: IpPort,
+    pub backend: IpPort,
+    pub client: IpPort,
     /// A [`SocketStage`].
     pub stage: u32,
     /// The client's initial sequence number: a RST must acknowledge it to end a pending connect.
@@ -167,7 +167,7 @@ pub struct FlowRoute {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct VipClient {
-    pub vip: Endpoint,
+    pub vip: IpPort,
     pub ip: Ip,
     /// Where its packets enter the node; zero for the host's own.
     pub ifindex: u32,

@@ -13,15 +13,15 @@ mod plan;
 mod report;
 mod share;
 
-pub use address::{Be16, Endpoint, Ip, Tuple};
+pub use address::{Be16, Ip, IpPort, Tuple};
 pub use choice::{FULL_WEIGHT, PASS_OVER_NS, Tier, choice_key, key_after_failure, tier_from_lan};
 pub use flow::{
     Exchange, FlowEntry, FlowKind, FlowRoute, PACKET_FLOWS, PacketFlow, SHORT_CONNECTION, SOCKET_FLOWS, SocketEntry,
     SocketFlow, SocketStage, TLS_ALERT, VipClient,
 };
 pub use plan::{
-    BACKEND_SLOTS, BackendInfo, Control, DIRECT_PRIORITY, HEARTBEAT_LIFETIME_NS, Home, KNOCK, MAX_BACKENDS,
-    MAX_ENDPOINTS, MAX_VIPS, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
+    BACKEND_SLOTS, BackendInfo, Control, DIRECT_PRIORITY, HEARTBEAT_LIFETIME_NS, Home, MAX_BACKENDS, MAX_ENDPOINTS,
+    MAX_VIPS, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip, TCP_PING,
 };
 pub use report::{Counter, CounterKind, Event, Stats, TroubleKind};
 pub use share::{HOST_SHARE, LAN_SHARE, SHARES, may_open, share_of_pod};
@@ -41,7 +41,7 @@ macro_rules! map_types {
 }
 
 map_types! {
-    Endpoint = 20,
+    IpPort = 20,
     Tuple = 40,
     Plan = 8 + 24 * MAX_VIPS + 24 * MAX_BACKENDS,
     Control = 40 + 2 * 28 + 8192,

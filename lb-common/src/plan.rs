@@ -1,6 +1,6 @@
 //! What the agent writes and the kernel reads.
 
-use crate::{Be16, Endpoint, Ip};
+use crate::{Be16, Ip, IpPort};
 
 pub const MAX_BACKENDS: usize = 32;
 /// Room for eight VIPs and the spare port on which each proves its path.
@@ -10,7 +10,7 @@ pub const MAX_ENDPOINTS: usize = 8;
 /// A socket with this `SO_PRIORITY` is never intercepted. Queueing disciplines treat it as they treat zero.
 pub const DIRECT_PRIORITY: u32 = 0x6440;
 /// The sequence and acknowledgement numbers of the stray segment by which a standby asks whether the holder is alive.
-pub const KNOCK: u32 = u32::from_be_bytes(*b"lbkn");
+pub const TCP_PING: u32 = u32::from_be_bytes(*b"lbkn");
 /// The programs take the agent for gone when its last heartbeat is this old. It beats once a second.
 pub const HEARTBEAT_LIFETIME_NS: u64 = 4_000_000_000;
 /// Plans are written round a ring and then selected in [`Control`], so no connect sees half of one.
@@ -40,7 +40,7 @@ impl Plan {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PlannedVip {
-    pub address: Endpoint,
+    pub address: IpPort,
     /// Zero for a VIP, and one for a spare port that exists only for the agent's self-test. For an intercepted
     /// address, the second byte is its bit in [`PlannedBackend::endpoints`], and the third has flags.
     pub spare: u32,
@@ -52,7 +52,7 @@ impl PlannedVip {
     /// The intercepted address is a VIP that tc cannot serve. It has no other path, so it needs no heartbeat.
     pub const OUTLIVES_AGENT: u32 = 1 << 17;
 
-    pub fn intercepted(address: Endpoint, bit: u8, flags: u32) -> Self {
+    pub fn intercepted(address: IpPort, bit: u8, flags: u32) -> Self {
         Self { address, spare: u32::from(bit) << 8 | flags }
     }
 
@@ -75,7 +75,7 @@ impl PlannedVip {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PlannedBackend {
-    pub address: Endpoint,
+    pub address: IpPort,
     /// A [`crate::Tier`].
     pub tier: u8,
     /// Zero excludes the backend.
@@ -96,7 +96,7 @@ pub struct Control {
     pub lan: u32,
     /// Until then (`CLOCK_MONOTONIC`, ns) flows are being carried over from a map of another layout.
     pub migrating_until: u64,
-    pub floating: Endpoint,
+    pub floating: IpPort,
     /// The floating VIP's IPv4 address, or zero. Of a pair, `floating` has the IPv6 address and the port of both.
     floating_v4: u32,
     /// For IPv4, then IPv6.
@@ -110,7 +110,7 @@ impl Control {
         slot: 0,
         lan: 0,
         migrating_until: 0,
-        floating: Endpoint::new(Ip([0; 4]), Be16(0)),
+        floating: IpPort::new(Ip([0; 4]), Be16(0)),
         floating_v4: 0,
         homes: [Home::NONE; 2],
         ports: [0; 8192],
@@ -120,7 +120,7 @@ impl Control {
     pub const ANY_INTERFACE: u32 = u32::MAX;
 
     /// It takes one of each family.
-    pub fn add_floating(&mut self, vip: Endpoint) {
+    pub fn add_floating(&mut self, vip: IpPort) {
         if vip.ip.is_v4() {
             self.floating_v4 = vip.ip.0[3];
         }

@@ -1,6 +1,6 @@
 //! What the kernel writes and the agent reads. Times are `CLOCK_MONOTONIC` in nanoseconds.
 
-use crate::{BackendInfo, Endpoint, PASS_OVER_NS};
+use crate::{BackendInfo, IpPort, PASS_OVER_NS};
 
 /// The kernel's half of a backend's record.
 #[repr(C)]
@@ -80,7 +80,7 @@ impl TroubleKind {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Event {
-    pub backend: Endpoint,
+    pub backend: IpPort,
     /// A [`TroubleKind`].
     pub sign: u32,
 }

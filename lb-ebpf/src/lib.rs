@@ -16,7 +16,7 @@ use aya_ebpf::{
     maps::{Array, HashMap, RingBuf},
 };
 use lb_common::{
-    BACKEND_SLOTS, BackendInfo, Control, Counter, CounterKind, Endpoint, Event, HEARTBEAT_LIFETIME_NS, MAX_BACKENDS,
+    BACKEND_SLOTS, BackendInfo, Control, Counter, CounterKind, Event, HEARTBEAT_LIFETIME_NS, IpPort, MAX_BACKENDS,
     MAX_VIPS, PLAN_SLOTS, Plan, PlannedVip, Stats, TroubleKind, choice_key, key_after_failure, tier_from_lan,
 };
 
@@ -25,9 +25,9 @@ static CONTROL: Array<Control> = Array::with_max_entries(1, 0);
 #[map(name = "lb_plans")]
 static PLANS: Array<Plan> = Array::with_max_entries(PLAN_SLOTS, 0);
 #[map(name = "lb_notes")]
-static BACKEND_INFO: HashMap<Endpoint, BackendInfo> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
+static BACKEND_INFO: HashMap<IpPort, BackendInfo> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
 #[map(name = "lb_stats")]
-static STATS: HashMap<Endpoint, Stats> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
+static STATS: HashMap<IpPort, Stats> = HashMap::with_max_entries(BACKEND_SLOTS, 0);
 #[map(name = "lb_counters")]
 static COUNTERS: Array<Counter> = Array::with_max_entries(CounterKind::SLOTS, 0);
 #[map(name = "lb_events")]
@@ -37,7 +37,7 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 static HEARTBEAT: Array<u64> = Array::with_max_entries(1, 0);
 /// When each backend last failed a connection with no agent there to judge it.
 #[map(name = "lb_failures")]
-static FAILURES: HashMap<Endpoint, u64> = HashMap::with_max_entries(BACKEND_SLOTS, BPF_F_NO_PREALLOC);
+static FAILURES: HashMap<IpPort, u64> = HashMap::with_max_entries(BACKEND_SLOTS, BPF_F_NO_PREALLOC);
 
 pub const MILLISECOND: u64 = 1_000_000;
 const REPORT_INTERVAL: u64 = 50 * MILLISECOND;
@@ -89,17 +89,17 @@ pub fn control() -> Option<&'static Control> {
 }
 
 #[inline(always)]
-pub fn backend_info(backend: &Endpoint) -> Option<&'static BackendInfo> {
+pub fn backend_info(backend: &IpPort) -> Option<&'static BackendInfo> {
     entry(&BACKEND_INFO, backend).map(|info| &*info)
 }
 
 #[inline(always)]
-pub fn stats(backend: &Endpoint) -> Option<&'static mut Stats> {
+pub fn stats(backend: &IpPort) -> Option<&'static mut Stats> {
     entry(&STATS, backend)
 }
 
 #[inline(always)]
-pub fn is_vip(control: &Control, address: &Endpoint) -> bool {
+pub fn is_vip(control: &Control, address: &IpPort) -> bool {
     lb_find_vip(control.slot, address) != 0
 }
 
@@ -116,7 +116,7 @@ pub fn is_attended(now: u64) -> bool {
 
 /// The plan's entry for a VIP or an intercepted address.
 #[inline(always)]
-pub fn find_vip(control: &Control, address: &Endpoint) -> Option<&'static PlannedVip> {
+pub fn find_vip(control: &Control, address: &IpPort) -> Option<&'static PlannedVip> {
     let slot = control.slot;
     let index = lb_find_vip(slot, address).checked_sub(1)?;
     Some(&PLANS.get(slot)?.vips[index as usize % MAX_VIPS])
@@ -126,7 +126,7 @@ pub fn find_vip(control: &Control, address: &Endpoint) -> Option<&'static Planne
 // for ones that may be null. Exporting each loop keeps loading, and so the agent's start, short.
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_find_vip(slot: u32, address: *const Endpoint) -> u32 {
+extern "C" fn lb_find_vip(slot: u32, address: *const IpPort) -> u32 {
     let Some(plan) = PLANS.get(slot) else { return 0 };
     // SAFETY: the pointer comes from a reference.
     let Some(address) = (unsafe { address.as_ref() }) else { return 0 };
@@ -152,19 +152,19 @@ pub enum Families {
 
 /// The backend for a new connection, if the plan has one of a usable family.
 #[inline(always)]
-pub fn choose(control: &Control, families: Families, from_lan: bool) -> Option<&'static Endpoint> {
+pub fn choose(control: &Control, families: Families, from_lan: bool) -> Option<&'static IpPort> {
     best(control, families as u32, from_lan)
 }
 
 /// The same for an intercepted endpoint. It has somewhere else to go, so a backend that is passed over will not do.
 #[inline(always)]
-pub fn choose_for_endpoint(control: &Control, families: Families, bit: u8) -> Option<&'static Endpoint> {
+pub fn choose_for_endpoint(control: &Control, families: Families, bit: u8) -> Option<&'static IpPort> {
     best(control, families as u32 | u32::from(bit) << 8, false)
 }
 
 /// `wanted` has the families in its first byte, and any endpoint's bit in its second.
 #[inline(always)]
-fn best(control: &Control, wanted: u32, from_lan: bool) -> Option<&'static Endpoint> {
+fn best(control: &Control, wanted: u32, from_lan: bool) -> Option<&'static IpPort> {
     let slot = control.slot;
     let plan = PLANS.get(slot)?;
     let best = lb_best_key(slot, wanted, from_lan.into());
@@ -215,7 +215,7 @@ extern "C" fn lb_key(slot: u32, index: u32, wanted: u32, from_lan: u32, now: u64
 
 /// Tells the agent, if there is one, and passes over the backend for a while unless the sign is a mere hint.
 #[inline(never)]
-pub fn report(backend: &Endpoint, sign: TroubleKind) {
+pub fn report(backend: &IpPort, sign: TroubleKind) {
     let Some(stats) = stats(backend) else { return };
     let (now, severity) = (now(), sign.severity());
     if severity >= TroubleKind::Retransmission.severity() {
@@ -234,7 +234,7 @@ pub fn report(backend: &Endpoint, sign: TroubleKind) {
 }
 
 #[inline(always)]
-pub fn send_event(backend: &Endpoint, sign: TroubleKind) {
+pub fn send_event(backend: &IpPort, sign: TroubleKind) {
     let _ = EVENTS.output::<Event>(&Event { backend: *backend, sign: sign as u32 }, 0);
 }
 
@@ -296,7 +296,7 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 ///
 /// `ctx` must be the running program's context.
 #[inline(always)]
-pub unsafe fn socket_state(ctx: *mut core::ffi::c_void, from: &Endpoint, to: &Endpoint) -> u32 {
+pub unsafe fn socket_state(ctx: *mut core::ffi::c_void, from: &IpPort, to: &IpPort) -> u32 {
     use aya_ebpf::helpers::{bpf_sk_release, bpf_skc_lookup_tcp};
     const CURRENT_NAMESPACE: u64 = u64::MAX;
     let ports = u32::from(from.port.0) | u32::from(to.port.0) << 16;

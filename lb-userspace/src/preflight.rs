@@ -6,7 +6,7 @@ use std::{fs::File, path::Path};
 use kube::config::Kubeconfig;
 
 use crate::{
-    config::{Config, DataplaneChoice, Discovery, Endpoint, Seed, values},
+    config::{Config, DataplaneChoice, Discovery, InterceptTarget, Seed, values},
     floating::bgp::password,
     host::resolver,
     intercept,
@@ -26,7 +26,7 @@ pub async fn refusals(config: &Config, has_other_means: bool) -> Vec<String> {
     if !config.intercept.is_empty() && config.dataplane == DataplaneChoice::Proxy {
         refusals.push("--intercept needs eBPF: leave out either it or --dataplane proxy".into());
     }
-    if config.intercept.contains(&Endpoint::Auto) && config.kubeconfig.is_none() && !has_other_means {
+    if config.intercept.contains(&InterceptTarget::Auto) && config.kubeconfig.is_none() && !has_other_means {
         refusals.push(format!("--intercept {}", intercept::NO_CREDENTIALS));
     }
     for peer in &config.floating.bgp_peers {

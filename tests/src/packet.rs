@@ -10,7 +10,7 @@ use aya::{
     maps::{Array, HashMap},
     programs::{Program, TestRun, TestRunOptions},
 };
-use lb_common::{Control, Endpoint, FlowEntry, Home, Note, Plan, PlannedBackend, PlannedVip, Stats, Tuple};
+use lb_common::{Control, FlowEntry, Home, IpPort, Note, Plan, PlannedBackend, PlannedVip, Stats, Tuple};
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
@@ -132,13 +132,13 @@ impl Segment {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hook {
+pub enum PacketProgram {
     Egress,
     Ingress,
     Xdp,
 }
 
-impl Hook {
+impl PacketProgram {
     pub const ALL: [Self; 3] = [Self::Egress, Self::Ingress, Self::Xdp];
     pub const REDIRECT: u32 = 7;
 
@@ -168,7 +168,7 @@ impl Programs {
         let (mut control, mut plan) = (Control::EMPTY, Plan::default());
         // A test run takes place on the loopback interface.
         control.homes = [Home { ifindex: 1, mac: MAC, ..Home::NONE }; 2];
-        vips.iter().chain(backends).for_each(|&address| control.add_port(Endpoint::from(address).port));
+        vips.iter().chain(backends).for_each(|&address| control.add_port(IpPort::from(address).port));
         (plan.vip_count, plan.backend_count) = (vips.len() as u32, backends.len() as u32);
         plan.vips.iter_mut().zip(vips).for_each(|(slot, &vip)| *slot = PlannedVip { address: vip.into(), spare: 0 });
         let mut programs = Self(ebpf);
@@ -196,7 +196,7 @@ impl Programs {
         Ok([flows, HashMap::<_, Tuple, Tuple>::try_from(self.map("lb_replies")?)?.keys().count()])
     }
 
-    fn repeat(&self, hook: Hook, frame: &[u8], repeat: u32) -> Result<(u32, Vec<u8>, Duration)> {
+    fn repeat(&self, hook: PacketProgram, frame: &[u8], repeat: u32) -> Result<(u32, Vec<u8>, Duration)> {
         let mut out = vec![0; frame.len() + 256];
         let options =
             TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), repeat, ..TestRunOptions::new() };
@@ -210,17 +210,17 @@ impl Programs {
     }
 
     /// The verdict, and the frame afterwards.
-    pub fn run(&self, hook: Hook, frame: &[u8]) -> Result<(u32, Vec<u8>)> {
+    pub fn run(&self, hook: PacketProgram, frame: &[u8]) -> Result<(u32, Vec<u8>)> {
         self.repeat(hook, frame, 1).map(|(verdict, out, _)| (verdict, out))
     }
 
     /// The mean time of a run.
-    pub fn time(&self, hook: Hook, frame: &[u8], repeats: u32) -> Result<Duration> {
+    pub fn time(&self, hook: PacketProgram, frame: &[u8], repeats: u32) -> Result<Duration> {
         self.repeat(hook, frame, repeats).map(|(.., time)| time)
     }
 }
 
-impl Hook {
+impl PacketProgram {
     /// What [`Programs::time`] gives for a program that only returns, which is the cost of the measurement itself.
     #[expect(unsafe_code, reason = "aya loads programs only from an object")]
     pub fn time_of_nothing(self, frame: &[u8], repeats: u32) -> Result<Duration> {

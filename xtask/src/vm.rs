@@ -16,7 +16,7 @@ use crate::shell::{command, run, test_program, tools};
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
 /// These must pass without conntrack or IPVS ever being loaded.
-const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup neighbours::what_is_deleted \
+const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup cni_hooks::what_is_deleted \
     fallback::four_capabilities proxy::bytes floating::it_moves vlans::";
 /// These need conntrack for the lab's own masquerading.
 const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks:: cni::in_vm";

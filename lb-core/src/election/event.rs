@@ -9,13 +9,13 @@ pub struct Asker {
     pub is_standby: bool,
 }
 
-/// A question is an ARP request or a neighbour solicitation. A knock is a stray TCP segment, which is sent to one MAC
+/// A question is an ARP request or a neighbour solicitation. A TCP ping is a stray TCP segment, which is sent to one MAC
 /// address and answered by a RST.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Our question got this answer. The fabric may have given it, for a machine that is gone.
     Answered(Mac),
-    /// This machine has answered a knock.
+    /// This machine has answered a TCP ping.
     Alive(Mac),
     /// This machine says, unasked, that it has the address.
     Announced(Mac),
@@ -46,7 +46,7 @@ pub enum Action {
     Probe {
         asker: Asker,
     },
-    Knock(Mac),
+    TcpPing(Mac),
     /// Ask a few of the LAN's other machines for their own addresses, to find out whether this node is heard and can hear.
     AskWitnesses,
     Announce,

@@ -22,7 +22,7 @@ const RIVAL_GONE: Duration = ms(600);
 const QUIET_LIMIT: Duration = ms(600);
 /// If they do not answer either, it may have been replaced.
 const DEAF_LIMIT: Duration = ms(1400);
-/// For this long a fabric may go on naming the holder that resigned, whose programs still answer knocks.
+/// For this long a fabric may go on naming the holder that resigned, whose programs still answer TCP pings.
 const FABRIC_DELAY: Duration = ms(5000);
 /// A holder that may have been replaced asks this often, and this far apart, before it answers or announces again.
 const CHECKS: u32 = 3;

@@ -80,15 +80,15 @@ struct Context {
     kernels_answer: bool,
     /// This grows with each round that a live holder did not answer, and shrinks with each that it did.
     recent_misses: u32,
-    /// These machines have answered a knock, so an answer in their name counts only while they still do.
-    knockable: VecDeque<Mac>,
+    /// These machines have answered a TCP ping, so an answer in their name counts only while they still do.
+    pingable: VecDeque<Mac>,
     rng: fastrand::Rng,
     actions: Vec<Action>,
 }
 
 impl Context {
-    fn answers_knocks(&self, mac: Mac) -> bool {
-        self.knockable.contains(&mac)
+    fn answers_tcp_pings(&self, mac: Mac) -> bool {
+        self.pingable.contains(&mac)
     }
 
     fn probe(&mut self, is_standby: bool) {
@@ -106,7 +106,7 @@ impl Election {
             has_address: true,
             kernels_answer: false,
             recent_misses: 0,
-            knockable: VecDeque::new(),
+            pingable: VecDeque::new(),
             rng: fastrand::Rng::with_seed(seed),
             actions: Vec::new(),
         };
@@ -207,16 +207,16 @@ impl Election {
         if self.is_proxied(frame, now) {
             return;
         }
-        let Context { knockable, has_known_a_holder, .. } = &mut self.context;
+        let Context { pingable, has_known_a_holder, .. } = &mut self.context;
         *has_known_a_holder |= matches!(frame, Event::Answered(_) | Event::Announced(_));
         match frame {
             Event::Asked { asker: Asker { is_eligible: true, .. }, .. } => {
                 let run = self.eligible_peer.filter(|&(_, last)| now < last + ELIGIBLE_PEER_LIFE);
                 self.eligible_peer = Some((run.map_or(now, |(first, _)| first), now));
             }
-            Event::Alive(mac) if !knockable.contains(&mac) => {
-                knockable.push_front(mac);
-                knockable.truncate(REMEMBERED_MACHINES);
+            Event::Alive(mac) if !pingable.contains(&mac) => {
+                pingable.push_front(mac);
+                pingable.truncate(REMEMBERED_MACHINES);
             }
             _ => {}
         }
@@ -284,12 +284,14 @@ impl Election {
             Event::Answered(mac) | Event::Alive(mac) if context.kernels_answer && !holder.is_challenged_by(mac) => {
                 return;
             }
-            Event::Answered(mac) if context.answers_knocks(mac) => return context.actions.push(Action::Knock(mac)),
+            Event::Answered(mac) if context.answers_tcp_pings(mac) => {
+                return context.actions.push(Action::TcpPing(mac));
+            }
             Event::Answered(mac) | Event::Alive(mac) => (mac, false),
             Event::Announced(mac) => {
-                // It may have stopped answering knocks, and its answers must count all the same.
-                context.knockable.retain(|&known| known != mac);
-                context.actions.push(Action::Knock(mac));
+                // It may have stopped answering TCP pings, and its answers must count all the same.
+                context.pingable.retain(|&known| known != mac);
+                context.actions.push(Action::TcpPing(mac));
                 (mac, true)
             }
             Event::Resigned(mac) => return holder.handle_resignation(mac, now),

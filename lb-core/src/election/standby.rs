@@ -14,17 +14,17 @@ const MISSES_AFTER_RESIGNATION: u32 = 3;
 /// After this many silent rounds, nothing is expected to happen soon.
 const MANY_ROUNDS: u32 = 50;
 const SLOW_INTERVAL: Duration = ms(200);
-/// A holder that is heard to ask while this many knocks go unanswered has got a firewall.
-const IGNORED_KNOCKS: u32 = 3;
+/// A holder that is heard to ask while this many TCP pings go unanswered has got a firewall.
+const IGNORED_TCP_PINGS: u32 = 3;
 
 /// Rounds are counted rather than timed, so that a stall of our own is never taken for silence.
 pub struct Standby {
     pub holder: Option<Mac>,
     /// The holder has said that it leaves, which also shows that this node can hear.
     pub resigned: Option<Mac>,
-    /// These count the rounds since a question, and since a knock, was last answered.
+    /// These count the rounds since a question, and since a TCP ping, was last answered.
     unanswered: u32,
-    unanswered_knocks: u32,
+    unanswered_tcp_pings: u32,
     /// This counts the rounds since both were.
     rounds: u32,
     /// The number varies, so that standbys seldom claim together.
@@ -55,7 +55,7 @@ impl Standby {
             holder,
             resigned: None,
             unanswered: 0,
-            unanswered_knocks: 0,
+            unanswered_tcp_pings: 0,
             rounds: 0,
             needed: MISSES + context.recent_misses + context.rng.u32(..2),
             witnesses: BTreeMap::new(),
@@ -80,8 +80,8 @@ impl Standby {
     }
 
     pub fn handle_question(&self, by: Mac, context: &mut Context) {
-        if self.holder == Some(by) && self.unanswered_knocks >= IGNORED_KNOCKS {
-            context.knockable.retain(|&mac| mac != by);
+        if self.holder == Some(by) && self.unanswered_tcp_pings >= IGNORED_TCP_PINGS {
+            context.pingable.retain(|&mac| mac != by);
         }
     }
 
@@ -91,18 +91,19 @@ impl Standby {
 
     /// Returns true once the holder is known to be there.
     pub fn handle_answer(&mut self, mac: Mac, context: &mut Context) -> bool {
-        // The fabric may go on naming it, and its pinned programs go on answering knocks.
+        // The fabric may go on naming it, and its pinned programs go on answering TCP pings.
         if self.resigned == Some(mac) {
             return false;
         }
         self.unanswered = 0;
         if self.holder != Some(mac) {
-            context.actions.push(Action::Knock(mac));
+            context.actions.push(Action::TcpPing(mac));
         }
-        // A machine that has never answered a knock may have a firewall, and is taken at its word.
-        if !context.answers_knocks(mac) && self.holder.is_none_or(|holder| holder == mac || self.unanswered_knocks > 1)
+        // A machine that has never answered a TCP ping may have a firewall, and is taken at its word.
+        if !context.answers_tcp_pings(mac)
+            && self.holder.is_none_or(|holder| holder == mac || self.unanswered_tcp_pings > 1)
         {
-            (self.holder, self.unanswered_knocks) = (Some(mac), 0);
+            (self.holder, self.unanswered_tcp_pings) = (Some(mac), 0);
         }
         self.settle(context)
     }
@@ -112,7 +113,7 @@ impl Standby {
         if self.resigned == Some(mac) {
             return false;
         }
-        (self.holder, self.unanswered_knocks) = (Some(mac), 0);
+        (self.holder, self.unanswered_tcp_pings) = (Some(mac), 0);
         self.settle(context)
     }
 
@@ -131,7 +132,7 @@ impl Standby {
 
     /// Clients need both: an answer to their question, and a machine behind it.
     fn silent_rounds(&self) -> u32 {
-        self.unanswered.max(self.unanswered_knocks)
+        self.unanswered.max(self.unanswered_tcp_pings)
     }
 
     /// Whether the holder is taken to be gone, whatever this node can do about it.
@@ -163,12 +164,12 @@ impl Standby {
             context.actions.push(Action::SuspectBackends);
         }
         context.probe(!self.is_alone);
-        context.actions.extend(self.holder.map(Action::Knock));
+        context.actions.extend(self.holder.map(Action::TcpPing));
         let is_waiting = silent >= self.needed && !may_claim;
         if silent > 0 && !is_resignation_fresh && !is_waiting {
             context.actions.push(Action::AskWitnesses);
         }
-        for rounds in [&mut self.rounds, &mut self.unanswered, &mut self.unanswered_knocks, &mut self.deaf_rounds] {
+        for rounds in [&mut self.rounds, &mut self.unanswered, &mut self.unanswered_tcp_pings, &mut self.deaf_rounds] {
             *rounds = rounds.saturating_add(1);
         }
         if !is_resignation_fresh {

@@ -28,7 +28,7 @@ struct Server {
     /// No answer never replaces an answer.
     shown: Option<Handshake>,
     /// A backend has shown the same certificate, although it may have another by now.
-    is_a_backends: bool,
+    matches_a_backend: bool,
     /// This is None while a handshake is under way.
     due_at: Option<Time>,
     failures: u32,
@@ -65,8 +65,8 @@ impl Certificates {
             server.due_at = Some(now + back_off(server.failures, FIRST_RETRY, LONGEST_RETRY));
         } else {
             let due_at = Some(now + Duration::from_secs(rng.u64(RECHECK_SECONDS)));
-            let is_a_backends = server.is_a_backends && server.shown.as_ref() == Some(&result);
-            *server = Server { shown: Some(result), is_a_backends, due_at, failures: 0 };
+            let matches_a_backend = server.matches_a_backend && server.shown.as_ref() == Some(&result);
+            *server = Server { shown: Some(result), matches_a_backend, due_at, failures: 0 };
         }
     }
 
@@ -74,7 +74,7 @@ impl Certificates {
     pub fn match_with(&mut self, backends: impl Iterator<Item = SocketAddr>) {
         let theirs: Vec<_> = backends.filter_map(|backend| Some(self.certificate(backend)?.fingerprint)).collect();
         for server in self.0.values_mut() {
-            server.is_a_backends |=
+            server.matches_a_backend |=
                 matches!(server.shown, Some(Handshake::Shown(shown)) if theirs.contains(&shown.fingerprint));
         }
     }
@@ -97,7 +97,9 @@ impl Certificates {
             None => Balancer::Unchecked,
             Some(Handshake::NoAnswer) => Balancer::Silent,
             Some(Handshake::RoutesByName(name)) => Balancer::RoutesByName(name.clone()),
-            Some(Handshake::Shown(shown)) if shown.is_an_apiservers || server.is_a_backends => Balancer::PassesTls,
+            Some(Handshake::Shown(shown)) if shown.names_kubernetes_service || server.matches_a_backend => {
+                Balancer::PassesTls
+            }
             Some(Handshake::Shown(_) | Handshake::Incompatible) => Balancer::TerminatesTls,
         }
     }

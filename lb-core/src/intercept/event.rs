@@ -35,7 +35,7 @@ pub struct Certificate {
     pub fingerprint: u64,
     pub names_endpoint: bool,
     /// The cluster's CA signed it for the `kubernetes` Service, which no balancer has a reason to claim.
-    pub is_an_apiservers: bool,
+    pub names_kubernetes_service: bool,
     /// It is that of k3s's supervisor, which shares the apiserver's port.
     pub is_of_supervisor: bool,
 }

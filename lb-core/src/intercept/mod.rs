@@ -31,7 +31,7 @@ pub use self::{
 use crate::model::{BackendReason, Dataplane, EndpointState, HookState, Interception, PlanEntry, Time};
 
 pub struct Interceptor {
-    endpoints: Vec<Endpoint>,
+    endpoints: Vec<TrackedEndpoint>,
     /// These are the node-local VIPs.
     vips: Vec<SocketAddr>,
     plan: Vec<PlanEntry>,
@@ -49,13 +49,13 @@ pub struct Interceptor {
     rng: fastrand::Rng,
 }
 
-struct Endpoint {
+struct TrackedEndpoint {
     given: String,
     lookup: Lookup,
     certificates: Certificates,
 }
 
-impl Endpoint {
+impl TrackedEndpoint {
     fn addresses(&self) -> &[SocketAddr] {
         if let Lookup::Found { addresses, .. } = &self.lookup { addresses } else { &[] }
     }
@@ -74,7 +74,8 @@ enum Verdict {
 
 impl Interceptor {
     pub fn new(given: Vec<String>, vips: Vec<SocketAddr>, dead_after: Duration, seed: u64) -> Self {
-        let endpoint = |given| Endpoint { given, lookup: Lookup::Pending, certificates: Certificates::default() };
+        let endpoint =
+            |given| TrackedEndpoint { given, lookup: Lookup::Pending, certificates: Certificates::default() };
         Self {
             endpoints: given.into_iter().map(endpoint).collect(),
             vips,
@@ -122,7 +123,7 @@ impl Interceptor {
     /// Every address that an endpoint is known to have, in the order in which they were given.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         let mut all = Vec::new();
-        for &address in self.endpoints.iter().flat_map(Endpoint::addresses) {
+        for &address in self.endpoints.iter().flat_map(TrackedEndpoint::addresses) {
             if !all.contains(&address) {
                 all.push(address);
             }
@@ -145,7 +146,7 @@ impl Interceptor {
             }
             Event::HandshakeEnded { endpoint, host, server, result } => {
                 let current = self.endpoints.get_mut(endpoint).filter(|known| host_of(&known.lookup) == Some(&host));
-                let Some(Endpoint { certificates, .. }) = current else { return };
+                let Some(TrackedEndpoint { certificates, .. }) = current else { return };
                 certificates.record(server, result, &mut self.rng, now);
                 certificates.match_with(self.plan.iter().filter(|entry| entry.weight > 0).map(|entry| entry.address));
             }
@@ -169,7 +170,7 @@ impl Interceptor {
         }
     }
 
-    fn having(&self, address: SocketAddr) -> impl Iterator<Item = &Endpoint> {
+    fn having(&self, address: SocketAddr) -> impl Iterator<Item = &TrackedEndpoint> {
         self.endpoints.iter().filter(move |endpoint| endpoint.addresses().contains(&address))
     }
 
@@ -198,7 +199,7 @@ impl Interceptor {
             Some(Reason::OwnApiserver)
         } else if self.served_here.contains(&address.ip()) {
             Some(Reason::ServedHere)
-        } else if self.is_one_of_several_apiservers(address) && !self.having(address).any(Endpoint::is_named) {
+        } else if self.is_one_of_several_apiservers(address) && !self.having(address).any(TrackedEndpoint::is_named) {
             Some(Reason::OneOfSeveral)
         } else if self.addresses().iter().skip(self.capacity()).any(|&late| late == address) {
             Some(Reason::TooMany { limit: self.capacity() })
@@ -222,7 +223,7 @@ impl Interceptor {
         if self.having(address).next().is_none() {
             return Verdict::Pending;
         }
-        for Endpoint { lookup, certificates, .. } in self.having(address) {
+        for TrackedEndpoint { lookup, certificates, .. } in self.having(address) {
             let awaited = self.backends(|entry| entry.works() || is_unprobed(entry));
             let are_all_checked = awaited.into_iter().all(|backend| certificates.is_checked(backend));
             let has_read_any = backends.iter().any(|&backend| certificates.certificate(backend).is_some());
@@ -280,7 +281,7 @@ impl Interceptor {
             if !wanted.is_empty() {
                 wanted.extend(&working);
             }
-            let Endpoint { lookup, certificates, .. } = &mut self.endpoints[index];
+            let TrackedEndpoint { lookup, certificates, .. } = &mut self.endpoints[index];
             let Some(host) = host_of(lookup) else { continue };
             // A backend that has been down may return with another certificate.
             let is_up = |server| self.plan.iter().any(|entry| entry.address == server && !entry.state.is_down());
@@ -330,7 +331,7 @@ impl Interceptor {
 
     pub fn status(&self) -> Vec<EndpointStatus> {
         let mut rows = Vec::new();
-        for Endpoint { given, lookup, .. } in &self.endpoints {
+        for TrackedEndpoint { given, lookup, .. } in &self.endpoints {
             let (state, reason) = match lookup {
                 Lookup::Pending => (EndpointState::Unproven, None),
                 Lookup::Failed(why) => (EndpointState::Untouched, Some(Reason::NotFound(why.clone()))),

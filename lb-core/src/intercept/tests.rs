@@ -10,7 +10,12 @@ fn at(host: u8) -> SocketAddr {
 const ENDPOINT: u8 = 100;
 
 fn shown(fingerprint: u64, names_endpoint: bool) -> Handshake {
-    Handshake::Shown(Certificate { fingerprint, names_endpoint, is_an_apiservers: false, is_of_supervisor: false })
+    Handshake::Shown(Certificate {
+        fingerprint,
+        names_endpoint,
+        names_kubernetes_service: false,
+        is_of_supervisor: false,
+    })
 }
 
 fn ms(count: u64) -> Duration {
@@ -258,7 +263,7 @@ fn neither_slow_probes_nor_a_failed_lookup_takes_an_earlier_agents_hook_away() {
 #[test]
 fn an_endpoint_that_leads_to_a_drained_backend_is_not_taken_for_one_that_terminates_tls() {
     let mut node = Node::new(1);
-    let drained = PlanEntry { state: BackendState::Draining, tier: Tier::Spared, ..PlanEntry::ready(at(11)) };
+    let drained = PlanEntry { state: BackendState::Draining, tier: Tier::Backup, ..PlanEntry::ready(at(11)) };
     node.interceptor.set_plan(&[drained, PlanEntry::ready(at(12))], None);
     assert_eq!(node.run(ms(1)).backends(), [at(12)]);
 }
@@ -284,7 +289,8 @@ fn an_apiservers_own_address_is_intercepted_only_if_it_is_named_and_has_no_super
     assert_eq!((node.run(ms(1)).backends(), node.reason()), (vec![], Some(Reason::OneOfSeveral)));
     node.look_up_as(true, &[at(11)]);
     assert_eq!(node.run(ms(1)).backends().len(), 2);
-    let of_k3s = Certificate { fingerprint: 1, names_endpoint: true, is_an_apiservers: true, is_of_supervisor: true };
+    let of_k3s =
+        Certificate { fingerprint: 1, names_endpoint: true, names_kubernetes_service: true, is_of_supervisor: true };
     node.servers.extend([11, ENDPOINT].map(|host| (at(host), Handshake::Shown(of_k3s))));
     assert_eq!((node.run(ms(300_000)).backends(), node.reason()), (vec![], Some(Reason::Supervisor)));
     node.look_up(&[at(ENDPOINT)]);

@@ -77,7 +77,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        membership::{Cache, Discovery, Event},
+        membership::{BackendSource, Cache, Event},
         model::BackendState,
     };
 
@@ -87,7 +87,7 @@ mod tests {
         ([192, 0, 2, host], 6443).into()
     }
 
-    fn started(discovery: Discovery, cache: Cache, clock: u64) -> Membership {
+    fn started(discovery: BackendSource, cache: Cache, clock: u64) -> Membership {
         let mut membership = Membership::new(Vec::new(), discovery, cache);
         membership.set_wall_clock(Duration::from_secs(clock), Time::ZERO);
         membership.handle_event(Event::Seed { name: "seed".into(), addresses: Some(vec![at(1), at(2)]) }, Time::ZERO);
@@ -100,11 +100,11 @@ mod tests {
 
     #[test]
     fn each_kind_of_drain_outlives_a_restart_and_ends_at_its_own_time() {
-        let mut membership = started(Discovery::Api, Cache::default(), NOON);
+        let mut membership = started(BackendSource::Api, Cache::default(), NOON);
         let until = |seconds| Drain { until: Some(NOON + seconds), ..Drain::default() };
         membership.set_drain(at(1), Some(until(60)), Time::ZERO).unwrap();
         membership.handle_event(Event::ClusterDrains([(at(1), until(30)), (at(2), until(90))].into()), Time::ZERO);
-        let mut membership = started(Discovery::Api, membership.cache().clone(), NOON + 10);
+        let mut membership = started(BackendSource::Api, membership.cache().clone(), NOON + 10);
         assert_eq!(drained(&membership), [at(1), at(2)]);
         assert!(membership.cache().drained.is_empty(), "the first release would never end it");
         for (seconds, left) in [(20, &[at(1), at(2)][..]), (50, &[at(2)]), (80, &[])] {
@@ -121,11 +121,11 @@ mod tests {
             let drain = Drain { disconnect: Some(Disconnect::for_fleet(id, 1)), ..Drain::default() };
             Event::ClusterDrains([(at(1), drain)].into())
         };
-        let mut membership = started(Discovery::Api, Cache::default(), NOON);
+        let mut membership = started(BackendSource::Api, Cache::default(), NOON);
         membership.handle_event(order(7), Time::ZERO);
         assert_eq!(membership.disconnects().len(), 1);
         membership.handle_event(Event::Disconnected(7), Time::ZERO);
-        let mut membership = started(Discovery::Api, membership.cache().clone(), NOON);
+        let mut membership = started(BackendSource::Api, membership.cache().clone(), NOON);
         membership.handle_event(order(7), Time::ZERO);
         assert_eq!(membership.disconnects().len(), 0);
         membership.handle_event(order(8), Time::ZERO);
@@ -135,7 +135,7 @@ mod tests {
     #[test]
     fn an_earlier_releases_drain_holds_until_it_is_migrated_or_ended_and_no_other_joins_it() {
         let cache = || Cache { former_drains: [(at(1), Drain::default())].into(), ..Cache::default() };
-        let mut membership = started(Discovery::Api, cache(), NOON);
+        let mut membership = started(BackendSource::Api, cache(), NOON);
         membership.handle_event(Event::ClusterDrains([].into()), Time::ZERO);
         membership.handle_event(Event::FormerDrains([at(1), at(2)].into()), Time::ZERO);
         assert_eq!(drained(&membership), [at(1)]);
@@ -144,7 +144,7 @@ mod tests {
         membership.handle_event(Event::ClusterDrains([].into()), Time::ZERO);
         assert_eq!(drained(&membership), []);
 
-        let mut membership = started(Discovery::Api, cache(), NOON);
+        let mut membership = started(BackendSource::Api, cache(), NOON);
         membership.handle_event(Event::FormerDrains([].into()), Time::ZERO);
         assert_eq!(drained(&membership), []);
     }
@@ -152,7 +152,7 @@ mod tests {
     #[test]
     fn a_removed_seed_goes_at_once_if_another_is_ready_and_otherwise_stays() {
         for (state, expected) in [(BackendState::Ready, 2), (BackendState::Dead, 3)] {
-            let mut membership = started(Discovery::Off, Cache::default(), NOON);
+            let mut membership = started(BackendSource::Off, Cache::default(), NOON);
             membership.handle_event(Event::Seed { name: "old".into(), addresses: Some(vec![at(3)]) }, Time::ZERO);
             membership.handle_plan(&[PlanEntry { state, ..PlanEntry::ready(at(1)) }], Time::ZERO);
             membership.handle_event(Event::SeedRemoved { name: "old".into() }, Time::ZERO);
@@ -164,8 +164,8 @@ mod tests {
     fn only_a_backend_that_works_can_be_the_last_ready_one() {
         for (drained, other, is_last) in [
             (Tier::Ready, Tier::Suspect, false),
-            (Tier::Ready, Tier::Spared, true),
-            (Tier::Spared, Tier::Answering, true),
+            (Tier::Ready, Tier::Backup, true),
+            (Tier::Backup, Tier::Answering, true),
             (Tier::LastResort, Tier::LastResort, false),
         ] {
             let plan = [(1, drained), (2, other)].map(|(host, tier)| PlanEntry { tier, ..PlanEntry::ready(at(host)) });

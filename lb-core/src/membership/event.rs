@@ -10,7 +10,7 @@ use crate::model::Drain;
 
 /// Where backends come from, apart from the seeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Discovery {
+pub enum BackendSource {
     /// The operator wants the seeds alone.
     Off,
     /// The agent has no credentials, but may have had some when it wrote the cache.

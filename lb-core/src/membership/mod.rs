@@ -21,7 +21,7 @@ use self::removed::RemovedBackends;
 pub use self::{
     cache::Cache,
     drains::is_last_ready,
-    event::{Action, Discovery, Event, Listing, Locality, NotABackend},
+    event::{Action, BackendSource, Event, Listing, Locality, NotABackend},
 };
 use crate::model::{
     BackendState, Member, MemberStatus, PlanEntry, Time,
@@ -40,7 +40,7 @@ const LONGEST_SAVE_RETRY: Duration = Duration::from_secs(60);
 pub struct Membership {
     /// The VIPs are never backends.
     vips: Vec<SocketAddr>,
-    discovery: Discovery,
+    discovery: BackendSource,
     seeds: BTreeMap<String, Option<Vec<SocketAddr>>>,
     /// An intercepted endpoint is no seed merely for being the kubeconfig's server.
     endpoints: Vec<SocketAddr>,
@@ -73,8 +73,8 @@ struct Storage {
 }
 
 impl Membership {
-    pub fn new(vips: Vec<SocketAddr>, discovery: Discovery, mut cache: Cache) -> Self {
-        if discovery == Discovery::Off {
+    pub fn new(vips: Vec<SocketAddr>, discovery: BackendSource, mut cache: Cache) -> Self {
+        if discovery == BackendSource::Off {
             cache.backends.clear();
         }
         let mut membership = Self {
@@ -144,7 +144,7 @@ impl Membership {
             Event::Listed(addresses) => self.handle_list(addresses, now),
             Event::ListLost => self.aged_until = None,
             Event::Inherited { planned, connected } => {
-                if self.discovery != Discovery::Off && self.listed.is_none() {
+                if self.discovery != BackendSource::Off && self.listed.is_none() {
                     self.inherited = planned;
                 }
                 for address in connected {
@@ -171,7 +171,7 @@ impl Membership {
     pub fn handle_plan(&mut self, plan: &[PlanEntry], now: Time) {
         self.states = plan.iter().map(|entry| (entry.address, entry.state)).collect();
         // No list will ever confirm the inherited backends, so they are kept only until another one works.
-        if self.discovery == Discovery::CacheOnly && plan.iter().any(|entry| entry.state == BackendState::Ready) {
+        if self.discovery == BackendSource::CacheOnly && plan.iter().any(|entry| entry.state == BackendState::Ready) {
             self.inherited.clear();
         }
         self.update_members(now);

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
 use lb_common::MAX_BACKENDS;
 
-use super::{Action, Cache, Discovery, Event, Listing, Locality, Membership};
+use super::{Action, BackendSource, Cache, Event, Listing, Locality, Membership};
 use crate::model::{BackendState, Binding, Drain, MemberStatus, MemberStatus::*, PlanEntry, Time};
 
 const WEEK: u64 = 7 * 24 * 3600;
@@ -25,7 +25,7 @@ struct World {
 }
 
 impl World {
-    fn new(discovery: Discovery, seeds: &[u16], disk: Cache) -> Self {
+    fn new(discovery: BackendSource, seeds: &[u16], disk: Cache) -> Self {
         let membership = Membership::new(vec![at(9)], discovery, disk.clone());
         let rng = fastrand::Rng::with_seed(1);
         let mut world = Self { membership, now: Time::ZERO, disk, connected: BTreeSet::new(), failures: 0.0, rng };
@@ -88,7 +88,7 @@ impl World {
 
 #[test]
 fn an_empty_list_changes_nothing_and_a_vip_is_never_a_backend() {
-    let mut world = World::new(Discovery::Api, &[1, 9], Cache::default());
+    let mut world = World::new(BackendSource::Api, &[1, 9], Cache::default());
     assert_eq!(world.list([2, 9]), Listing::Accepted);
     assert_eq!(world.list([]), Listing::Empty);
     // A seed that was never listed may be the only address by which this node reaches that apiserver.
@@ -97,7 +97,7 @@ fn an_empty_list_changes_nothing_and_a_vip_is_never_a_backend() {
 
 #[test]
 fn localhost_in_the_other_family_is_the_vip_too() {
-    let mut membership = Membership::new(vec!["127.0.0.1:6443".parse().unwrap()], Discovery::Api, Cache::default());
+    let mut membership = Membership::new(vec!["127.0.0.1:6443".parse().unwrap()], BackendSource::Api, Cache::default());
     let seeds = ["[::1]:6443", "127.0.0.1:6443", "[::1]:8443"].map(|seed| seed.parse().unwrap());
     membership.handle_event(Event::Seed { name: "localhost".into(), addresses: Some(seeds.into()) }, Time::ZERO);
     assert_eq!(membership.members().iter().map(|member| member.address).collect::<Vec<_>>(), [seeds[2]]);
@@ -106,7 +106,7 @@ fn localhost_in_the_other_family_is_the_vip_too() {
 #[test]
 fn an_unlisted_address_drains_and_leaves_after_a_week_of_a_working_api() {
     let cache = Cache { backends: [(at(1), 0), (at(2), 0)].into(), ..Cache::default() };
-    let mut world = World::new(Discovery::Api, &[], cache);
+    let mut world = World::new(BackendSource::Api, &[], cache);
     world.run(2 * WEEK);
     assert_eq!(world.view(), [(at(1), Current), (at(2), Current)]);
     world.list([1]);
@@ -121,7 +121,7 @@ fn an_unlisted_address_drains_and_leaves_after_a_week_of_a_working_api() {
 
 #[test]
 fn a_flood_of_endpoints_keeps_the_known_ones() {
-    let mut world = World::new(Discovery::Api, &[], Cache::default());
+    let mut world = World::new(BackendSource::Api, &[], Cache::default());
     world.list([999]);
     assert_eq!(world.list(10..1010), Listing::TooLong(1000));
     assert_eq!((world.view().len(), world.disk.backends.len()), (MAX_BACKENDS, MAX_BACKENDS));
@@ -130,7 +130,7 @@ fn a_flood_of_endpoints_keeps_the_known_ones() {
 
 #[test]
 fn a_backend_is_watched_for_as_long_as_it_has_connections() {
-    let mut world = World::new(Discovery::Off, &[1, 2], Cache::default());
+    let mut world = World::new(BackendSource::Off, &[1, 2], Cache::default());
     world.connected.insert(at(1));
     world.resolve(&[3]);
     world.run(600);
@@ -142,13 +142,15 @@ fn a_backend_is_watched_for_as_long_as_it_has_connections() {
 
 #[test]
 fn the_pinned_plans_backends_stand_in_until_something_better_is_known() {
-    for (discovery, inherits) in [(Discovery::Api, true), (Discovery::CacheOnly, true), (Discovery::Off, false)] {
+    for (discovery, inherits) in
+        [(BackendSource::Api, true), (BackendSource::CacheOnly, true), (BackendSource::Off, false)]
+    {
         let mut world = World::new(discovery, &[1], Cache::default());
         world.send(Event::Inherited { planned: vec![at(1), at(2)], connected: vec![] });
         world.run(600);
         assert_eq!(world.view().contains(&(at(2), Inherited)), inherits, "{discovery:?}");
         world.membership.handle_plan(&[PlanEntry::ready(at(1))], world.now);
-        assert_eq!(world.view().contains(&(at(2), Inherited)), discovery == Discovery::Api);
+        assert_eq!(world.view().contains(&(at(2), Inherited)), discovery == BackendSource::Api);
         world.list([1]);
         world.run(2);
         assert_eq!(world.view(), [(at(1), Current)]);
@@ -158,7 +160,7 @@ fn the_pinned_plans_backends_stand_in_until_something_better_is_known() {
 #[test]
 fn a_demoted_node_stays_demoted_before_it_has_an_address_and_when_netlink_fails() {
     let disk = Cache { drained: [at(1)].into(), own_apiserver: Binding::Removed, ..Cache::default() };
-    let mut world = World::new(Discovery::CacheOnly, &[1, 2], disk);
+    let mut world = World::new(BackendSource::CacheOnly, &[1, 2], disk);
     world.host(&[], None);
     world.host(&[(1, Locality::NoRoute), (2, Locality::NoRoute)], Some(&[]));
     world.host(&[(1, Locality::Routed), (2, Locality::Routed)], Some(&[]));
@@ -181,7 +183,7 @@ fn only_a_drain_while_it_is_known_to_be_stopped_removes_the_own_apiserver() {
         (None, BackendState::Ready, false),
         (None, BackendState::Refusing, true),
     ] {
-        let mut world = World::new(Discovery::Off, &[1], Cache::default());
+        let mut world = World::new(BackendSource::Off, &[1], Cache::default());
         world.host(&[(1, Locality::Local)], listeners);
         world.membership.handle_plan(&[PlanEntry { state, ..PlanEntry::ready(at(1)) }], world.now);
         world.membership.set_drain(at(1), Some(Drain::default()), world.now).unwrap();
@@ -193,7 +195,7 @@ fn only_a_drain_while_it_is_known_to_be_stopped_removes_the_own_apiserver() {
 fn the_invariants_hold_in_any_history() {
     let mut watched = 0;
     for seed in 0..300 {
-        let mut world = World::new(Discovery::Api, &[], Cache::default());
+        let mut world = World::new(BackendSource::Api, &[], Cache::default());
         (world.rng, world.failures) = (fastrand::Rng::with_seed(seed), 0.3);
         let (mut seeds, mut drained) = (Vec::new(), BTreeSet::new());
         for _ in 0..100 {

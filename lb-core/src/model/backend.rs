@@ -87,7 +87,7 @@ impl PlanEntry {
 
     /// Whether it serves requests, as far as we know.
     pub fn works(&self) -> bool {
-        self.tier <= Tier::Spared
+        self.tier <= Tier::Backup
     }
 
     /// Whether it accepts connections, as far as we know.

@@ -38,7 +38,7 @@ const ANNOUNCED_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// How the cluster's list of apiservers is being followed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Discovery {
+pub enum ListUpdates {
     None,
     Polling,
     Watching,
@@ -47,7 +47,7 @@ pub enum Discovery {
 pub struct Pool {
     backends: Vec<Backend>,
     dead_after: Duration,
-    discovery: Discovery,
+    discovery: ListUpdates,
     preference: Preference,
     /// Routers send clients straight to this node's own apiserver.
     own_is_announced: bool,
@@ -63,7 +63,7 @@ impl Pool {
         Self {
             backends: Vec::new(),
             dead_after,
-            discovery: Discovery::None,
+            discovery: ListUpdates::None,
             preference: Preference::default(),
             own_is_announced: false,
             witness_offset,
@@ -94,7 +94,7 @@ impl Pool {
         self.dead_after = dead_after;
     }
 
-    pub fn set_discovery(&mut self, discovery: Discovery) {
+    pub fn set_discovery(&mut self, discovery: ListUpdates) {
         self.discovery = discovery;
     }
 
@@ -191,10 +191,10 @@ impl Pool {
         }
         // Without a probe connection there are no keepalives either, so only probes can find a backend silent.
         let (interval, jitter) = match self.discovery {
-            Discovery::Watching if backend.has_probe_connection() => {
+            ListUpdates::Watching if backend.has_probe_connection() => {
                 (WATCHED_PROBE_INTERVAL, Duration::from_millis(300))
             }
-            Discovery::Polling => (PROBE_INTERVAL + POLLING_ALLOWANCE, Duration::from_secs(1)),
+            ListUpdates::Polling => (PROBE_INTERVAL + POLLING_ALLOWANCE, Duration::from_secs(1)),
             _ => (PROBE_INTERVAL, Duration::from_secs(1)),
         };
         // An event makes a whole fleet probe at once, and it must not then stay in step.

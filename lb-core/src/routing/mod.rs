@@ -47,7 +47,7 @@ pub enum Reason {
     OwnApiserverIsDown,
     OwnApiserverIsUnready,
     OwnApiserverIsDraining,
-    OwnApiserverIsSpared,
+    OwnApiserverIsBackup,
 }
 
 impl fmt::Display for Reason {
@@ -62,7 +62,7 @@ impl fmt::Display for Reason {
             Self::OwnApiserverIsDown => "this node's apiserver does not answer",
             Self::OwnApiserverIsUnready => "this node's apiserver is not ready, and another is",
             Self::OwnApiserverIsDraining => "this node's apiserver is draining, and another is ready",
-            Self::OwnApiserverIsSpared => "this node's apiserver is held out or unlisted, and another is ready",
+            Self::OwnApiserverIsBackup => "this node's apiserver is held out or unlisted, and another is ready",
         })
     }
 }
@@ -137,11 +137,11 @@ impl Route {
         match (own.tier, &own.reason) {
             _ if path == Path::Unserved => Self::withdrawn(Reason::Unserved),
             (Tier::Own | Tier::Ready | Tier::Suspect, _) => Self::ANNOUNCED,
-            (Tier::Spared, _) if !another_is_ready => Self::ANNOUNCED,
-            (Tier::Spared, Some(BackendReason::ShuttingDown | BackendReason::Drained)) => {
+            (Tier::Backup, _) if !another_is_ready => Self::ANNOUNCED,
+            (Tier::Backup, Some(BackendReason::ShuttingDown | BackendReason::Drained)) => {
                 Self::withdrawn(Reason::OwnApiserverIsDraining)
             }
-            (Tier::Spared, _) => Self::last_resort(Reason::OwnApiserverIsSpared),
+            (Tier::Backup, _) => Self::last_resort(Reason::OwnApiserverIsBackup),
             _ if !another_is_ready => Self::while_none_is_ready(others.into_iter()),
             (_, Some(BackendReason::NewConnectionsFail(_))) => Self::withdrawn(Reason::OwnApiserverIsUnready),
             _ if self.announcement == Announcement::Withdrawn => Self::withdrawn(Reason::OwnApiserverIsUnready),

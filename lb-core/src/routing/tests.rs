@@ -12,8 +12,8 @@ fn plan(letters: &str) -> Vec<PlanEntry> {
             'u' => (BackendState::Unready, Tier::Answering, Some(BackendReason::Hung)),
             'c' => (BackendState::Refusing, Tier::LastResort, Some(BackendReason::PortClosed)),
             'd' => (BackendState::Dead, Tier::LastResort, Some(BackendReason::Silent)),
-            's' => (BackendState::Draining, Tier::Spared, Some(BackendReason::ShuttingDown)),
-            'l' => (BackendState::Draining, Tier::Spared, Some(BackendReason::Unlisted)),
+            's' => (BackendState::Draining, Tier::Backup, Some(BackendReason::ShuttingDown)),
+            'l' => (BackendState::Draining, Tier::Backup, Some(BackendReason::Unlisted)),
             _ => (BackendState::Suspect, Tier::Answering, Some(BackendReason::NewConnectionsFail("refused".into()))),
         };
         PlanEntry { state, tier, reason, ..PlanEntry::ready(([192, 0, 2, 11 + index as u8], 6443).into()) }

@@ -18,7 +18,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
-pub struct Hook {
+pub struct ConnectHook {
     pub interception: Interception,
     pub test: SelfTestState,
     /// Why the hook has failed, and when it is tried again.
@@ -26,7 +26,7 @@ pub struct Hook {
     failures: u32,
 }
 
-impl Hook {
+impl ConnectHook {
     pub fn new(interception: Interception) -> Self {
         Self { interception, test: SelfTestState::of_endpoint(), failure: None, failures: 0 }
     }

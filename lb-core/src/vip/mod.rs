@@ -36,7 +36,7 @@ pub use self::{
 use self::{
     dataplane_state::{DataplaneState, DataplaneStates},
     event::Outbox,
-    hook::Hook,
+    hook::ConnectHook,
     phase::{Context, EbpfDuty, Fallback, LeftoverCheck, Phase, Retry, Vip},
     retired::RetiredVip,
     self_test::SelfTestState,
@@ -50,7 +50,7 @@ const LONGEST_RESET_RETRY: Duration = Duration::from_secs(30);
 pub struct Lifecycle {
     vips: Vec<Vip>,
     retired: Vec<RetiredVip>,
-    hooks: Vec<Hook>,
+    hooks: Vec<ConnectHook>,
     shared: Shared,
     /// Nothing is touched until [`Lifecycle::start`].
     started: bool,
@@ -90,7 +90,7 @@ fn dataplanes(inheritance: impl Fn(Dataplane) -> Inheritance) -> DataplaneStates
 }
 
 /// The intercepted endpoints' hooks, and those of the VIPs that tc cannot serve.
-fn all_hooks<'a>(hooks: &'a mut [Hook], vips: &'a mut [Vip]) -> impl Iterator<Item = &'a mut Hook> {
+fn all_hooks<'a>(hooks: &'a mut [ConnectHook], vips: &'a mut [Vip]) -> impl Iterator<Item = &'a mut ConnectHook> {
     hooks.iter_mut().chain(vips.iter_mut().filter_map(|vip| vip.hook.as_mut()))
 }
 
@@ -165,7 +165,7 @@ impl Lifecycle {
         let mut known = std::mem::take(&mut self.hooks);
         for interception in interceptions {
             let earlier = known.extract_if(.., |hook| hook.interception.address == interception.address).next();
-            let mut hook = earlier.unwrap_or_else(|| Hook::new(interception.clone()));
+            let mut hook = earlier.unwrap_or_else(|| ConnectHook::new(interception.clone()));
             hook.interception.clone_from(interception);
             self.hooks.push(hook);
         }
@@ -308,10 +308,10 @@ impl Lifecycle {
             times.push(Some(at));
         }
         times.extend(self.retired.iter().map(RetiredVip::deadline));
-        times.extend(self.hooks.iter().flat_map(Hook::deadlines));
+        times.extend(self.hooks.iter().flat_map(ConnectHook::deadlines));
         for vip in &self.vips {
             times.extend(vip.test.deadlines());
-            times.extend(vip.hook.iter().flat_map(Hook::deadlines));
+            times.extend(vip.hook.iter().flat_map(ConnectHook::deadlines));
             let Phase::Fallback(Fallback { ebpf_duty, retry, .. }) = &vip.phase else { continue };
             if let EbpfDuty::Connections { check: LeftoverCheck::Due(at), .. } = ebpf_duty {
                 times.push(Some(*at));

@@ -13,7 +13,7 @@ use super::{
     clients::{ClientFailure, FailingClients},
     dataplane_state::{DataplaneState, DataplaneStates},
     event::ActionId,
-    hook::Hook,
+    hook::ConnectHook,
     input::{DataplaneChoice, HostView, VipKind},
     layout::{Failure, FailureKind, Problem, ROOT, UserId},
     self_test::SelfTestState,
@@ -50,7 +50,7 @@ pub struct Vip {
     pub recent_failures: u32,
     pub failing_clients: FailingClients,
     /// While tc cannot serve the VIP, the connect hook takes the host's connections ahead of the proxy.
-    pub hook: Option<Hook>,
+    pub hook: Option<ConnectHook>,
     /// It was added while the agent ran, so its failure must not end the agent.
     pub is_reloaded: bool,
     /// The proxy has found another program on its port, which may want the port back after a restart.

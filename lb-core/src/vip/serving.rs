@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::{
     event::{ActionId, Outbox, SelfTestOutcome},
-    hook::Hook,
+    hook::ConnectHook,
     layout::{Capture, LayoutEntry, Role},
     phase::{CaptureMethod, Cause, Context, EbpfDuty, Fallback, Phase, Retry, Vip},
     self_test::SelfTestState,
@@ -86,7 +86,7 @@ impl Vip {
         match &mut self.hook {
             _ if !is_wanted => self.hook = None,
             Some(hook) => hook.interception = interception,
-            None => self.hook = Some(Hook::new(interception)),
+            None => self.hook = Some(ConnectHook::new(interception)),
         }
     }
 

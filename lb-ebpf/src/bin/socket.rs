@@ -17,7 +17,7 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockOpsContext},
 };
 use lb_common::{
-    Be16, Control, CounterKind, DIRECT_PRIORITY, Endpoint, Ip, MAX_VIPS, PlannedVip, SHORT_CONNECTION, SOCKET_FLOWS,
+    Be16, Control, CounterKind, DIRECT_PRIORITY, Ip, IpPort, MAX_VIPS, PlannedVip, SHORT_CONNECTION, SOCKET_FLOWS,
     SocketEntry, SocketFlow, SocketStage, TLS_ALERT, TroubleKind,
 };
 use lb_ebpf::{
@@ -29,7 +29,7 @@ use lb_ebpf::{
 static FLOWS: HashMap<u64, SocketEntry> = HashMap::with_max_entries(SOCKET_FLOWS, BPF_F_NO_PREALLOC);
 /// The user who listens on a VIP, as the agent last saw it. This map and the next two are not pinned.
 #[map(name = "lb_listeners")]
-static LISTENERS: HashMap<Endpoint, u32> = HashMap::with_max_entries(MAX_VIPS as u32, 0);
+static LISTENERS: HashMap<IpPort, u32> = HashMap::with_max_entries(MAX_VIPS as u32, 0);
 /// When the agent was last told of a new listener.
 #[map(name = "lb_listened_at")]
 static LISTENED_AT: Array<u64> = Array::with_max_entries(1, 0);
@@ -109,14 +109,14 @@ fn cookie<T>(ctx: *mut T) -> u64 {
 }
 
 #[inline(always)]
-fn address<const V6: bool>(ctx: &SockAddrContext) -> Endpoint {
+fn address<const V6: bool>(ctx: &SockAddrContext) -> IpPort {
     let ctx = ctx.sock_addr;
     let ip = if V6 { get_ip6!(ctx, user_ip6) } else { Ip::v4(get!(ctx, user_ip4)) };
-    Endpoint::new(ip, Be16(get!(ctx, user_port) as u16))
+    IpPort::new(ip, Be16(get!(ctx, user_port) as u16))
 }
 
 #[inline(always)]
-fn set_address<const V6: bool>(ctx: &SockAddrContext, to: &Endpoint) {
+fn set_address<const V6: bool>(ctx: &SockAddrContext, to: &IpPort) {
     let ctx = ctx.sock_addr;
     if V6 {
         set!(ctx, to.ip.0[0], user_ip6[0]);
@@ -166,11 +166,11 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
 fn backend_for_vip(
     ctx: &SockAddrContext,
     control: &Control,
-    vip: &Endpoint,
+    vip: &IpPort,
     families: Families,
-) -> Option<&'static Endpoint> {
+) -> Option<&'static IpPort> {
     // SAFETY: `ctx` is this program's context.
-    if unsafe { socket_state(ctx.sock_addr.cast(), &Endpoint::new(vip.ip, Be16(0)), vip) } == BPF_TCP_LISTEN
+    if unsafe { socket_state(ctx.sock_addr.cast(), &IpPort::new(vip.ip, Be16(0)), vip) } == BPF_TCP_LISTEN
         && listener_wins(vip)
     {
         count(CounterKind::Shadowed);
@@ -186,7 +186,7 @@ fn backend_for_vip(
 /// A listener of root's gets every connection. Any other gets only those of its own user, so that no user can cut the
 /// node off, and an apiserver's calls to itself never reach a peer, whoever runs it.
 #[inline(always)]
-fn listener_wins(vip: &Endpoint) -> bool {
+fn listener_wins(vip: &IpPort) -> bool {
     match entry(&LISTENERS, vip) {
         Some(&mut user) => user == ROOT || user == bpf_get_current_uid_gid() as u32,
         // An agent learns of a new listener within moments. Without one, it may be the balancer that replaces us.
@@ -200,7 +200,7 @@ fn backend_for_endpoint(
     control: &Control,
     planned: &PlannedVip,
     families: Families,
-) -> Option<&'static Endpoint> {
+) -> Option<&'static IpPort> {
     let socket = get!(ctx.sock_addr, __bindgen_anon_1.sk);
     if get!(socket, priority) == DIRECT_PRIORITY {
         return None;
@@ -247,7 +247,7 @@ fn report_listener(ctx: &SockOpsContext) -> Option<()> {
     let (reported_at, now) = (unsafe { &mut *LISTENED_AT.get_ptr_mut(0)? }, now());
     if now >= reported_at.wrapping_add(LISTEN_REPORT_INTERVAL) {
         *reported_at = now;
-        send_event(&Endpoint::default(), TroubleKind::Listen);
+        send_event(&IpPort::default(), TroubleKind::Listen);
     }
     Some(())
 }
@@ -330,11 +330,11 @@ fn watch(ctx: &SockOpsContext) -> Option<()> {
         let v4 = (Ip::v4(get!(ops, remote_ip4)), Ip::v4(get!(ops, local_ip4)));
         let v6 = (get_ip6!(ops, remote_ip6), get_ip6!(ops, local_ip6));
         let (remote, local) = if get!(ops, family) == AF_INET { v4 } else { v6 };
-        if Endpoint::new(remote, port) != backend {
+        if IpPort::new(remote, port) != backend {
             // The redirected connect failed early, and the socket now goes somewhere else.
             return FLOWS.remove(&cookie).ok();
         }
-        flow.client = Endpoint::new(local, Be16::new(get!(ops, local_port) as u16));
+        flow.client = IpPort::new(local, Be16::new(get!(ops, local_port) as u16));
         flow.isn = get!(ops, snd_una);
         flow.stage = SocketStage::Connecting as u32;
         increment(&mut stats(&backend)?.opened);

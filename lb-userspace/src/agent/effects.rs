@@ -21,7 +21,7 @@ use crate::{
     host::cilium::Cilium,
     kube::calico::keeper::ProvenVips,
     probe::{ProbeReport, readyz},
-    sys::{bpf::Hook, thread::blocking},
+    sys::{bpf::AttachType, thread::blocking},
 };
 
 /// At a stop, the disk gets this long to take the cache, and as long for the history.
@@ -105,7 +105,7 @@ impl Agent {
             listener_users: host.listener_users.clone(),
             own_apiserver: self.membership.own_apiserver(),
             cilium_needs_cgroup_hooks: host.cilium == Cilium::WithoutSocketBalancer,
-            cilium_needs_ipv6_hook: host.cilium.unused_hooks().contains(&Hook::BPF_CGROUP_INET6_CONNECT),
+            cilium_needs_ipv6_hook: host.cilium.unused_hooks().contains(&AttachType::BPF_CGROUP_INET6_CONNECT),
             address_owners: host.address_owners.clone(),
         });
         if !self.lifecycle.is_started() {

@@ -13,8 +13,8 @@ use tracing::{debug, info, warn};
 
 use super::{Agent, message::Message};
 use crate::{
-    config::Endpoint,
-    dataplane::socket::older,
+    config::InterceptTarget,
+    dataplane::socket::preexisting_connections,
     intercept,
     probe::readyz::{self, Prober},
     sys::thread::blocking,
@@ -25,11 +25,11 @@ impl Agent {
         for (endpoint, given) in self.config.intercept.iter().enumerate() {
             let report = self.inbox.reporter(move |lookup| Message::Intercept(Event::LookedUp { endpoint, lookup }));
             match given {
-                Endpoint::Given(seed) => drop(spawn_local(intercept::follow(seed.clone(), true, report))),
-                Endpoint::Auto if has_credentials => {
+                InterceptTarget::Given(seed) => drop(spawn_local(intercept::follow(seed.clone(), true, report))),
+                InterceptTarget::Auto if has_credentials => {
                     spawn_local(intercept::follow_auto(self.api_access(), self.config.kubeconfig.is_some(), report));
                 }
-                Endpoint::Auto => report(Lookup::Failed(intercept::NO_CREDENTIALS.into())),
+                InterceptTarget::Auto => report(Lookup::Failed(intercept::NO_CREDENTIALS.into())),
             }
         }
     }
@@ -79,7 +79,7 @@ impl Agent {
             Action::ListConnections { address } => {
                 let environment = self.environment.clone();
                 self.inbox.spawn(async move {
-                    let listed = blocking(move || older::list(address, &environment)).await;
+                    let listed = blocking(move || preexisting_connections::list(address, &environment)).await;
                     let failed = |error: &_| debug!("cannot list the connections to {address}: {error:#}");
                     Message::Intercept(Event::Listed { address, connections: listed.inspect_err(failed).ok() })
                 });
@@ -87,7 +87,7 @@ impl Agent {
             Action::Move { address, connection } => {
                 let (client, metrics) = (connection.client, self.metrics.clone());
                 self.inbox.spawn(async move {
-                    match blocking(move || older::reset(address, client)).await {
+                    match blocking(move || preexisting_connections::reset(address, client)).await {
                         Ok(true) => {
                             metrics.count_move();
                             info!(

@@ -191,10 +191,10 @@ impl Agent {
                 self.sources.log_listing(self.membership.listing());
                 self.pool.set_discovery(match self.sources.method {
                     Some(DiscoveryMethod::WatchEndpointslices | DiscoveryMethod::WatchEndpoints) => {
-                        pool::Discovery::Watching
+                        pool::ListUpdates::Watching
                     }
-                    Some(DiscoveryMethod::PollEndpoints) => pool::Discovery::Polling,
-                    None => pool::Discovery::None,
+                    Some(DiscoveryMethod::PollEndpoints) => pool::ListUpdates::Polling,
+                    None => pool::ListUpdates::None,
                 });
             }
             Message::Drains(report) => self.handle_drains_report(report, now),

@@ -141,9 +141,9 @@ fn new_agent(
     tokio::task::spawn_blocking(move || report(Inventory::take(&for_inventory)));
 
     let discovery = match config.discovery {
-        Discovery::Off => membership::Discovery::Off,
-        Discovery::Auto if has_credentials => membership::Discovery::Api,
-        Discovery::Auto => membership::Discovery::CacheOnly,
+        Discovery::Off => membership::BackendSource::Off,
+        Discovery::Auto if has_credentials => membership::BackendSource::Api,
+        Discovery::Auto => membership::BackendSource::CacheOnly,
     };
     let cache = cache::read(&config.dirs.state).unwrap_or_else(|error| {
         warn!("{error:#}; starting from the seeds");
@@ -169,7 +169,7 @@ fn new_agent(
         interceptor: config.interceptor(),
         disconnects: Disconnects::new(fastrand::u64(..)),
         credentials: credentials.subscribe(),
-        follows_api: discovery == membership::Discovery::Api,
+        follows_api: discovery == membership::BackendSource::Api,
         sources,
         probers: Probers::new(
             inbox.clone(),

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use super::{
     LONGEST_LIST,
     floating::FloatingFlags,
-    values::{self, Endpoint, Prefer, Seed},
+    values::{self, InterceptTarget, Prefer, Seed},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -84,7 +84,7 @@ pub struct Flags {
     /// The cluster's existing endpoint, whose connections then go straight to the apiservers; repeatable, or with commas.
     /// `auto` is the kubeconfig's server, or else the one in kube-public/cluster-info
     #[arg(long, env = "APISERVER_LB_INTERCEPT", value_name = "HOST[:PORT]|auto", value_delimiter = ',', value_parser = values::endpoint)]
-    pub(super) intercept: Vec<Endpoint>,
+    pub(super) intercept: Vec<InterceptTarget>,
     /// Credentials for discovery. The file may appear later [default: the pod's service account, else none]
     #[arg(long, env = "APISERVER_LB_KUBECONFIG", value_name = "FILE")]
     pub(super) kubeconfig: Option<PathBuf>,

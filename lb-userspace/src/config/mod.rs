@@ -18,7 +18,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use lb_common::{MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS};
 use lb_core::{intercept::Interceptor, model::address::covers, pool::Preference, vip};
-pub use values::{Endpoint, Seed};
+pub use values::{InterceptTarget, Seed};
 
 use self::values::Prefer;
 pub use self::{
@@ -74,7 +74,7 @@ pub struct Config {
     /// This is empty when none was given: see [`Config::local_vips`].
     pub given_vips: Vec<SocketAddr>,
     pub seeds: Vec<Seed>,
-    pub intercept: Vec<Endpoint>,
+    pub intercept: Vec<InterceptTarget>,
     pub kubeconfig: Option<PathBuf>,
     pub discovery: Discovery,
     pub dataplane: DataplaneChoice,
@@ -139,7 +139,7 @@ impl Config {
     /// The names and addresses by which this node and its clients know the cluster.
     pub fn known_hosts(&self) -> Vec<String> {
         let vips = self.vips().into_iter().map(|vip| vip.ip().to_string());
-        let endpoints = self.intercept.iter().filter_map(Endpoint::given);
+        let endpoints = self.intercept.iter().filter_map(InterceptTarget::given);
         self.seeds.iter().chain(endpoints).map(|seed| seed.host.clone()).chain(vips).collect()
     }
 

@@ -35,19 +35,19 @@ impl fmt::Display for Seed {
 
 /// One value of `--intercept`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Endpoint {
+pub enum InterceptTarget {
     /// The kubeconfig's server, or without one the server in `kube-public/cluster-info`.
     Auto,
     Given(Seed),
 }
 
-impl Endpoint {
+impl InterceptTarget {
     pub fn given(&self) -> Option<&Seed> {
         if let Self::Given(seed) = self { Some(seed) } else { None }
     }
 }
 
-impl fmt::Display for Endpoint {
+impl fmt::Display for InterceptTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Auto => f.write_str("auto"),
@@ -56,14 +56,16 @@ impl fmt::Display for Endpoint {
     }
 }
 
-pub fn endpoint(text: &str) -> Result<Endpoint, String> {
+pub fn endpoint(text: &str) -> Result<InterceptTarget, String> {
     const EXPECTED: &str = "expected auto or HOST[:PORT], such as api.example.com:6443";
     let text = text.trim().to_ascii_lowercase();
     match text.as_str() {
-        "auto" => Ok(Endpoint::Auto),
+        "auto" => Ok(InterceptTarget::Auto),
         // These would pass for the names of hosts.
         "true" | "false" | "on" | "off" | "yes" | "no" | "none" => Err(EXPECTED.into()),
-        _ => seed(&text).map(Endpoint::Given).map_err(|error| error.replace("expected HOST", "expected auto or HOST")),
+        _ => seed(&text)
+            .map(InterceptTarget::Given)
+            .map_err(|error| error.replace("expected HOST", "expected auto or HOST")),
     }
 }
 

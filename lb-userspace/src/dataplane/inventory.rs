@@ -25,7 +25,7 @@ use crate::{
     probe::syn,
     sys::{
         address::VipAddress,
-        bpf::{self, Hook},
+        bpf::{self, AttachType},
         filter::Filter,
         network::{self, VipRoute},
         rules,
@@ -89,10 +89,10 @@ fn inheritance(dataplane: Dataplane, environment: &Environment) -> Inheritance {
     let vips: Vec<_> = config.vips().into_iter().filter(|&vip| Dataplane::ebpf_for(vip) == dataplane).collect();
     let may_be_attached = match dataplane {
         Dataplane::Socket => Cgroup::open(config.cgroup.as_deref())
-            .is_ok_and(|cgroup| has_programs(cgroup.fd(), Hook::BPF_CGROUP_INET4_CONNECT)),
+            .is_ok_and(|cgroup| has_programs(cgroup.fd(), AttachType::BPF_CGROUP_INET4_CONNECT)),
         // Without a bpffs, a classic filter outlives its agent as a matter of course, and is simply replaced.
         _ => VipRoute::all().unwrap_or_default().iter().any(|route| {
-            has_programs(route.ifindex, Hook::BPF_TCX_EGRESS)
+            has_programs(route.ifindex, AttachType::BPF_TCX_EGRESS)
                 || (pinning.writable().is_some() && Filter { ifindex: route.ifindex, ingress: false }.exists())
         }),
     };
@@ -118,7 +118,7 @@ fn inheritance(dataplane: Dataplane, environment: &Environment) -> Inheritance {
     if is_attached { Inheritance::Hidden } else { Inheritance::Remnants }
 }
 
-fn has_programs(target: u32, hook: Hook) -> bool {
+fn has_programs(target: u32, hook: AttachType) -> bool {
     bpf::attached(target, hook).is_ok_and(|attached| !attached.ids.is_empty())
 }
 
@@ -186,13 +186,13 @@ fn remove(dataplane: Dataplane, maps: Option<Maps>, root: &Path) -> Result<usize
 /// What can be told about hidden programs without the right to list them.
 fn may_be_hidden(dataplane: Dataplane) -> Result<bool> {
     if dataplane == Dataplane::Packet {
-        return Ok(VipRoute::all()?.iter().any(|route| has_programs(route.ifindex, Hook::BPF_TCX_EGRESS)));
+        return Ok(VipRoute::all()?.iter().any(|route| has_programs(route.ifindex, AttachType::BPF_TCX_EGRESS)));
     }
     let bpffs = mount_points("bpf")?;
     let is_stacked = bpffs.iter().collect::<BTreeSet<_>>().len() < bpffs.len();
     let v6 = network::has_ipv6().then_some(SocketAddr::from((Ipv6Addr::LOCALHOST, 6443)));
     let is_hooked = [SocketAddr::from((Ipv4Addr::LOCALHOST, 6443))].into_iter().chain(v6).any(is_forwarded);
     let root_has_programs =
-        Cgroup::open(None).is_ok_and(|root| has_programs(root.fd(), Hook::BPF_CGROUP_INET4_CONNECT));
+        Cgroup::open(None).is_ok_and(|root| has_programs(root.fd(), AttachType::BPF_CGROUP_INET4_CONNECT));
     Ok(is_hooked || (is_stacked && root_has_programs))
 }

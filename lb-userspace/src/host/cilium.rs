@@ -8,15 +8,15 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{cgroup::Cgroup, own::OwnObjects};
-use crate::sys::bpf::{self, Hook};
+use crate::sys::bpf::{self, AttachType};
 
 pub const INTERFACE: &str = "cilium_host";
 
-const HOOKS: [Hook; 4] = [
-    Hook::BPF_CGROUP_INET4_CONNECT,
-    Hook::BPF_CGROUP_INET6_CONNECT,
-    Hook::BPF_CGROUP_INET4_GETPEERNAME,
-    Hook::BPF_CGROUP_INET6_GETPEERNAME,
+const HOOKS: [AttachType; 4] = [
+    AttachType::BPF_CGROUP_INET4_CONNECT,
+    AttachType::BPF_CGROUP_INET6_CONNECT,
+    AttachType::BPF_CGROUP_INET4_GETPEERNAME,
+    AttachType::BPF_CGROUP_INET6_GETPEERNAME,
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub enum Cilium {
     /// It uses none of the hooks.
     WithoutSocketBalancer,
     WithSocketBalancer {
-        unused: Vec<Hook>,
+        unused: Vec<AttachType>,
     },
 }
 
@@ -47,7 +47,7 @@ impl Cilium {
     }
 
     /// The hooks to stay off while the others are shared with it.
-    pub fn unused_hooks(&self) -> &[Hook] {
+    pub fn unused_hooks(&self) -> &[AttachType] {
         if let Self::WithSocketBalancer { unused } = self { unused } else { &[] }
     }
 }

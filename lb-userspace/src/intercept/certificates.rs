@@ -35,11 +35,11 @@ pub async fn handshake(
     let certificate = Certificate {
         fingerprint: chain.fingerprint(),
         names_endpoint: chain.names(host),
-        is_an_apiservers: is_an_apiservers(&chain, server, credentials),
+        names_kubernetes_service: names_kubernetes_service(&chain, server, credentials),
         is_of_supervisor: chain.has_subject("k3s"),
     };
     let Some(backends) = backends else { return Handshake::Shown(certificate) };
-    let endpoint = Endpoint { address: server, fingerprint: certificate.fingerprint, backends, credentials };
+    let endpoint = NameCheck { address: server, fingerprint: certificate.fingerprint, backends, credentials };
     for name in other_names(host, server).await {
         if endpoint.treats_alike(&name).await {
             continue;
@@ -53,7 +53,7 @@ pub async fn handshake(
     Handshake::Shown(certificate)
 }
 
-fn is_an_apiservers(chain: &Chain, server: SocketAddr, credentials: Option<&Credentials>) -> bool {
+fn names_kubernetes_service(chain: &Chain, server: SocketAddr, credentials: Option<&Credentials>) -> bool {
     let authority = credentials.and_then(|credentials| credentials.authority.as_ref());
     authority.is_some_and(|authority| authority.verify(chain, server.ip()).is_ok()) && chain.names(CLUSTER_NAME)
 }
@@ -65,7 +65,7 @@ async fn other_names(host: &str, endpoint: SocketAddr) -> Vec<String> {
     others.take(MOST_OTHER_NAMES).chain([UNRELATED_NAME.into()]).collect()
 }
 
-struct Endpoint<'a> {
+struct NameCheck<'a> {
     address: SocketAddr,
     /// This is of the certificate that it shows for its own name.
     fingerprint: u64,
@@ -73,11 +73,11 @@ struct Endpoint<'a> {
     credentials: Option<&'a Credentials>,
 }
 
-impl Endpoint<'_> {
+impl NameCheck<'_> {
     /// Whether a client that asks for `name` reaches the same server as the cluster's clients do, or an apiserver.
     async fn treats_alike(&self, name: &str) -> bool {
         let Ok(chain) = tls::fetch_as(name, self.address).await else { return false };
-        if chain.fingerprint() == self.fingerprint || is_an_apiservers(&chain, self.address, self.credentials) {
+        if chain.fingerprint() == self.fingerprint || names_kubernetes_service(&chain, self.address, self.credentials) {
             return true;
         }
         let direct = join_all(self.backends.iter().map(|&backend| tls::fetch_as(name, backend))).await;

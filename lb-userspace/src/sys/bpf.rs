@@ -16,7 +16,7 @@ use aya::{
     Pod,
     maps::{HashMap, IterableMap, MapData, MapError, MapType},
 };
-pub use aya_obj::generated::bpf_attach_type as Hook;
+pub use aya_obj::generated::bpf_attach_type as AttachType;
 use aya_obj::generated::{BPF_ANY, BPF_F_ALLOW_MULTI, BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type};
 
 const _: () = assert!(cfg!(target_endian = "little"), "the committed eBPF objects are little-endian");
@@ -65,7 +65,7 @@ impl Link {
     }
 
     /// `target` is a cgroup's descriptor or an interface's index.
-    pub fn create(program: BorrowedFd<'_>, target: u32, hook: Hook, flags: u32) -> io::Result<Self> {
+    pub fn create(program: BorrowedFd<'_>, target: u32, hook: AttachType, flags: u32) -> io::Result<Self> {
         let mut attr = empty_attr();
         attr.link_create.__bindgen_anon_1.prog_fd = raw_fd(program);
         attr.link_create.__bindgen_anon_2.target_fd = target;
@@ -142,7 +142,7 @@ pub struct Attached {
 }
 
 /// `target` is a cgroup's descriptor or an interface's index.
-pub fn attached(target: u32, hook: Hook) -> io::Result<Attached> {
+pub fn attached(target: u32, hook: AttachType) -> io::Result<Attached> {
     let (mut ids, mut attr) = ([0_u32; 64], empty_attr());
     attr.query.__bindgen_anon_1.target_fd = target;
     attr.query.attach_type = hook as u32;

@@ -109,7 +109,7 @@ fn it_names_each_problem_and_its_remedy(lab: &Lab) -> Result<()> {
     )?;
 
     let _nginx = Incumbent::Nginx.start(lab, &node, &all)?;
-    crate::neighbours::connect_hook(lab, false)?;
+    crate::cni_hooks::connect_hook(lab, false)?;
     finds(
         &agent()?,
         0,

@@ -8,35 +8,38 @@ mod broken_paths;
 mod calico;
 mod certificates;
 mod cni;
+mod cni_hooks;
 mod common;
 mod dead_agent;
 mod discovery;
 mod doctor;
 mod drains;
-mod endpoint_kept;
 mod failover;
 mod fallback;
+mod false_alarms;
 mod fleet;
 mod floating;
+mod floating_address;
 mod flow_tables;
 mod forwarding;
-mod harmless;
 mod health;
 mod inspecting;
 mod intercept;
+mod intercept_limits;
 mod inventories;
 mod kernel_route;
 mod kubeconfigs;
 mod kubelet;
 mod kubespray;
+mod lan_faults;
 mod last_release;
 mod maintenance;
 mod monitoring;
-mod neighbours;
 mod networks;
 mod next_release;
 mod operating;
 mod other_programs;
+mod packet_fallback;
 mod packets;
 mod playbooks;
 mod proxy;
@@ -44,16 +47,13 @@ mod reload;
 mod resets;
 mod restarts;
 mod shapes;
-mod slowness;
+mod slow_backends;
 mod stalls;
-mod stand_by;
 mod systemd;
 mod takeover;
 mod translation;
-mod unwell_lan;
 mod usage;
 mod vlans;
-mod whole_address;
 
 use std::process::{Command, ExitCode};
 
@@ -87,24 +87,24 @@ fn main() -> ExitCode {
         translation::ALL,
         bgp::ALL,
         health::ALL,
-        slowness::ALL,
+        slow_backends::ALL,
         systemd::ALL,
         intercept::ALL,
         stalls::ALL,
         dead_agent::ALL,
-        endpoint_kept::ALL,
+        intercept_limits::ALL,
         other_programs::ALL,
         kubeconfigs::ALL,
         operating::ALL,
-        harmless::ALL,
+        false_alarms::ALL,
         floating::ALL,
-        unwell_lan::ALL,
-        whole_address::ALL,
+        lan_faults::ALL,
+        floating_address::ALL,
         bgp_sessions::ALL,
         kernel_route::ALL,
         failover::ALL,
         broken_paths::ALL,
-        stand_by::ALL,
+        packet_fallback::ALL,
         cni::ALL,
         networks::ALL,
         monitoring::ALL,
@@ -124,7 +124,7 @@ fn main() -> ExitCode {
         usage::ALL,
         proxy::ALL,
         fallback::ALL,
-        neighbours::ALL,
+        cni_hooks::ALL,
         packets::ALL,
         vlans::ALL,
     ]

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use lb_lab::{
     Lab, PACKET_VIP, PACKET_VIP6,
-    packet::{ACK, Extras, FIN, Hook, Programs, RST, SYN, Segment, frame},
+    packet::{ACK, Extras, FIN, PacketProgram, Programs, RST, SYN, Segment, frame},
 };
 
 use crate::common::*;
@@ -28,16 +28,19 @@ struct Case {
     client: SocketAddr,
     vip: SocketAddr,
     backend: SocketAddr,
-    arrival: Hook,
+    arrival: PacketProgram,
 }
 
 fn each_case(lab: &Lab, check: impl Fn(&mut Case) -> Result<()> + Sync) -> Result<()> {
     let v4 = ("192.0.2.21:40000".parse()?, PACKET_VIP, "192.0.2.11:8443".parse()?);
     let v6 = ("[2001:db8::21]:40000".parse()?, PACKET_VIP6, "[2001:db8::11]:8443".parse()?);
     lab.switch.enter(|| {
-        for (arrival, (client, vip, backend)) in
-            [(Hook::Ingress, v4), (Hook::Ingress, v6), (Hook::Xdp, v4), (Hook::Xdp, v6)]
-        {
+        for (arrival, (client, vip, backend)) in [
+            (PacketProgram::Ingress, v4),
+            (PacketProgram::Ingress, v6),
+            (PacketProgram::Xdp, v4),
+            (PacketProgram::Xdp, v6),
+        ] {
             let programs = Programs::load(&[v4.1, v6.1], &[v4.2, v6.2])?;
             check(&mut Case { programs, client, vip, backend, arrival })
                 .with_context(|| format!("{vip} with {arrival:?}"))?;
@@ -58,7 +61,7 @@ impl Case {
     #[track_caller]
     fn sends(&self, segment: &Segment, extras: Extras) -> Result<()> {
         let expected = segment.between(self.client, self.backend).frame(extras);
-        same(self.programs.run(Hook::Egress, &segment.frame(extras))?, (Hook::REDIRECT, expected))
+        same(self.programs.run(PacketProgram::Egress, &segment.frame(extras))?, (PacketProgram::REDIRECT, expected))
     }
 
     #[track_caller]
@@ -68,7 +71,7 @@ impl Case {
     }
 
     #[track_caller]
-    fn ignores(&self, hook: Hook, frame: &[u8]) -> Result<()> {
+    fn ignores(&self, hook: PacketProgram, frame: &[u8]) -> Result<()> {
         same(self.programs.run(hook, frame)?, (hook.pass(), frame.to_vec()))
     }
 
@@ -105,16 +108,19 @@ fn a_segment_with_no_flow_is_answered_by_a_reset(lab: &Lab) -> Result<()> {
     each_case(lab, |case| {
         let stray = Segment { payload: b"left over".into(), ..case.up(ACK, 7, 9000) };
         let reset = Segment::new(case.vip, case.client, RST, 9000, 0);
-        same(case.programs.run(Hook::Egress, &stray.frame(PLAIN))?, (Hook::REDIRECT, reset.frame(PLAIN)))?;
+        same(
+            case.programs.run(PacketProgram::Egress, &stray.frame(PLAIN))?,
+            (PacketProgram::REDIRECT, reset.frame(PLAIN)),
+        )?;
         const DROP: u32 = 2;
-        same(case.programs.run(Hook::Egress, &case.up(RST, 7, 0).frame(PLAIN))?.0, DROP)?;
+        same(case.programs.run(PacketProgram::Egress, &case.up(RST, 7, 0).frame(PLAIN))?.0, DROP)?;
         same(case.programs.flows()?, [0, 0])?;
 
         case.programs = Programs::load(&[case.vip], &[])?;
         let refusal = Segment::new(case.vip, case.client, RST | ACK, 0, 101);
         same(
-            case.programs.run(Hook::Egress, &case.up(SYN, 100, 0).frame(PLAIN))?,
-            (Hook::REDIRECT, refusal.frame(PLAIN)),
+            case.programs.run(PacketProgram::Egress, &case.up(SYN, 100, 0).frame(PLAIN))?,
+            (PacketProgram::REDIRECT, refusal.frame(PLAIN)),
         )
     })
 }
@@ -127,7 +133,7 @@ fn a_direct_connection_and_a_translated_one_never_share_a_tuple(lab: &Lab) -> Re
             let mut sources = Vec::new();
             for to in [first, second] {
                 let syn = Segment::new(case.client, to, SYN, 100, 0);
-                let (_, wire) = case.programs.run(Hook::Egress, &syn.frame(PLAIN))?;
+                let (_, wire) = case.programs.run(PacketProgram::Egress, &syn.frame(PLAIN))?;
                 let source =
                     SocketAddr::new(case.client.ip(), u16::from_be_bytes(wire[wire.len() - 20..][..2].try_into()?));
                 same(wire, syn.between(source, case.backend).frame(PLAIN))?;
@@ -171,9 +177,10 @@ fn fragments_and_icmp_errors_follow_their_flow(lab: &Lab) -> Result<()> {
             [(0, &tcp[..64]), (64, &tcp[64..])]
                 .map(|(at, part)| frame(from, to, 6, Extras { fragment: Some((at, at == 0)), ..PLAIN }, part))
         };
-        for (hook, verdict, before, after) in
-            [(Hook::Egress, Hook::REDIRECT, &up, &sent), (case.arrival, case.arrival.pass(), &down, &received)]
-        {
+        for (hook, verdict, before, after) in [
+            (PacketProgram::Egress, PacketProgram::REDIRECT, &up, &sent),
+            (case.arrival, case.arrival.pass(), &down, &received),
+        ] {
             for (fragment, expected) in fragments(before).into_iter().zip(fragments(after)) {
                 same(case.programs.run(hook, &fragment)?, (verdict, expected))?;
             }
@@ -181,8 +188,8 @@ fn fragments_and_icmp_errors_follow_their_flow(lab: &Lab) -> Result<()> {
         let router = if case.vip.is_ipv4() { "192.0.2.1" } else { "2001:db8::1" }.parse()?;
         same(case.programs.run(case.arrival, &sent.too_big(router))?, (case.arrival.pass(), up.too_big(router)))?;
         same(
-            case.programs.run(Hook::Egress, &received.too_big(router))?,
-            (Hook::REDIRECT, down.too_big(case.client.ip())),
+            case.programs.run(PacketProgram::Egress, &received.too_big(router))?,
+            (PacketProgram::REDIRECT, down.too_big(case.client.ip())),
         )?;
         case.ignores(case.arrival, &sent.between(SocketAddr::new(case.client.ip(), 9), case.backend).too_big(router))
     })
@@ -192,10 +199,11 @@ fn foreign_malformed_and_truncated_frames_go_on_untouched(lab: &Lab) -> Result<(
     each_case(lab, |case| {
         case.establish(PLAIN)?;
         let ip_len = if case.vip.is_ipv4() { 20 } else { 40 };
-        for (hook, ours) in [(Hook::Egress, case.up(ACK, 101, 501)), (case.arrival, case.down(ACK, 501, 101))] {
+        for (hook, ours) in [(PacketProgram::Egress, case.up(ACK, 101, 501)), (case.arrival, case.down(ACK, 501, 101))]
+        {
             let whole = Segment { payload: vec![1; 30], ..ours.clone() }.frame(Extras { options: true, ..PLAIN });
             // The kernel itself refuses to run tc on less than an IP header.
-            (if hook == Hook::Xdp { 14 } else { 14 + ip_len }..whole.len())
+            (if hook == PacketProgram::Xdp { 14 } else { 14 + ip_len }..whole.len())
                 .try_for_each(|len| case.ignores(hook, &whole[..len]))?;
             let tcp_offset = 14 + ip_len + 12;
             let edits = [(12, 0x81), (14, 0x55), (14, 0x44), (tcp_offset, 0x40), (tcp_offset, 0xf0)];
@@ -226,7 +234,7 @@ fn mutated_frames_never_disturb_an_established_flow(lab: &Lab) -> Result<()> {
                 Extras { options: rng.bool(), fragment: (rng.u8(..4) == 0).then(|| (rng.u16(..2) * 8, true)) },
             );
             let (hook, segment) = if rng.bool() {
-                (Hook::Egress, case.up(flags, 100, 501))
+                (PacketProgram::Egress, case.up(flags, 100, 501))
             } else {
                 (case.arrival, case.down(flags, 500, 101))
             };
@@ -241,7 +249,7 @@ fn mutated_frames_never_disturb_an_established_flow(lab: &Lab) -> Result<()> {
             }
             let (verdict, out) = case.programs.run(hook, &frame)?;
             ensure!(
-                hook == Hook::Egress || (verdict == hook.pass() && out.len() == frame.len()),
+                hook == PacketProgram::Egress || (verdict == hook.pass() && out.len() == frame.len()),
                 "an arriving frame was lost: {frame:02x?}"
             );
             changed += usize::from(out != frame);

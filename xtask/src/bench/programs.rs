@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use lb_lab::{
     PACKET_VIP, PACKET_VIP6,
-    packet::{ACK, Extras, Hook, Programs, SYN, Segment},
+    packet::{ACK, Extras, PacketProgram, Programs, SYN, Segment},
 };
 
 use super::table::{Table, quantile};
@@ -25,18 +25,21 @@ pub fn run() -> Result<()> {
         let (client, backend) = (client.parse()?, backend.parse()?);
         let programs = Programs::load(&[vip], &[backend])?;
         let frame = |from, to, flags, seq, ack| Segment::new(from, to, flags, seq, ack).frame(Extras::default());
-        programs.run(Hook::Egress, &frame(client, vip, SYN, 0, 0))?;
-        programs.run(Hook::Ingress, &frame(backend, client, SYN | ACK, 0, 1))?;
+        programs.run(PacketProgram::Egress, &frame(client, vip, SYN, 0, 0))?;
+        programs.run(PacketProgram::Ingress, &frame(backend, client, SYN | ACK, 0, 1))?;
         let foreign = frame(client, other.parse()?, ACK, 1, 1);
-        for hook in Hook::ALL.repeat(5) {
+        for hook in PacketProgram::ALL.repeat(5) {
             let column = format!("{hook:?}");
             let [ours, nothing] = [programs.time(hook, &foreign, REPEATS)?, hook.time_of_nothing(&foreign, REPEATS)?]
                 .map(|time| time.as_nanos() as f64);
             table.add("A program that only returns, ns", &column, nothing);
             table.add(&format!("Ours adds for another's {family} segment, ns"), &column, ours - nothing);
 
-            let own =
-                if hook == Hook::Egress { frame(client, vip, ACK, 1, 1) } else { frame(backend, client, ACK, 1, 1) };
+            let own = if hook == PacketProgram::Egress {
+                frame(client, vip, ACK, 1, 1)
+            } else {
+                frame(backend, client, ACK, 1, 1)
+            };
             let timed = median_of_single_runs(|| programs.time(hook, &own, 1))?;
             let clock = median_of_single_runs(|| programs.time(hook, &foreign, 1))? - (ours - nothing);
             table.add(&format!("Ours adds for an {family} segment that it translates, ns"), &column, timed - clock);

@@ -47,8 +47,8 @@ pub struct Node {
     /// Nodes hear each other only within one side of a partition. The router and the client are on side zero.
     pub side: u8,
     pub reads_lease: bool,
-    /// It has a firewall that drops knocks.
-    pub ignores_knocks: bool,
+    /// It has a firewall that drops TCP pings.
+    pub ignores_tcp_pings: bool,
     pub inbox: Vec<Event>,
 }
 
@@ -57,7 +57,7 @@ pub struct Lan {
     pub fabric: Fabric,
     pub has_router: bool,
     pub lease: Option<usize>,
-    /// A machine that answers for the address whatever happens, and never a knock.
+    /// A machine that answers for the address whatever happens, and never a TCP ping.
     pub has_stranger: bool,
     /// Every node answers for the address. Unless [`Lan::let_kernels_answer`] set this, no agent knows.
     pub kernels_answer: bool,
@@ -82,7 +82,7 @@ impl Lan {
             trouble: Trouble::None,
             side: 0,
             reads_lease: true,
-            ignores_knocks: false,
+            ignores_tcp_pings: false,
             inbox: vec![Event::Eligibility(Eligibility::Eligible)],
         };
         Self {
@@ -210,9 +210,9 @@ impl Lan {
                     self.deliver(from, side, Event::Answered(STRANGER));
                 }
             }
-            // Any node's programs answer a knock, whether or not it holds the address.
-            Action::Knock(target) => {
-                let to = others.into_iter().find(|&to| mac(to) == target && !self.nodes[to].ignores_knocks);
+            // Any node's programs answer a TCP ping, whether or not it holds the address.
+            Action::TcpPing(target) => {
+                let to = others.into_iter().find(|&to| mac(to) == target && !self.nodes[to].ignores_tcp_pings);
                 if to.is_some_and(|to| self.receives(to, side) && self.sends(to)) {
                     self.deliver(from, side, Event::Alive(target));
                 }

@@ -123,11 +123,11 @@ fn the_survivor_of_two_takes_over_as_soon_as_it_has_any_witness() {
 }
 
 #[test]
-fn a_firewall_that_begins_to_drop_knocks_moves_nothing() {
+fn a_firewall_that_begins_to_drop_tcp_pings_moves_nothing() {
     for seed in 0..50 {
         let mut lan = Lan::new(3, seed);
         let holder = lan.settle();
-        lan.nodes.iter_mut().for_each(|node| node.ignores_knocks = true);
+        lan.nodes.iter_mut().for_each(|node| node.ignores_tcp_pings = true);
         lan.run(30_000);
         assert_eq!((lan.holder(), lan.client_moves), (holder, 0), "seed {seed}");
     }
@@ -137,7 +137,7 @@ fn a_firewall_that_begins_to_drop_knocks_moves_nothing() {
 fn neither_loss_nor_a_passing_doubt_nor_a_firewall_nor_the_lease_alone_moves_it() {
     for seed in 0..30 {
         let mut lan = Lan::new(3, seed);
-        lan.nodes.iter_mut().for_each(|node| node.ignores_knocks = seed % 2 == 0);
+        lan.nodes.iter_mut().for_each(|node| node.ignores_tcp_pings = seed % 2 == 0);
         let holder = lan.settle();
         lan.nodes[holder].trouble = Trouble::Loss(0.1, 0.1);
         lan.tell(holder, Event::Eligibility(Eligibility::KeepOnly));

@@ -28,16 +28,16 @@ impl Backend {
 
     /// The first rule that applies wins.
     fn rank(&self, now: Time) -> (State, Tier, Option<Reason>) {
-        let (state, tier, reason) = match (&self.health, self.why_spared(now), self.recovery.hold(now)) {
+        let (state, tier, reason) = match (&self.health, self.why_backup(now), self.recovery.hold(now)) {
             (Health::Dead, ..) => (State::Dead, Tier::LastResort, Reason::Silent),
             (Health::Refusing, ..) => (State::Refusing, Tier::LastResort, Reason::PortClosed),
             (Health::Unready(reason), ..) => (State::Unready, Tier::Answering, reason.clone()),
-            (Health::Stopping, ..) => (State::Draining, Tier::Spared, Reason::ShuttingDown),
-            (_, Some(reason), _) => (State::Draining, Tier::Spared, reason),
+            (Health::Stopping, ..) => (State::Draining, Tier::Backup, Reason::ShuttingDown),
+            (_, Some(reason), _) => (State::Draining, Tier::Backup, reason),
             (Health::Unprobed, ..) => (State::Suspect, Tier::LastResort, Reason::NotProbed),
             (Health::Doubtful, ..) if self.recovery.returning => (State::Suspect, Tier::Answering, Reason::NotYetReady),
             (Health::Doubtful, ..) => (State::Suspect, Tier::Suspect, Reason::ClosedProbeConnection),
-            (Health::Ready, _, Some(reason)) => (State::Suspect, Tier::Spared, reason),
+            (Health::Ready, _, Some(reason)) => (State::Suspect, Tier::Backup, reason),
             (Health::Ready, ..) => match self.why_suspected(now) {
                 Some(reason) => (State::Suspect, Tier::Suspect, reason),
                 None => {
@@ -69,7 +69,7 @@ impl Backend {
     }
 
     /// Why the backend should get no new connections, however healthy it is.
-    fn why_spared(&self, now: Time) -> Option<Reason> {
+    fn why_backup(&self, now: Time) -> Option<Reason> {
         match self.member.status {
             MemberStatus::Removed => Some(Reason::Removed),
             _ if self.member.drained => Some(Reason::Drained),

@@ -7,7 +7,7 @@ use lb_common::Tier;
 use super::world::{Condition::*, World, ms};
 use crate::{
     model::{BackendReason, BackendState as State},
-    pool::{Action, Discovery, Event, Wait},
+    pool::{Action, Event, ListUpdates, Wait},
 };
 
 /// Runs for `duration`, while a client of each backend sends a request every two seconds.
@@ -39,7 +39,7 @@ fn a_busy_client_is_moved_within_6_s_of_its_request_and_an_idle_one_within_25_s(
 
 #[test]
 fn an_idle_agent_asks_once_in_15_s_where_it_watches_and_once_in_6_s_where_it_polls() {
-    for (discovery, gap) in [(Discovery::Watching, ms(15_000)), (Discovery::Polling, ms(6500))] {
+    for (discovery, gap) in [(ListUpdates::Watching, ms(15_000)), (ListUpdates::Polling, ms(6500))] {
         let mut world = World::watching(3, 1);
         world.pool.set_discovery(discovery);
         world.run(ms(3_600_000));

@@ -9,7 +9,7 @@ use lb_common::choice_key;
 use super::world::{Condition, World, ms};
 use crate::{
     model::MemberStatus,
-    pool::{Action, Discovery, Event},
+    pool::{Action, Event, ListUpdates},
 };
 
 const NODES: u64 = 5000;
@@ -77,10 +77,10 @@ fn connect(world: &mut World, held: &mut [usize; BACKENDS]) {
     }
 }
 
-fn apply(world: &mut World, index: usize, change: Change, discovery: Discovery) {
+fn apply(world: &mut World, index: usize, change: Change, discovery: ListUpdates) {
     match change {
         Change::Becomes(condition) => world.set(index, condition),
-        Change::Listed(listed) if discovery == Discovery::Watching => {
+        Change::Listed(listed) if discovery == ListUpdates::Watching => {
             let status = if listed { MemberStatus::Current } else { MemberStatus::Unlisted };
             world.change_member(index, |member| member.status = status);
         }
@@ -92,7 +92,7 @@ fn apply(world: &mut World, index: usize, change: Change, discovery: Discovery) 
     }
 }
 
-fn simulate(seed: u64, discovery: Discovery, totals: &mut [Totals]) {
+fn simulate(seed: u64, discovery: ListUpdates, totals: &mut [Totals]) {
     let (mut world, mut held) = (World::new(BACKENDS, ms(1000), seed), [0; BACKENDS]);
     world.pool.set_discovery(discovery);
     // Nodes do not boot in the same second.
@@ -131,7 +131,7 @@ fn simulate(seed: u64, discovery: Discovery, totals: &mut [Totals]) {
     }
 }
 
-fn check_fleet(discovery: Discovery, steady_probes: u64) {
+fn check_fleet(discovery: ListUpdates, steady_probes: u64) {
     let mut totals: [Totals; 6] = Default::default();
     (0..NODES).for_each(|seed| simulate(seed, discovery, &mut totals));
     let mut table = format!(
@@ -160,10 +160,10 @@ fn check_fleet(discovery: Discovery, steady_probes: u64) {
 
 #[test]
 fn a_fleet_that_watches_spreads_its_connections_and_spares_the_survivors() {
-    check_fleet(Discovery::Watching, NODES / 15);
+    check_fleet(ListUpdates::Watching, NODES / 15);
 }
 
 #[test]
 fn a_fleet_that_polls_does_the_same() {
-    check_fleet(Discovery::Polling, NODES * 2 / 13);
+    check_fleet(ListUpdates::Polling, NODES * 2 / 13);
 }

@@ -64,7 +64,7 @@ fn check_plan(world: &World, plan: &[PlanEntry], seed: u64) {
     assert_eq!(best.tier == Tier::Ready, usable().any(|entry| entry.state == State::Ready), "seed {seed}");
     assert!(answers(best) || !usable().any(answers), "seed {seed}: {plan:?}");
     for (entry, member) in plan.iter().zip(&world.members) {
-        assert!(!member.drained || entry.tier >= Tier::Spared, "seed {seed}: a drained backend is preferred");
+        assert!(!member.drained || entry.tier >= Tier::Backup, "seed {seed}: a drained backend is preferred");
         let is_foreign = matches!(entry.reason, Some(BackendReason::ForeignCertificate(_)));
         assert!(!is_foreign || !entry.works(), "seed {seed}: another cluster's backend is used");
     }

@@ -245,7 +245,7 @@ fn drained_unlisted_and_inherited_backends_are_spared_and_never_reset() {
     world.change_member(2, |member| member.status = MemberStatus::Inherited);
     world.run(ms(600_000));
     let tiers: Vec<_> = world.plan().iter().map(|entry| entry.tier).collect();
-    assert_eq!((tiers, world.resets()), (vec![Tier::Spared, Tier::Spared, Tier::Spared, Tier::Ready], vec![]));
+    assert_eq!((tiers, world.resets()), (vec![Tier::Backup, Tier::Backup, Tier::Backup, Tier::Ready], vec![]));
 }
 
 #[test]

@@ -6,7 +6,7 @@ pub use super::remote::Condition;
 use super::remote::Remote;
 use crate::{
     model::{BackendState, Member, MemberStatus, PlanEntry, Time},
-    pool::{Action, Discovery, Event, Pool, Sample, TrafficWatch},
+    pool::{Action, Event, ListUpdates, Pool, Sample, TrafficWatch},
 };
 
 pub const fn ms(count: u64) -> Duration {
@@ -75,7 +75,7 @@ impl World {
     /// The same where the cluster's list is watched, at any point between two probes.
     pub fn watching(backends: usize, seed: u64) -> Self {
         let mut world = Self::new(backends, ms(1000), seed);
-        world.pool.set_discovery(Discovery::Watching);
+        world.pool.set_discovery(ListUpdates::Watching);
         world.run(ms(20_000 + seed * 7919 % 15_000));
         world.actions.clear();
         world

@@ -10,7 +10,7 @@ use aya_ebpf::{
     maps::HashMap,
 };
 use lb_common::{
-    Be16, CounterKind, Endpoint, Exchange, FlowEntry, FlowKind, FlowRoute, Ip, PACKET_FLOWS, PacketFlow, Tuple,
+    Be16, CounterKind, Exchange, FlowEntry, FlowKind, FlowRoute, Ip, IpPort, PACKET_FLOWS, PacketFlow, Tuple,
 };
 use lb_ebpf::{coarse_now, count, entry, increment, random, socket_state, stats};
 
@@ -44,8 +44,8 @@ pub fn key_of_reply(reply: &Tuple) -> Option<&'static Tuple> {
 
 /// Starts a flow from `source` to `backend`, on the client's own port if that is free and on another if not.
 #[inline(always)]
-pub fn open(skb: Skb, header: &Header, source: &Ip, backend: &Endpoint, kind: FlowKind) -> bool {
-    let mut reply = Tuple { src: *backend, dst: Endpoint::new(*source, header.tuple.src.port) };
+pub fn open(skb: Skb, header: &Header, source: &Ip, backend: &IpPort, kind: FlowKind) -> bool {
+    let mut reply = Tuple { src: *backend, dst: IpPort::new(*source, header.tuple.src.port) };
     // Only a new connection can move to another port.
     let attempts = if header.opens() { PORT_ATTEMPTS } else { 1 };
     let share = shares::of(skb, header);

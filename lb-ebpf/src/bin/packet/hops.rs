@@ -3,7 +3,7 @@
 //! The node need have no route that leads there. The map is not pinned, and without an entry a reply follows the routes.
 
 use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
-use lb_common::{Endpoint, PACKET_FLOWS};
+use lb_common::{IpPort, PACKET_FLOWS};
 
 use crate::{
     flows::on_stack,
@@ -20,12 +20,12 @@ struct Hop {
 }
 
 #[map(name = "lb_hops")]
-static HOPS: LruHashMap<Endpoint, Hop> = LruHashMap::with_max_entries(PACKET_FLOWS, 0);
+static HOPS: LruHashMap<IpPort, Hop> = LruHashMap::with_max_entries(PACKET_FLOWS, 0);
 
 /// Exported, so that the verifier checks it once.
 #[inline(never)]
 #[unsafe(no_mangle)]
-pub extern "C" fn lb_remember_hop(skb: *mut __sk_buff, client: *const Endpoint) -> u32 {
+pub extern "C" fn lb_remember_hop(skb: *mut __sk_buff, client: *const IpPort) -> u32 {
     // SAFETY: the pointer comes from a reference.
     let (skb, Some(client)) = (Skb(skb), unsafe { client.as_ref() }) else { return 0 };
     let Some(macs) = skb.load::<[u32; 3]>(0) else { return 0 };

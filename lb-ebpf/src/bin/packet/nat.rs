@@ -1,7 +1,7 @@
 //! Decides what happens to each packet.
 
 use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
-use lb_common::{Control, CounterKind, FlowEntry, FlowKind, Ip, KNOCK, PacketFlow, TroubleKind};
+use lb_common::{Control, CounterKind, FlowEntry, FlowKind, Ip, PacketFlow, TCP_PING, TroubleKind};
 use lb_ebpf::{Families, MILLISECOND, backend_info, choose, control, count, is_vip, now, random, report};
 
 use crate::{
@@ -151,7 +151,7 @@ fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
         return Verdict::PASS;
     }
     if !header.opens() {
-        if header.seq != KNOCK {
+        if header.seq != TCP_PING {
             count(CounterKind::UnknownFlow);
         }
     } else if let Some(backend) = choose(control, if header.v4 { Families::V4 } else { Families::V6 }, header.from_lan)

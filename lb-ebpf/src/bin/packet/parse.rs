@@ -1,7 +1,7 @@
 //! Reads the headers that translation needs. Whatever is malformed is not ours, and goes on untouched.
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
-use lb_common::{Be16, Control, Endpoint, Ip, Tuple};
+use lb_common::{Be16, Control, Ip, IpPort, Tuple};
 
 use crate::frame::{Frame, Skb, XdpFrame};
 
@@ -225,7 +225,7 @@ fn ipv4(at: u32, [first, second, third, src, dst]: [u32; 5], header: &mut Header
     if first >> 28 != 4 || header_len < 20 {
         return None;
     }
-    header.tuple = Tuple { src: Endpoint::new(Ip::v4(src), Be16(0)), dst: Endpoint::new(Ip::v4(dst), Be16(0)) };
+    header.tuple = Tuple { src: IpPort::new(Ip::v4(src), Be16(0)), dst: IpPort::new(Ip::v4(dst), Be16(0)) };
     header.l4 = at + header_len;
     header.end = if first & 0xffff == 0 { 0 } else { at + (first & 0xffff) };
     header.protocol = (u32::from_be(third) >> 16) as u8;

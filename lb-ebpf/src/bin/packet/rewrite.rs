@@ -1,7 +1,7 @@
 //! Changes a packet's bytes and keeps its checksums true.
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
-use lb_common::{Endpoint, Ip};
+use lb_common::{Ip, IpPort};
 
 use crate::{
     frame::{Frame, Skb, XdpFrame},
@@ -53,7 +53,7 @@ impl core::ops::Add for Sum {
 }
 
 #[inline(always)]
-fn ports(src: &Endpoint, dst: &Endpoint) -> u32 {
+fn ports(src: &IpPort, dst: &IpPort) -> u32 {
     u32::from(src.port.0) | u32::from(dst.port.0) << 16
 }
 
@@ -99,7 +99,7 @@ fn addresses(frame: impl Frame, at: u32, header: *const Header, src: *const Ip, 
 }
 
 #[inline(always)]
-pub fn segment(frame: impl Frame, header: &Header, src: &Endpoint, dst: &Endpoint) {
+pub fn segment(frame: impl Frame, header: &Header, src: &IpPort, dst: &IpPort) {
     frame.correct_pseudo_header(header.l4, frame.set_addresses(header.link, header, &src.ip, &dst.ip));
     let (old, new) = (ports(&header.tuple.src, &header.tuple.dst), ports(src, dst));
     if old != new {
@@ -110,7 +110,7 @@ pub fn segment(frame: impl Frame, header: &Header, src: &Endpoint, dst: &Endpoin
 /// Makes an ICMP error quote a packet from `src` to `dst`, and sends it from `sender` to that packet's source.
 /// The quoted TCP checksum stays as it is: it may be cut off, and no receiver reads it.
 #[inline(always)]
-pub fn too_big(frame: impl Frame, outer: &Header, inner: &Header, sender: &Ip, src: &Endpoint, dst: &Endpoint) {
+pub fn too_big(frame: impl Frame, outer: &Header, inner: &Header, sender: &Ip, src: &IpPort, dst: &IpPort) {
     let outer_change = frame.set_addresses(outer.link, outer, sender, &src.ip);
     let inner_change = frame.set_addresses(outer.l4 + 8, inner, &src.ip, &dst.ip);
     let new = ports(src, dst);

@@ -9,7 +9,7 @@ use aya_ebpf::{
     },
     helpers::{bpf_fib_lookup, bpf_redirect_neigh},
 };
-use lb_common::{Be16, Control, Endpoint, FlowEntry, FlowRoute, Ip};
+use lb_common::{Be16, Control, FlowEntry, FlowRoute, Ip, IpPort};
 use lb_ebpf::{backend_info, control, random};
 
 use crate::{
@@ -49,7 +49,7 @@ struct Lookup {
 impl Lookup {
     /// Returns the kernel's answer, which is negative for an error.
     #[inline(never)]
-    fn run(&mut self, skb: Skb, src: &Endpoint, dst: &Endpoint, from: u32) -> i32 {
+    fn run(&mut self, skb: Skb, src: &IpPort, dst: &IpPort, from: u32) -> i32 {
         let v4 = dst.ip.is_v4();
         let field = |ip: &Ip| if v4 { Ip([ip.0[3], 0, 0, 0]) } else { *ip };
         let (family, ports, mark) = (if v4 { AF_INET } else { AF_INET6 }, [src.port, dst.port], skb.mark());
@@ -166,7 +166,7 @@ fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, rou
 /// Whether an address is one of the node's own. Exported, so that the verifier checks it once.
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_is_own(skb: *mut __sk_buff, address: *const Endpoint) -> u32 {
+extern "C" fn lb_is_own(skb: *mut __sk_buff, address: *const IpPort) -> u32 {
     // SAFETY: the pointer comes from a reference.
     let Some(address) = (unsafe { address.as_ref() }) else { return 0 };
     (Lookup::default().run(Skb(skb), address, address, LOOPBACK) == BPF_FIB_LKUP_RET_NOT_FWDED as i32).into()

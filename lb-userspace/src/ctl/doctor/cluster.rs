@@ -69,7 +69,7 @@ pub async fn check(config: &Config, installed: Option<&Status>, findings: &mut F
         match Cluster::connect(credentials.clone(), &Vec::from_iter(backends.iter().copied())).await {
             Ok(cluster) => {
                 backends.extend(cluster.listed().await.into_iter().filter(|_| discovers));
-                if let Err(error) = rights::check(config, &cluster.client, findings).await {
+                if let Err(error) = rbac::check(config, &cluster.client, findings).await {
                     findings.add(CheckResult::Warn, "API", explain(&error));
                 }
                 client = Some(cluster.client);

@@ -10,7 +10,7 @@ use lb_core::{
 
 use super::{CheckResult, Findings};
 use crate::{
-    config::{Config, Endpoint, Seed},
+    config::{Config, InterceptTarget, Seed},
     control::schema::{self, Status},
     host::resolver,
     intercept,
@@ -67,12 +67,12 @@ pub async fn check(
     for (endpoint, given) in config.intercept.iter().enumerate() {
         let server = credentials.and_then(|credentials| credentials.server.clone());
         let seed = match (given, server, client) {
-            (Endpoint::Given(seed), ..) => Ok(seed.clone()),
-            (Endpoint::Auto, Some(server), _) => Ok(server),
-            (Endpoint::Auto, None, Some(client)) => {
+            (InterceptTarget::Given(seed), ..) => Ok(seed.clone()),
+            (InterceptTarget::Auto, Some(server), _) => Ok(server),
+            (InterceptTarget::Auto, None, Some(client)) => {
                 intercept::cluster_info(client).await.map_err(|error| error.to_string())
             }
-            (Endpoint::Auto, None, None) => Err("which endpoint it is cannot be found out yet".into()),
+            (InterceptTarget::Auto, None, None) => Err("which endpoint it is cannot be found out yet".into()),
         };
         let lookup = match seed {
             Ok(seed) => intercept::lookup(

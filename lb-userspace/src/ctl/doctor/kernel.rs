@@ -17,7 +17,7 @@ use crate::{
     },
     host::cgroup::Cgroup,
     sys::{
-        bpf::{self, Hook},
+        bpf::{self, AttachType},
         diag,
         filter::Filter,
         network,
@@ -158,7 +158,7 @@ fn other_programs_on_cgroup(cgroup: &Cgroup, findings: &mut Findings) {
 pub fn other_programs_on_interface(ifindex: u32, findings: &mut Findings) {
     let Ok(interface) = network::interface(ifindex) else { return };
     let mut names = Vec::new();
-    for (ingress, hook) in [(true, Hook::BPF_TCX_INGRESS), (false, Hook::BPF_TCX_EGRESS)] {
+    for (ingress, hook) in [(true, AttachType::BPF_TCX_INGRESS), (false, AttachType::BPF_TCX_EGRESS)] {
         names.extend(bpf::attached(ifindex, hook).map(|attached| foreign(&attached.ids)).unwrap_or_default());
         names.extend(Filter { ifindex, ingress }.list().into_iter().flatten().filter(|f| !f.is_ours()).map(|f| f.name));
     }

@@ -7,7 +7,7 @@ mod endpoints;
 mod floating;
 mod kernel;
 mod path;
-mod rights;
+mod rbac;
 mod routes;
 mod trial;
 

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::IngressHook,
     sys::{
-        bpf::{self, Hook, Link, RawMap},
+        bpf::{self, AttachType, Link, RawMap},
         filter::Filter,
         network, raw,
     },
@@ -64,7 +64,7 @@ impl Program {
 fn egress_programs() -> io::Result<BTreeMap<u32, bool>> {
     let mut programs = BTreeMap::new();
     for interface in network::interfaces()? {
-        let on_tcx = bpf::attached(interface.index, Hook::BPF_TCX_EGRESS).map(|on| on.ids).unwrap_or_default();
+        let on_tcx = bpf::attached(interface.index, AttachType::BPF_TCX_EGRESS).map(|on| on.ids).unwrap_or_default();
         programs.extend(on_tcx.into_iter().map(|id| (id, false)));
         let filters = Filter { ifindex: interface.index, ingress: false }.list().unwrap_or_default();
         programs.extend(filters.iter().filter(|filter| filter.is_ours()).filter_map(|f| Some((f.program_id?, true))));

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, MapData, RingBuf};
-use lb_common::{CounterKind, Endpoint, Event, TroubleKind};
+use lb_common::{CounterKind, Event, IpPort, TroubleKind};
 use lb_core::pool;
 use tokio::{io::Interest, task::JoinSet};
 use tracing::warn;
@@ -135,8 +135,8 @@ impl SweepTimer {
 
 fn report_of(event: &[u8]) -> Option<DataplaneReport> {
     let endpoint = event.get(offset_of!(Event, backend)..)?;
-    let ip = Ipv6Addr::from(*endpoint.get(offset_of!(Endpoint, ip)..)?.first_chunk::<16>()?);
-    let port = u16::from_be_bytes(*endpoint.get(offset_of!(Endpoint, port)..)?.first_chunk()?);
+    let ip = Ipv6Addr::from(*endpoint.get(offset_of!(IpPort, ip)..)?.first_chunk::<16>()?);
+    let port = u16::from_be_bytes(*endpoint.get(offset_of!(IpPort, port)..)?.first_chunk()?);
     let sign = u32::from_ne_bytes(*event.get(offset_of!(Event, sign)..)?.first_chunk()?);
     let evidence = match TroubleKind::ALL.into_iter().find(|&kind| kind as u32 == sign)? {
         TroubleKind::Connect => return Some(DataplaneReport::ConnectStarted),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::sys::{
-    bpf::{Hook, Link},
+    bpf::{AttachType, Link},
     filter::Filter,
     tolerate,
 };
@@ -21,7 +21,7 @@ pub struct Target {
     pub handle: u32,
     /// What a link reports as its target: the cgroup's id or the interface's index.
     pub id: u64,
-    pub hook: Hook,
+    pub hook: AttachType,
     pub flags: u32,
 }
 

@@ -15,7 +15,7 @@ use aya::{
     maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
 };
 use lb_common::{
-    BackendInfo, Control, Counter, CounterKind, Endpoint, FlowEntry, PACKET_FLOWS, PacketFlow, Plan, SOCKET_FLOWS,
+    BackendInfo, Control, Counter, CounterKind, FlowEntry, IpPort, PACKET_FLOWS, PacketFlow, Plan, SOCKET_FLOWS,
     SocketEntry, SocketFlow, SocketStage, Stats, Tuple,
 };
 use lb_core::model::Dataplane;
@@ -66,8 +66,8 @@ pub struct Maps {
     pub dataplane: Dataplane,
     pub control: Array<MapData, Control>,
     pub plans: Array<MapData, Plan>,
-    pub backend_info: HashMap<MapData, Endpoint, BackendInfo>,
-    pub stats: HashMap<MapData, Endpoint, Stats>,
+    pub backend_info: HashMap<MapData, IpPort, BackendInfo>,
+    pub stats: HashMap<MapData, IpPort, Stats>,
     counters: Array<MapData, Counter>,
     pub flows: Flows,
     /// This has every pinned map, including those that the agent never reads.
@@ -165,7 +165,7 @@ impl Maps {
 
     /// Connections by backend, including backends that have left the plan.
     pub fn connections(&self) -> Result<Vec<(SocketAddr, u64)>> {
-        let count = |(backend, stats): (Endpoint, Stats)| {
+        let count = |(backend, stats): (IpPort, Stats)| {
             (backend.into(), stats.connections(&self.backend_info.get(&backend, 0).unwrap_or_default()))
         };
         Ok(entries(&self.stats)?.into_iter().map(count).collect())

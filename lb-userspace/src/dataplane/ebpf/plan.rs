@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::Result;
 use lb_common::{
-    BACKEND_SLOTS, BackendInfo, Control, Endpoint, Home, MAX_BACKENDS, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
+    BACKEND_SLOTS, BackendInfo, Control, Home, IpPort, MAX_BACKENDS, PLAN_SLOTS, Plan, PlannedBackend, PlannedVip,
     Stats,
 };
 use lb_core::{
@@ -81,7 +81,7 @@ impl Maps {
         }
         let vips = update.layout.iter().filter(|entry| entry.role != Role::Yield).map(|entry| entry.address);
         for address in vips.chain(update.backends.iter().copied()) {
-            control.add_port(Endpoint::from(address).port);
+            control.add_port(IpPort::from(address).port);
         }
         let plan = self.kernel_plan(update);
         control.slot = before.slot;
@@ -95,7 +95,7 @@ impl Maps {
         Ok(())
     }
 
-    fn write_backend(&mut self, backend: Endpoint, path: Option<&Path>) -> Result<()> {
+    fn write_backend(&mut self, backend: IpPort, path: Option<&Path>) -> Result<()> {
         if self.stats.get(&backend, 0).is_err() {
             self.stats.insert(backend, Stats::default(), 0)?;
         }
@@ -163,11 +163,11 @@ impl Maps {
     }
 
     /// Counts a flow that the agent removed, and that the kernel therefore never sees closed.
-    pub fn count_reaped(&mut self, backend: &Endpoint) -> Result<()> {
+    pub fn count_reaped(&mut self, backend: &IpPort) -> Result<()> {
         self.change_backend_info(backend, |info| info.reaped += 1)
     }
 
-    fn change_backend_info(&mut self, backend: &Endpoint, change: impl FnOnce(&mut BackendInfo)) -> Result<()> {
+    fn change_backend_info(&mut self, backend: &IpPort, change: impl FnOnce(&mut BackendInfo)) -> Result<()> {
         if let Ok(mut info) = self.backend_info.get(backend, 0) {
             change(&mut info);
             self.backend_info.insert(backend, info, 0)?;

@@ -15,7 +15,7 @@ use crate::{
         load::Programs,
     },
     sys::{
-        bpf::Hook,
+        bpf::AttachType,
         filter::Filter,
         network::{self, Interface},
     },
@@ -117,7 +117,7 @@ impl Hooks {
         let names = if framing == Framing::Bare { BARE_PROGRAMS } else { ["lb_egress", self.ingress_program] };
         programs.load(&names)?;
         let program = programs.fd(names[usize::from(filter.ingress)])?;
-        let hook = if filter.ingress { Hook::BPF_TCX_INGRESS } else { Hook::BPF_TCX_EGRESS };
+        let hook = if filter.ingress { AttachType::BPF_TCX_INGRESS } else { AttachType::BPF_TCX_EGRESS };
         if !self.filters.contains(&filter) {
             // Ours goes first: a CNI's program may end the chain, and should see replies as its clients know them.
             let target = Target { handle: filter.ifindex, id: filter.ifindex.into(), hook, flags: BPF_F_BEFORE };
@@ -144,7 +144,7 @@ impl Hooks {
             links.remove(&other_mode)?;
         }
         let flags = if is_generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE };
-        let target = Target { handle: index, id: index.into(), hook: Hook::BPF_XDP, flags };
+        let target = Target { handle: index, id: index.into(), hook: AttachType::BPF_XDP, flags };
         let attached = links.ensure(&links::xdp_name(index, is_generic), programs.fd("lb_xdp")?, target);
         attached.with_context(|| format!("cannot attach to XDP on {}", interface.name))
     }

@@ -2,14 +2,14 @@
 //! intercepted endpoint.
 
 mod flows;
-pub mod older;
+pub mod preexisting_connections;
 mod samples;
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, MapData};
-use lb_common::Endpoint;
+use lb_common::IpPort;
 use lb_core::{
     model::{Dataplane, PlanEntry},
     vip::{self, Applied, Layout, UserId},
@@ -33,16 +33,16 @@ use super::{
 use crate::{
     control::schema::CoveredCgroup,
     host::{cgroup::Cgroup, cilium::Cilium},
-    sys::bpf::{Hook, entries},
+    sys::bpf::{AttachType, entries},
 };
 
 /// The hooks that redirect come last, so that every redirected connection is watched.
-pub const HOOKS: [(&str, Hook); 5] = [
-    ("lb_sockops", Hook::BPF_CGROUP_SOCK_OPS),
-    ("lb_peername4", Hook::BPF_CGROUP_INET4_GETPEERNAME),
-    ("lb_peername6", Hook::BPF_CGROUP_INET6_GETPEERNAME),
-    ("lb_connect4", Hook::BPF_CGROUP_INET4_CONNECT),
-    ("lb_connect6", Hook::BPF_CGROUP_INET6_CONNECT),
+pub const HOOKS: [(&str, AttachType); 5] = [
+    ("lb_sockops", AttachType::BPF_CGROUP_SOCK_OPS),
+    ("lb_peername4", AttachType::BPF_CGROUP_INET4_GETPEERNAME),
+    ("lb_peername6", AttachType::BPF_CGROUP_INET6_GETPEERNAME),
+    ("lb_connect4", AttachType::BPF_CGROUP_INET4_CONNECT),
+    ("lb_connect6", AttachType::BPF_CGROUP_INET6_CONNECT),
 ];
 
 pub fn object() -> Object {
@@ -56,7 +56,7 @@ pub fn open_cgroup(given: Option<&Path>) -> Result<Cgroup, Failure> {
 }
 
 /// Returns true if anything had to be attached afresh.
-pub fn attach(cgroup: &Cgroup, programs: &Programs, links: &mut Links, except: &[Hook]) -> Result<bool> {
+pub fn attach(cgroup: &Cgroup, programs: &Programs, links: &mut Links, except: &[AttachType]) -> Result<bool> {
     let mut attached = false;
     for (name, hook) in HOOKS {
         if except.contains(&hook) {
@@ -80,14 +80,14 @@ struct Loaded {
     instance: Instance,
     cgroup: Cgroup,
     table: FlowTable,
-    listeners: HashMap<MapData, Endpoint, UserId>,
+    listeners: HashMap<MapData, IpPort, UserId>,
 }
 
 /// The cookies of the sockets that the hook has left to an endpoint on purpose.
 pub type Bypassed = HashMap<MapData, u64, u8>;
 
-fn write_listeners(listeners: &mut HashMap<MapData, Endpoint, UserId>, layout: &Layout) -> Result<()> {
-    let wanted: Vec<(Endpoint, _)> =
+fn write_listeners(listeners: &mut HashMap<MapData, IpPort, UserId>, layout: &Layout) -> Result<()> {
+    let wanted: Vec<(IpPort, _)> =
         layout.iter().filter_map(|entry| Some((entry.address.into(), entry.listener?))).collect();
     for (vip, _) in entries(listeners)?.iter().filter(|(vip, _)| wanted.iter().all(|(kept, _)| kept != vip)) {
         listeners.remove(vip)?;

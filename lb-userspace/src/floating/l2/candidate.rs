@@ -133,7 +133,7 @@ impl Candidate {
         for action in actions {
             match action {
                 Action::Probe { asker } => session.send(Outgoing::Probe(asker)),
-                Action::Knock(mac) => session.knock(mac),
+                Action::TcpPing(mac) => session.send_tcp_ping(mac),
                 Action::AskWitnesses => session.ask_witnesses(),
                 Action::Announce => session.send(Outgoing::Announce),
                 Action::Resign => session.send(Outgoing::Resign),

@@ -1,12 +1,12 @@
 //! The election's messages in ARP, in IPv6 neighbour discovery and in TCP. They are the ordinary ones, so any machine that
-//! has the address answers a probe and a knock, and any client understands an announcement.
+//! has the address answers a probe and a TCP ping, and any client understands an announcement.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use etherparse::{
     ArpHardwareId, ArpOperation, ArpPacket, EtherType, LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice,
 };
-use lb_common::KNOCK;
+use lb_common::TCP_PING;
 use lb_core::election::{Asker, Mac};
 
 const BROADCAST: Mac = [0xff; 6];
@@ -20,7 +20,7 @@ const ASKERS: [([u8; 6], Asker); 3] = [
     (*b"lbidle", Asker { is_eligible: false, is_standby: true }),
 ];
 /// This is above the range from which the kernel gives out source ports by default.
-const KNOCK_PORT: u16 = 65_443;
+const TCP_PING_PORT: u16 = 65_443;
 
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
@@ -49,7 +49,7 @@ pub enum Incoming {
         by: Peer,
         asker: Asker,
     },
-    /// This machine has answered a knock.
+    /// This machine has answered a TCP ping.
     Alive(Mac),
     /// This machine has answered for an address of its own.
     Witness(Mac),
@@ -154,14 +154,14 @@ fn build_ndp(message: Outgoing, vip: Ipv6Addr, own: Peer) -> Option<Vec<u8>> {
 
 /// A segment of no connection, which a kernel that has the address, and our own programs, answer with a RST. Unlike a SYN
 /// it needs no backend to be up, and leaves no state.
-pub fn build_knock(vip: SocketAddr, own: Peer, to: Mac) -> Option<Vec<u8>> {
+pub fn build_tcp_ping(vip: SocketAddr, own: Peer, to: Mac) -> Option<Vec<u8>> {
     let (ethernet, mut frame) = (PacketBuilder::ethernet2(own.mac, to), Vec::new());
     let ip = match (own.ip, vip.ip()) {
         _ if own.ip.is_unspecified() => return None,
         (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
         (from, to) => ethernet.ipv6(v6(from).octets(), v6(to).octets(), 64),
     };
-    ip.tcp(KNOCK_PORT, vip.port(), KNOCK, 0).ack(KNOCK).write(&mut frame, &[]).ok().map(|()| frame)
+    ip.tcp(TCP_PING_PORT, vip.port(), TCP_PING, 0).ack(TCP_PING).write(&mut frame, &[]).ok().map(|()| frame)
 }
 
 /// Returns None for whatever is malformed, or is about another address and answers no question of ours.
@@ -198,7 +198,7 @@ pub fn parse(frame: &[u8], vip: IpAddr) -> Option<Incoming> {
             }
         }
         (net, Some(TransportSlice::Tcp(tcp))) => {
-            let is_answer = tcp.rst() && tcp.sequence_number() == KNOCK && tcp.destination_port() == KNOCK_PORT;
+            let is_answer = tcp.rst() && tcp.sequence_number() == TCP_PING && tcp.destination_port() == TCP_PING_PORT;
             (is_answer && source_of(&net)? == vip).then(|| Incoming::Alive(ethernet.source()))
         }
         _ => None,

@@ -77,7 +77,7 @@ impl ElectionSession {
 
     /// Takes the interfaces as they are now. Returns false if they differ so much that the session must start anew.
     pub fn update_lans(&mut self, lans: Vec<Lan>) -> bool {
-        // Without an address the node can no longer knock, and must forget who answered knocks.
+        // Without an address the node can no longer ping, and must forget who answered TCP pings.
         let essence = |lan: &Lan| (lan.ifindex, lan.mac, lan.source.is_unspecified());
         let sockets = [&mut self.socket].into_iter().chain(self.second.as_mut().map(|second| &mut second.socket));
         for (socket, lan) in sockets.zip(lans) {
@@ -141,8 +141,8 @@ impl ElectionSession {
         }
     }
 
-    pub fn knock(&self, to: Mac) {
-        let _ = self.socket.knock(to);
+    pub fn send_tcp_ping(&self, to: Mac) {
+        let _ = self.socket.send_tcp_ping(to);
     }
 
     pub fn send(&mut self, message: Outgoing) {

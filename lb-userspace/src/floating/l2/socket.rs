@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use lb_common::KNOCK;
+use lb_common::TCP_PING;
 use lb_core::election::Mac;
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::{Interest, unix::AsyncFd};
@@ -18,7 +18,7 @@ pub struct LanSocket {
     pub vip: SocketAddr,
     /// This carries ARP or neighbour discovery.
     questions: AsyncFd<Socket>,
-    knocks: AsyncFd<Socket>,
+    tcp_pings: AsyncFd<Socket>,
     /// A node with two interfaces on the LAN answers its own probes from the other.
     own_macs: Vec<Mac>,
     /// This keeps the NIC, and switches that snoop MLD, passing us clients' solicitations.
@@ -59,11 +59,11 @@ fn question_filter(vip: IpAddr) -> Vec<SockFilter> {
     only_icmp.into_iter().filter(|_| vip.is_ipv6()).chain(wanted).collect()
 }
 
-/// Passes what has a knock's number where TCP has its sequence number.
-fn knock_filter(vip: IpAddr) -> Vec<SockFilter> {
+/// Passes what has a TCP ping's number where TCP has its sequence number.
+fn tcp_ping_filter(vip: IpAddr) -> Vec<SockFilter> {
     vec![
         SockFilter::new(LOAD_WORD, 0, 0, if vip.is_ipv4() { 38 } else { 58 }),
-        SockFilter::new(JUMP_IF_EQUAL, 1, 0, KNOCK),
+        SockFilter::new(JUMP_IF_EQUAL, 1, 0, TCP_PING),
         SockFilter::new(RETURN, 0, 0, 0),
         SockFilter::new(RETURN, 0, 0, u32::MAX),
     ]
@@ -98,19 +98,19 @@ impl LanSocket {
     }
 
     fn try_open(vip: SocketAddr, lan: Lan) -> io::Result<Self> {
-        let (for_questions, for_knocks) =
+        let (for_questions, for_tcp_pings) =
             if vip.is_ipv4() { (libc::ETH_P_ARP, libc::ETH_P_IP) } else { (libc::ETH_P_IPV6, libc::ETH_P_IPV6) };
         let questions = open(&lan, for_questions, &question_filter(vip.ip()))?;
-        let knocks = open(&lan, for_knocks, &knock_filter(vip.ip()))?;
-        // This node's own packet dataplane would answer a knock that passed tc.
-        raw::bypass_qdisc(knocks.get_ref())?;
+        let tcp_pings = open(&lan, for_tcp_pings, &tcp_ping_filter(vip.ip()))?;
+        // This node's own packet dataplane would answer a TCP ping that passed tc.
+        raw::bypass_qdisc(tcp_pings.get_ref())?;
         let mut membership = None;
         if let IpAddr::V6(ip) = vip.ip() {
             let member = membership.insert(Socket::new(Domain::IPV6, Type::DGRAM, None)?);
             member.join_multicast_v6(&frames::solicited_node(ip), lan.ifindex)?;
         }
         let own_macs = network::interfaces()?.into_iter().filter_map(|interface| interface.mac).collect();
-        Ok(Self { lan, vip, questions, knocks, own_macs, _membership: membership })
+        Ok(Self { lan, vip, questions, tcp_pings, own_macs, _membership: membership })
     }
 
     fn own(&self) -> Peer {
@@ -122,10 +122,10 @@ impl LanSocket {
         self.questions.get_ref().send(&frame).map(drop)
     }
 
-    /// A node without an address on the LAN cannot knock, and takes every answer at its word.
-    pub fn knock(&self, to: Mac) -> io::Result<()> {
-        frames::build_knock(self.vip, self.own(), to)
-            .map_or(Ok(()), |frame| self.knocks.get_ref().send(&frame).map(drop))
+    /// A node without an address on the LAN cannot ping, and takes every answer at its word.
+    pub fn send_tcp_ping(&self, to: Mac) -> io::Result<()> {
+        frames::build_tcp_ping(self.vip, self.own(), to)
+            .map_or(Ok(()), |frame| self.tcp_pings.get_ref().send(&frame).map(drop))
     }
 
     /// Sending succeeds without a carrier too, so it cannot tell.
@@ -138,7 +138,7 @@ impl LanSocket {
         loop {
             let message = tokio::select! {
                 message = recv(&self.questions, self.vip.ip()) => message,
-                message = recv(&self.knocks, self.vip.ip()) => message,
+                message = recv(&self.tcp_pings, self.vip.ip()) => message,
             };
             if !self.own_macs.contains(&message.sender()) {
                 return message;
