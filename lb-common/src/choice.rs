@@ -71,7 +71,7 @@ mod tests {
     fn an_old_failure_comes_after_the_backends_that_take_clients_and_before_a_drained_one() {
         let key = key_after_failure(Tier::Ready as u8, 0, RECENT_FAILURE_NS);
         assert!(choice_key(Tier::Suspect as u8, false, u64::MAX, 1, u32::MAX) < key);
-        assert!(key < choice_key(Tier::Spared as u8, false, 0, 100, 0));
+        assert!(key < choice_key(Tier::Backup as u8, false, 0, 100, 0));
     }
 
     #[test]

@@ -26,9 +26,6 @@ pub use plan::{
 pub use report::{Counter, CounterKind, Event, Stats, TroubleKind};
 pub use share::{HOST_SHARE, LAN_SHARE, SHARES, may_open, share_of_pod};
 
-// These are the names under which the same types were first released.
-pub use self::{BackendInfo as Note, CounterKind as Rare, TroubleKind as Sign};
-
 /// Checks each type's size, and lets aya read and write it.
 macro_rules! map_types {
     ($($name:ty = $size:expr),* $(,)?) => {$(

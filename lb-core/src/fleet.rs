@@ -6,12 +6,12 @@ use std::{
     net::SocketAddr,
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::model::{BackendState, Dataplane};
 
 /// What one agent says of itself.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeView {
     pub version: String,
     pub ready: bool,
@@ -23,7 +23,7 @@ pub struct NodeView {
     pub stale_settings: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackendView {
     pub state: BackendState,
     pub connections: u64,

@@ -4,9 +4,10 @@
 use std::{fs::File, path::Path};
 
 use kube::config::Kubeconfig;
+use lb_core::model::Seed;
 
 use crate::{
-    config::{Config, DataplaneChoice, Discovery, InterceptTarget, Seed, values},
+    config::{Config, DataplaneChoice, Discovery, InterceptTarget, values},
     floating::bgp::password,
     host::resolver,
     intercept,

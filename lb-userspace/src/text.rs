@@ -5,8 +5,6 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use lb_core::model::UnixTime;
-
 /// Whether a character could start a line, command a terminal, or reorder what is around it.
 fn is_unsafe(character: char) -> bool {
     character.is_control()
@@ -33,12 +31,6 @@ pub fn since_1970() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-/// Formats a time as RFC 3339, which has no year after 9999.
-pub fn timestamp(time: UnixTime) -> String {
-    const LATEST: UnixTime = 253_402_300_799;
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(LATEST))).to_string()
-}
-
 /// A duration in its two largest units, as in `3h 12m`.
 pub fn rough_duration(seconds: u64) -> String {
     let exact = humantime::format_duration(Duration::from_secs(seconds)).to_string();
@@ -58,8 +50,7 @@ mod tests {
     }
 
     #[test]
-    fn any_time_can_be_shown() {
-        assert_eq!([timestamp(0), timestamp(u64::MAX)], ["1970-01-01T00:00:00Z", "9999-12-31T23:59:59Z"]);
+    fn a_duration_has_at_most_two_units() {
         assert_eq!([rough_duration(0), rough_duration(11_525)], ["0s", "3h 12m"]);
     }
 }

@@ -10,7 +10,7 @@ use aya::{
     maps::{Array, HashMap},
     programs::{Program, TestRun, TestRunOptions},
 };
-use lb_common::{Control, FlowEntry, Home, IpPort, Note, Plan, PlannedBackend, PlannedVip, Stats, Tuple};
+use lb_common::{BackendInfo, Control, FlowEntry, Home, IpPort, Plan, PlannedBackend, PlannedVip, Stats, Tuple};
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
@@ -176,7 +176,7 @@ impl Programs {
             *slot = PlannedBackend { address: backend.into(), weight: 100, ..PlannedBackend::default() };
             HashMap::try_from(programs.map("lb_notes")?)?.insert(
                 slot.address,
-                Note { ifindex: 1, ..Note::default() },
+                BackendInfo { ifindex: 1, ..BackendInfo::default() },
                 0,
             )?;
             HashMap::try_from(programs.map("lb_stats")?)?.insert(slot.address, Stats::default(), 0)?;

@@ -47,8 +47,16 @@ pub fn other_releases_target_dir() -> Result<PathBuf> {
 }
 
 pub fn install(bin_dir: &Path) -> Result<()> {
-    let sources =
-        ebpf::hash_sources(&["Cargo.toml", "Cargo.lock", "lb-common", "lb-core", "lb-ebpf", "lb-userspace", file!()])?;
+    let sources = ebpf::hash_sources(&[
+        "Cargo.toml",
+        "Cargo.lock",
+        "lb-common",
+        "lb-core",
+        "lb-ebpf",
+        "lb-floating",
+        "lb-userspace",
+        file!(),
+    ])?;
     let (stamp, sources) = (bin_dir.join("next/sources.sha256"), format!("{:x}", sources.finalize()));
     if fs::read_to_string(&stamp).is_ok_and(|installed| installed == sources) {
         return Ok(());

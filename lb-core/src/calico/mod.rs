@@ -2,10 +2,13 @@
 //!
 //! Its consumers import every key as a variable, so our own records are annotations.
 
+mod agent;
+
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::agent::{Memory, ProvenVips};
 use crate::model::address::is_localhost;
 
 pub const NAME: &str = "kubernetes-services-endpoint";

@@ -1,15 +1,23 @@
 //! An operator's order to stop using a backend. It is stored in the cache and in the cluster, so only add fields.
 
-use std::fmt;
+use std::{
+    fmt,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use serde::{Deserialize, Serialize};
 
 /// Seconds since 1970.
 pub type UnixTime = u64;
 
+/// Formats a time as RFC 3339, which has no year after 9999.
+pub fn timestamp(time: UnixTime) -> String {
+    const LATEST: UnixTime = 253_402_300_799;
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(LATEST))).to_string()
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Drain {
-    /// The first release did not record this.
     pub since: Option<UnixTime>,
     pub until: Option<UnixTime>,
     pub disconnect: Option<Disconnect>,
@@ -51,4 +59,9 @@ impl fmt::Display for DrainScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
+}
+
+#[test]
+fn any_time_can_be_shown() {
+    assert_eq!([timestamp(0), timestamp(u64::MAX)], ["1970-01-01T00:00:00Z", "9999-12-31T23:59:59Z"]);
 }

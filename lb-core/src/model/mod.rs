@@ -1,19 +1,19 @@
 //! The types that the state machines exchange with each other and with the agent.
 
 pub mod address;
-mod announcement;
 mod backend;
 mod dataplane;
+mod discovery;
 mod drain;
 mod endpoint;
 mod reason;
 
 use std::time::Duration;
 
-pub use announcement::Announcement;
 pub use backend::{BackendState, Binding, Member, MemberStatus, OwnApiserver, PlanEntry};
 pub use dataplane::{AddressOwner, Dataplane, VipState};
-pub use drain::{Disconnect, Drain, DrainScope, UnixTime};
+pub use discovery::{DiscoveryMethod, Seed};
+pub use drain::{Disconnect, Drain, DrainScope, UnixTime, timestamp};
 pub use endpoint::{EndpointState, HookState, Interception};
 pub use reason::BackendReason;
 

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_core::model::Drain;
 use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -26,7 +25,6 @@ use crate::{
         with_socket_path,
     },
     sys::{thread::blocking, tolerate},
-    text::since_1970,
 };
 
 const REQUEST_LIMIT: u64 = 4096;
@@ -79,13 +77,7 @@ async fn answer(stream: &mut UnixStream, queries: &Queries, changes: &broadcast:
         Request::Status => send(stream, Ok(queries.status().await?)).await,
         Request::Flows => send(stream, Ok(queries.flows().await?)).await,
         Request::Maps => send(stream, Ok(queries.kernel().await?)).await,
-        Request::Drain { backend, drain, force } => {
-            let terms = Drain { since: Some(since_1970().as_secs()), ..Drain::default() };
-            send(stream, Ok(queries.drain(backend, drain.then_some(terms), force).await?)).await
-        }
-        Request::DrainOnTerms { backend, terms, force } => {
-            send(stream, Ok(queries.drain(backend, Some(terms), force).await?)).await
-        }
+        Request::Drain { backend, terms, force } => send(stream, Ok(queries.drain(backend, terms, force).await?)).await,
         Request::Handover => send(stream, Ok(queries.hand_over().await?)).await,
         Request::Watch => {
             let mut changes = changes.subscribe();

@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`. Nothing that happens on this port affects forwarding.
+//! `/healthz`, `/readyz`, `/metrics` and `/summary`. Nothing that happens on this port affects forwarding.
 
 use std::{collections::VecDeque, convert::Infallible, fmt::Display, net::SocketAddr, time::Duration};
 
@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{Request, Response, StatusCode, body::Incoming, header, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use serde_json::json;
 use tokio::{
     net::TcpListener,
     task::AbortHandle,
@@ -66,7 +67,11 @@ async fn respond(request: Request<Incoming>, queries: Queries) -> Result<Respons
         "/healthz" => (queries.ping().await.map(|()| (StatusCode::OK, "ok\n".into())), PLAIN),
         "/readyz" => (queries.quick_status().await.map(|status| readiness(&status)), PLAIN),
         "/metrics" => (queries.metrics().await.map(|text| (StatusCode::OK, text)), prometheus::TEXT_FORMAT),
-        _ => (Ok((StatusCode::NOT_FOUND, "there are /healthz, /readyz and /metrics\n".into())), PLAIN),
+        "/summary" => (
+            queries.status().await.map(|status| (StatusCode::OK, json!(status.summary()).to_string())),
+            "application/json",
+        ),
+        _ => (Ok((StatusCode::NOT_FOUND, "there are /healthz, /readyz, /metrics and /summary\n".into())), PLAIN),
     };
     let (status, body) = result.unwrap_or_else(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")));
     let mut response = Response::new(Full::from(body));

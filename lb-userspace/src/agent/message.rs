@@ -3,46 +3,34 @@
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use futures_util::future::BoxFuture;
-use lb_core::{
-    intercept, membership,
-    model::{BackendState, Drain},
-    pool::Sample,
-};
+use lb_core::{model::Drain, node::Input};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{
-    config::Config,
-    control::schema::Status,
-    dataplane::{self, ResetOutcome, inventory::Inventory},
-    floating,
-    host::HostEvent,
-    kube::{drains::DrainsReport, endpoints},
-    probe::ProbeReport,
-};
+use super::status::StatusDraft;
+use crate::{config::Config, dataplane::DataplaneReport, floating::FloatingReport, probe::ProbeReport};
 
 pub enum Message {
+    Input(Input),
+    Dataplane(DataplaneReport),
     Probe(SocketAddr, ProbeReport),
-    Membership(membership::Event),
-    Endpoints(endpoints::EndpointsReport),
-    Drains(DrainsReport),
-    FormerDrains(DrainsReport),
-    Sampled { backend: SocketAddr, samples: Option<Vec<Sample>> },
+    Floating(FloatingReport),
     Settings(Result<Box<Config>>),
-    Intercept(intercept::Event),
-    Host(HostEvent),
-    Inventory(Inventory),
-    Dataplane(dataplane::DataplaneReport),
-    ResetFinished { backend: SocketAddr, state: BackendState, outcome: ResetOutcome },
-    Floating(floating::FloatingReport),
     CalicoSummary(String),
     Query(Query),
+}
+
+impl From<Input> for Message {
+    fn from(input: Input) -> Self {
+        Self::Input(input)
+    }
 }
 
 pub enum Query {
     /// An answer shows that the loop runs.
     Ping(oneshot::Sender<()>),
     Status(oneshot::Sender<StatusDraft>),
+    /// This is answered once the dataplanes have done what they have been asked so far.
+    Flush(oneshot::Sender<()>),
     HandOver(oneshot::Sender<()>),
     Drain {
         backend: SocketAddr,
@@ -53,32 +41,23 @@ pub enum Query {
     },
 }
 
-/// The status without its counts of connections, which the loop does not wait for.
-pub struct StatusDraft {
-    pub status: Status,
-    /// These backends may be balancers, so a connection to one may end at any apiserver.
-    pub balancers: Vec<SocketAddr>,
-    /// This ends once the dataplanes have the plan that the status describes.
-    pub applied: BoxFuture<'static, ()>,
-}
-
 #[derive(Clone)]
 pub struct Inbox(pub mpsc::UnboundedSender<Message>);
 
 impl Inbox {
     /// A message to an agent that is stopping is dropped.
-    pub fn send(&self, message: Message) {
-        let _ = self.0.send(message);
+    pub fn send(&self, message: impl Into<Message>) {
+        let _ = self.0.send(message.into());
     }
 
     /// A function that sends whatever it is given, wrapped by `wrap`.
-    pub fn reporter<T, W: Fn(T) -> Message>(&self, wrap: W) -> impl Fn(T) + use<T, W> {
+    pub fn reporter<T, M: Into<Message>, W: Fn(T) -> M>(&self, wrap: W) -> impl Fn(T) + use<T, M, W> {
         let inbox = self.clone();
         move |report| inbox.send(wrap(report))
     }
 
     /// Runs a task, and sends its result.
-    pub fn spawn(&self, task: impl Future<Output = Message> + Send + 'static) {
+    pub fn spawn(&self, task: impl Future<Output = Input> + Send + 'static) {
         let inbox = self.clone();
         tokio::spawn(async move { inbox.send(task.await) });
     }

@@ -2,7 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use lb_core::model::{Announcement, BackendState as State, EndpointState, VipState};
+use lb_core::model::{BackendState as State, EndpointState, VipState};
+use lb_floating::Announcement;
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
     core::Collector,
@@ -57,10 +58,6 @@ impl Metrics {
 
     pub fn count_resets(&self, reason: State, connections: u64) {
         self.resets.with_label_values(&[reason.to_string()]).inc_by(connections);
-    }
-
-    pub fn count_disconnects(&self, connections: u64) {
-        self.count_resets(State::Draining, connections);
     }
 
     pub fn count_move(&self) {

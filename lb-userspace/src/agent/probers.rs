@@ -1,21 +1,22 @@
-//! Each backend's prober, and what its certificate was last seen to name.
+//! Each backend's prober, and the certificate that it was last shown.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use lb_core::{
-    model::{Member, Time},
-    pool::Event,
+    backends::pool::Event,
+    model::Time,
+    node::{Input, Topic},
+    status::SeenCertificate,
 };
 use tokio::{
     sync::{Notify, mpsc},
     task::JoinSet,
 };
 
-use super::message::{Inbox, Message};
+use super::{
+    message::{Inbox, Message},
+    metrics::Metrics,
+};
 use crate::{
     kube::{credentials::CurrentCredentials, tls::Chain},
     probe::{ProbeReport, Reporter, new_connection, readyz::Prober, syn},
@@ -28,31 +29,18 @@ struct Running {
     _task: JoinSet<()>,
 }
 
-struct SeenCertificate {
-    chain: Chain,
-    /// These are the VIPs' addresses that it does not name.
-    unnamed: Vec<IpAddr>,
-}
-
 pub struct Probers {
     inbox: Inbox,
     credentials: CurrentCredentials,
-    vips: Vec<IpAddr>,
+    metrics: Metrics,
+    vips: Vec<SocketAddr>,
     running: BTreeMap<SocketAddr, Running>,
-    certificates: BTreeMap<SocketAddr, SeenCertificate>,
-    tls_problems: BTreeMap<SocketAddr, String>,
+    chains: BTreeMap<SocketAddr, Chain>,
 }
 
 impl Probers {
-    pub fn new(inbox: Inbox, credentials: CurrentCredentials, vips: Vec<IpAddr>) -> Self {
-        Self {
-            inbox,
-            credentials,
-            vips,
-            running: BTreeMap::new(),
-            certificates: BTreeMap::new(),
-            tls_problems: BTreeMap::new(),
-        }
+    pub fn new(inbox: Inbox, credentials: CurrentCredentials, metrics: Metrics, vips: Vec<SocketAddr>) -> Self {
+        Self { inbox, credentials, metrics, vips, running: BTreeMap::new(), chains: BTreeMap::new() }
     }
 
     fn reporter(&self, backend: SocketAddr) -> Reporter {
@@ -74,7 +62,7 @@ impl Probers {
         let probe =
             new_connection::probe(backend, with_request, self.credentials.borrow().clone(), self.reporter(backend));
         self.inbox.spawn(async move {
-            Message::Probe(backend, ProbeReport::Evidence(Event::NewConnectionProbed { started, outcome: probe.await }))
+            Input::Backend(backend, Event::NewConnectionProbed { started, outcome: probe.await })
         });
     }
 
@@ -97,41 +85,45 @@ impl Probers {
         self.running.remove(&backend);
     }
 
-    pub fn retain(&mut self, members: &[Member]) {
-        let is_member = |address: &SocketAddr| members.iter().any(|member| member.address == *address);
-        self.running.retain(|address, _| is_member(address));
-        self.certificates.retain(|address, _| is_member(address));
-        self.tls_problems.retain(|address, _| is_member(address));
+    pub fn forget(&mut self, backend: SocketAddr) {
+        self.close(backend);
+        self.chains.remove(&backend);
+        self.metrics.forget_backend(backend);
     }
 
-    pub fn record_tls_problem(&mut self, backend: SocketAddr, problem: Option<String>) {
-        match problem {
-            Some(problem) => self.tls_problems.insert(backend, problem),
-            None => self.tls_problems.remove(&backend),
-        };
-    }
-
-    pub fn tls_warnings(&self) -> impl Iterator<Item = String> {
-        self.tls_problems.iter().map(|(backend, problem)| format!("backend {backend}: {problem}"))
-    }
-
-    /// Returns true if the backend showed another certificate before.
-    pub fn record_certificate(&mut self, backend: SocketAddr, chain: Chain) -> bool {
-        let fingerprint = chain.fingerprint();
-        let unnamed = self.vips.iter().copied().filter(|&ip| chain.hosts_for(ip).is_empty()).collect();
-        let before = self.certificates.insert(backend, SeenCertificate { chain, unnamed });
-        before.is_some_and(|before| before.chain.fingerprint() != fingerprint)
-    }
-
-    pub fn set_vips(&mut self, vips: Vec<IpAddr>) {
-        self.vips = vips;
-        for (backend, seen) in std::mem::take(&mut self.certificates) {
-            self.record_certificate(backend, seen.chain);
+    pub fn handle_report(&mut self, backend: SocketAddr, report: ProbeReport, now: Time) -> Input {
+        // A report may arrive after its backend was forgotten.
+        let is_known = self.running.contains_key(&backend);
+        match report {
+            ProbeReport::Certificates(chain) => {
+                let input = self.describe(backend, &chain);
+                self.chains.extend(is_known.then_some((backend, chain)));
+                input
+            }
+            ProbeReport::TlsProblem(problem) => {
+                let warning = problem.map(|problem| format!("backend {backend}: {problem}"));
+                Input::Warnings(Topic::Tls(backend), Vec::from_iter(warning))
+            }
+            ProbeReport::Evidence(event) => {
+                if let Event::Probed { started, outcome, .. } = &event
+                    && is_known
+                    && outcome.connected()
+                {
+                    self.metrics.observe_probe(backend, now.saturating_sub(*started));
+                }
+                Input::Backend(backend, event)
+            }
         }
     }
 
-    /// Whether the backend's certificate names `ip`, or None if no certificate of it has been seen.
-    pub fn certificate_names(&self, backend: SocketAddr, ip: IpAddr) -> Option<bool> {
-        self.certificates.get(&backend).map(|seen| !seen.unnamed.contains(&ip))
+    /// Reports again which of the VIPs each certificate names.
+    pub fn set_vips(&mut self, vips: Vec<SocketAddr>) {
+        self.vips = vips;
+        self.chains.iter().for_each(|(&backend, chain)| self.inbox.send(self.describe(backend, chain)));
+    }
+
+    fn describe(&self, backend: SocketAddr, chain: &Chain) -> Input {
+        let unnamed = self.vips.iter().map(SocketAddr::ip).filter(|&ip| chain.hosts_for(ip).is_empty()).collect();
+        Input::Certificate(backend, SeenCertificate { fingerprint: chain.fingerprint(), unnamed })
     }
 }

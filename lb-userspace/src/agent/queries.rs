@@ -43,21 +43,15 @@ impl Queries {
 
     /// The status as the loop has it, with no counts of connections.
     pub async fn quick_status(&self) -> Result<Status> {
-        let mut status = self.ask(Query::Status).await?.status;
-        status.add_connections(Default::default());
-        Ok(status)
+        Ok(self.ask(Query::Status).await?.finish(None))
     }
 
     pub async fn status(&self) -> Result<Status> {
         let _ = timeout(FRESHNESS_TIMEOUT, self.host.poll_now()).await;
-        let (mut draft, inspector) = (self.ask(Query::Status).await?, self.inspector.clone());
-        let _ = timeout(FRESHNESS_TIMEOUT, draft.applied).await;
-        let counts = blocking(move || inspector.connections()).await;
-        draft.status.counts_incomplete |= counts.is_err();
-        draft.status.add_connections(counts.unwrap_or_default());
-        let mut used = draft.status.backends.iter().filter(|backend| backend.connections > 0);
-        draft.status.counts_incomplete |= used.any(|backend| draft.balancers.contains(&backend.address));
-        Ok(draft.status)
+        let (draft, inspector) = (self.ask(Query::Status).await?, self.inspector.clone());
+        // The loop starts its effects before it takes another message, so the dataplanes then have this status's plan.
+        let _ = timeout(FRESHNESS_TIMEOUT, self.ask(Query::Flush)).await;
+        Ok(draft.finish(blocking(move || inspector.connections()).await.ok()))
     }
 
     pub async fn drain(&self, backend: SocketAddr, drain: Option<Drain>, force: bool) -> Result<()> {

@@ -1,9 +1,9 @@
 //! Taking new settings while the agent runs.
 
-use std::{net::SocketAddr, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lb_core::{membership, model::Time};
+use lb_core::node::{Input, Topic};
 use tokio::{signal::unix::Signal, time::timeout};
 use tracing::info;
 
@@ -62,22 +62,23 @@ pub async fn follow(settings: Settings, mut hangups: Signal, inbox: Inbox) {
 }
 
 impl Agent {
-    pub(super) fn handle_new_settings(&mut self, new: Result<Box<Config>>, now: Time) {
+    pub(super) fn handle_new_settings(&mut self, new: Result<Box<Config>>) {
         let problem = match new.and_then(|new| Ok((self.config.reloaded(&new)?, new))) {
             Err(error) => Some(format!("the new settings cannot be used, so the old ones stay in force: {error:#}")),
             Ok((config, new)) => {
                 let ignored = config.differences(&new).join(", ");
-                self.apply_settings(config, now);
+                self.apply_settings(config);
                 (!ignored.is_empty()).then(|| format!("these settings have changed, but need a restart: {ignored}"))
             }
         };
-        if problem.is_some() && problem != self.settings_problem {
-            self.journal.record_agent("unchanged", problem.clone());
+        if problem.is_some() && problem != self.recorder.settings_problem {
+            self.recorder.record_agent("unchanged", problem.clone());
         }
-        self.settings_problem = problem;
+        self.recorder.settings_problem.clone_from(&problem);
+        self.tell(Input::Warnings(Topic::Settings, Vec::from_iter(problem)));
     }
 
-    fn apply_settings(&mut self, config: Config, now: Time) {
+    fn apply_settings(&mut self, config: Config) {
         let before = std::mem::replace(&mut self.config, config);
         let changed = before.differences(&self.config).join(", ");
         if changed.is_empty() {
@@ -85,29 +86,11 @@ impl Agent {
         }
         log::set_level(self.config.log_level);
         info!("reloaded the settings: {changed}");
-        self.journal.record_agent("reloaded", Some(changed));
-        self.pool.set_dead_after(self.config.dead_after);
-        self.interceptor.set_dead_after(self.config.dead_after);
-        self.pool.set_preference(self.config.preference());
-        if before.given_vips != self.config.given_vips {
-            self.apply_vips(now);
-        }
+        self.recorder.record_agent("reloaded", Some(changed));
+        self.probers.set_vips(self.config.vips());
         if before.known_hosts() != self.config.known_hosts() {
-            self.known_hosts.send_replace(self.config.known_hosts());
+            self.api.known_hosts.send_replace(self.config.known_hosts());
         }
-        for event in self.sources.set_seeds(&self.config.seeds) {
-            self.membership.handle_event(event, now);
-        }
-        self.update_server_seed();
-    }
-
-    fn apply_vips(&mut self, now: Time) {
-        let vips = self.config.vips();
-        self.lifecycle.set_local_vips(&self.config.local_vips(), self.config.local_vip_kind(), now);
-        self.interceptor.set_vips(self.config.local_vips());
-        self.probers.set_vips(vips.iter().map(SocketAddr::ip).collect());
-        self.journal.retain_vips(&vips);
-        self.host.add_vips(vips.clone());
-        self.membership.handle_event(membership::Event::Vips(vips), now);
+        self.tell(Input::Reloaded(self.config.for_node().into()));
     }
 }

@@ -21,13 +21,13 @@ fn notify(states: &[NotifyState]) {
     }
 }
 
-pub fn set_status(status: &str) {
+fn set_status(status: &str) {
     notify(&[NotifyState::Status(status)]);
 }
 
 /// Lets `systemctl start` return, and the units that are ordered after ours go on.
-pub fn report_started() {
-    notify(&[NotifyState::Ready]);
+pub fn report_running(status: &str) {
+    notify(&[NotifyState::Status(status), NotifyState::Ready]);
 }
 
 pub fn feed_watchdog() {

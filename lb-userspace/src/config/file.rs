@@ -24,8 +24,11 @@ pub fn read(path: &Path) -> Result<(Flags, DirFlags)> {
 }
 
 fn parse(bytes: &[u8]) -> Result<(Flags, DirFlags)> {
+    // A byte order mark, as Windows tools write it, names the encoding.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!is_malformed, "expected text in UTF-8");
     // Text that is pasted from a web page has no-break spaces.
-    let text = decode(bytes)?.replace('\u{a0}', " ");
+    let text = text.replace('\u{a0}', " ");
     let entries = match serde_saphyr::from_str::<Value>(&text).context("not valid YAML")? {
         Value::Object(entries) => entries,
         Value::Null => serde_json::Map::new(),
@@ -94,19 +97,6 @@ fn as_flags(arg: &Arg, value: &Value) -> Result<Vec<String>> {
         flags.push(flag);
     }
     Ok(flags)
-}
-
-/// UTF-8, or the UTF-16 that Windows tools write, each with or without its byte order mark.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
-    .ok_or_else(|| anyhow!("expected text in UTF-8"))
 }
 
 #[cfg(test)]

@@ -4,11 +4,12 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use lb_core::model::Seed;
 
 use super::{
     LONGEST_LIST,
     floating::FloatingFlags,
-    values::{self, InterceptTarget, Prefer, Seed},
+    values::{self, InterceptTarget, Prefer},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]

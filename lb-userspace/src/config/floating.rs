@@ -10,7 +10,7 @@ use super::{
     bgp::{self, BgpPeer},
     distinct, name_of, values,
 };
-use crate::sys::{other_ports, rules, tables};
+use crate::sys::{other_ports, tables};
 
 const ROUTE_TABLE: u32 = 198;
 
@@ -53,7 +53,7 @@ fn addresses(text: &str) -> Result<Addresses, String> {
 }
 
 fn route_table(text: &str) -> Result<u32, String> {
-    let taken = [0, tables::LOCAL_TABLE, rules::PROXY_TABLE, other_ports::TABLE, other_ports::PRIVATE_TABLE];
+    let taken = [0, tables::LOCAL_TABLE, other_ports::TABLE, other_ports::PRIVATE_TABLE];
     let table = text.trim().parse().ok().filter(|table| !taken.contains(table));
     table.ok_or_else(|| format!("expected the number of a routing table, other than {taken:?}"))
 }

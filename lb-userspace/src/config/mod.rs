@@ -17,15 +17,22 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use lb_common::{MAX_BACKENDS, MAX_ENDPOINTS, MAX_VIPS};
-use lb_core::{intercept::Interceptor, model::address::covers, pool::Preference, vip};
-pub use values::{InterceptTarget, Seed};
+use lb_core::{
+    backends::pool::Preference,
+    frontends::vip,
+    model::{Seed, address::covers},
+    node::NodeConfig,
+};
 
 use self::values::Prefer;
+use crate::sys::network;
+
+pub use values::InterceptTarget;
+
 pub use self::{
     flags::{CalicoMode, DataplaneChoice, DirFlags, Discovery, Flags, IngressHook, LogFormat, LogLevel, Settings},
     floating::{Announce, FloatingConfig, Forward},
 };
-use crate::sys::network;
 
 const DEAD_AFTER: Duration = Duration::from_secs(1);
 /// No setting takes more values than this.
@@ -148,7 +155,7 @@ impl Config {
         self.floating.vips.contains(&vip) || self.local_vip_kind() != vip::VipKind::Optional
     }
 
-    pub fn local_vip_kind(&self) -> vip::VipKind {
+    fn local_vip_kind(&self) -> vip::VipKind {
         if !self.given_vips.is_empty() {
             vip::VipKind::NodeLocal
         } else if !self.intercept.is_empty() {
@@ -160,34 +167,33 @@ impl Config {
         }
     }
 
-    pub fn preference(&self) -> Preference {
+    /// The settings as a node without credentials takes them.
+    pub fn for_node(&self) -> NodeConfig {
         let network = |prefer: &Prefer| if let Prefer::Network(network) = prefer { Some(*network) } else { None };
-        Preference {
-            networks: self.prefer.iter().filter_map(network).collect(),
-            near: self.prefer.contains(&Prefer::Near),
+        NodeConfig {
+            local_vips: self.local_vips(),
+            local_vip_kind: self.local_vip_kind(),
+            floating_vips: self.floating.vips.clone(),
+            floating_vip_kind: match self.floating.forward {
+                Forward::Auto => vip::VipKind::FloatingAuto,
+                Forward::Masquerade => vip::VipKind::FloatingMasquerade,
+                Forward::Local => vip::VipKind::FloatingLocal,
+            },
+            endpoints: self.intercept.iter().map(ToString::to_string).collect(),
+            dataplane: match self.dataplane {
+                DataplaneChoice::Auto => vip::DataplaneChoice::Auto,
+                DataplaneChoice::Ebpf => vip::DataplaneChoice::Ebpf,
+                DataplaneChoice::Proxy => vip::DataplaneChoice::Proxy,
+            },
+            seeds: self.seeds.clone(),
+            has_discovery: self.discovery == Discovery::Auto,
+            has_credentials: false,
+            dead_after: self.dead_after,
+            preference: Preference {
+                networks: self.prefer.iter().filter_map(network).collect(),
+                near: self.prefer.contains(&Prefer::Near),
+            },
         }
-    }
-
-    pub fn interceptor(&self) -> Interceptor {
-        let given = self.intercept.iter().map(ToString::to_string).collect();
-        Interceptor::new(given, self.local_vips(), self.dead_after, fastrand::u64(..))
-    }
-
-    /// The decisions about these VIPs, with nothing yet known about the node.
-    pub fn lifecycle(&self) -> vip::Lifecycle {
-        let kind = |address| match self.floating.forward {
-            _ if !self.floating.vips.contains(&address) => self.local_vip_kind(),
-            Forward::Auto => vip::VipKind::FloatingAuto,
-            Forward::Masquerade => vip::VipKind::FloatingMasquerade,
-            Forward::Local => vip::VipKind::FloatingLocal,
-        };
-        let choice = match self.dataplane {
-            DataplaneChoice::Auto => vip::DataplaneChoice::Auto,
-            DataplaneChoice::Ebpf => vip::DataplaneChoice::Ebpf,
-            DataplaneChoice::Proxy => vip::DataplaneChoice::Proxy,
-        };
-        let vips: Vec<_> = self.vips().into_iter().map(|address| (address, kind(address))).collect();
-        vip::Lifecycle::new(&vips, choice, fastrand::u64(..))
     }
 
     pub fn local_vips(&self) -> Vec<SocketAddr> {

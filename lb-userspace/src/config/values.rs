@@ -7,31 +7,9 @@ use std::{
 };
 
 use ipnet::IpNet;
-use lb_core::model::address::is_unicast;
+use lb_core::model::{Seed, address::is_unicast};
 
 const DEFAULT_PORT: u16 = 6443;
-
-/// A backend given by the operator, by address or by name.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seed {
-    pub host: String,
-    pub port: u16,
-}
-
-impl Seed {
-    pub fn address(&self) -> Option<SocketAddr> {
-        self.host.parse().ok().map(|ip| SocketAddr::new(ip, self.port))
-    }
-}
-
-impl fmt::Display for Seed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.address() {
-            Some(address) => address.fmt(f),
-            None => write!(f, "{}:{}", self.host, self.port),
-        }
-    }
-}
 
 /// One value of `--intercept`.
 #[derive(Clone, Debug, PartialEq, Eq)]

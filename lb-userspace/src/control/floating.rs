@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use lb_core::model::Announcement;
+use lb_floating::Announcement;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Announce, FloatingConfig};
@@ -11,30 +11,23 @@ use crate::config::{Announce, FloatingConfig};
 pub struct Floating {
     pub address: SocketAddr,
     /// This is the other family's address, if there is a pair.
-    #[serde(default)]
     pub second_address: Option<SocketAddr>,
-    #[serde(default)]
     pub announce: Announce,
     /// This node has it, or announces a route to it.
     pub held: bool,
     /// The MAC address that answers for it.
     pub holder: Option<String>,
     /// That machine's own address on the LAN, if it has been heard to use one.
-    #[serde(default)]
     pub holder_address: Option<IpAddr>,
     /// This node hears no other machine, so it has the address only for itself.
-    #[serde(default)]
     pub is_alone: bool,
     pub interface: Option<String>,
     /// Why this node cannot take part.
     pub problem: Option<String>,
     /// With `bgp` and `route`, there is one for each address.
-    #[serde(default)]
     pub routes: Vec<Route>,
-    #[serde(default)]
     pub sessions: Vec<BgpSession>,
     /// These are among the status's warnings too.
-    #[serde(default)]
     pub warnings: Vec<String>,
 }
 
@@ -103,6 +96,12 @@ impl Floating {
     /// A rolling upgrade must not take the next node's route away before this one's is back.
     pub fn is_ready(&self) -> bool {
         self.problem.is_none() && self.routes.iter().all(|route| route.state != Announcement::Withdrawn)
+    }
+
+    /// A session that is down may be back before any client has sent a segment, so that does not count.
+    pub fn is_held_elsewhere(&self, was_held: bool) -> bool {
+        let is_withdrawn = self.announce != Announce::L2 && was_held && self.problem.is_none();
+        !self.held && (self.holder.is_some() || is_withdrawn)
     }
 
     /// Each address, with its state and the detail of that.

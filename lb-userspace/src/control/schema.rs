@@ -3,32 +3,20 @@
 use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
 
 use lb_core::{
-    intercept::EndpointStatus,
-    model::{BackendReason, BackendState, Dataplane, Drain, DrainScope, EndpointState, PlanEntry, VipState},
-    vip::VipStatus,
+    fleet::{BackendView, NodeView},
+    frontends::{endpoint::EndpointStatus, vip::VipStatus},
+    journal,
+    model::{
+        BackendReason, BackendState, Dataplane, DiscoveryMethod, Drain, DrainScope, EndpointState, MemberStatus,
+        PlanEntry, VipState, timestamp,
+    },
+    status::BackendStatus,
 };
 use serde::{Deserialize, Serialize};
 
 pub use super::floating::{BgpSession, Floating, Route};
-use crate::text::timestamp;
-
-/// How the agent follows the cluster's list of apiservers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum DiscoveryMethod {
-    WatchEndpointslices,
-    WatchEndpoints,
-    PollEndpoints,
-}
-
-impl fmt::Display for DiscoveryMethod {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Status {
     /// This is None when no agent answers, and the rest then comes from the pinned maps.
     pub agent: Option<Agent>,
@@ -45,7 +33,6 @@ pub struct Status {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Agent {
     pub version: String,
     pub uptime_seconds: u64,
@@ -93,7 +80,6 @@ pub struct Vip {
     /// Why it is on the proxy, or is not simply being served.
     pub reason: Option<String>,
     /// It is a default VIP beside `--intercept`, which no client is meant to use.
-    #[serde(default)]
     pub optional: bool,
     /// When this agent saw the state begin. Like every time here, it is in RFC 3339.
     pub since: Option<String>,
@@ -101,13 +87,11 @@ pub struct Vip {
 
 impl From<&VipStatus> for Vip {
     fn from(status: &VipStatus) -> Self {
-        let reasons: Vec<_> = status.reasons.iter().map(ToString::to_string).collect();
-        let reason = (!reasons.is_empty()).then(|| reasons.join("; "));
         Self {
             address: status.address,
             dataplane: status.dataplane,
             state: status.state,
-            reason,
+            reason: status.reason(),
             optional: status.is_optional,
             since: None,
         }
@@ -151,7 +135,6 @@ pub struct Backend {
     /// `seed`, `listed`, `cache`, `pinned`, or `removed` for one that only has connections left.
     pub sources: Vec<String>,
     pub since: Option<String>,
-    #[serde(default)]
     pub drains: Vec<BackendDrain>,
 }
 
@@ -193,7 +176,34 @@ impl Backend {
     }
 }
 
+impl From<&BackendStatus> for Backend {
+    fn from(BackendStatus { entry, member, sources, drains }: &BackendStatus) -> Self {
+        let backend = if member.status == MemberStatus::Removed {
+            Self::removed(entry)
+        } else {
+            Self::new(entry, sources.clone())
+        };
+        Self { drains: drains.iter().copied().map(Into::into).collect(), ..backend }
+    }
+}
+
 impl Status {
+    /// What `lbctl status --cluster` is told.
+    pub fn summary(&self) -> NodeView {
+        let view = |backend: &Backend| {
+            let Backend { address, state, connections, .. } = *backend;
+            (address, BackendView { state, connections, drained: !backend.drains.is_empty() })
+        };
+        NodeView {
+            version: env!("CARGO_PKG_VERSION").into(),
+            ready: self.ready,
+            dataplanes: self.vips.iter().map(|vip| vip.dataplane).collect(),
+            backends: self.backends.iter().map(view).collect(),
+            counts_incomplete: self.counts_incomplete,
+            stale_settings: self.agent.as_ref().is_some_and(|agent| agent.settings_problem.is_some()),
+        }
+    }
+
     /// A backend that has left the pool is shown only while it has connections.
     pub fn add_connections(&mut self, counts: BTreeMap<SocketAddr, u64>) {
         for (address, connections) in counts {
@@ -275,26 +285,19 @@ pub struct Change {
     pub state: String,
     pub reason: Option<String>,
     /// What had been observed just before.
-    #[serde(default)]
     pub evidence: Vec<String>,
 }
 
 impl Change {
-    pub fn now(
-        kind: &str,
-        address: impl Into<Option<SocketAddr>>,
-        state: &dyn fmt::Display,
-        reason: Option<String>,
-    ) -> Self {
+    pub fn now(kind: &'static str, address: impl Into<Option<SocketAddr>>, state: &dyn fmt::Display, reason: Option<String>) -> Self {
+        journal::Change::new(kind, address.into(), state, reason).into()
+    }
+}
+
+impl From<journal::Change> for Change {
+    fn from(journal::Change { kind, address, state, reason, evidence }: journal::Change) -> Self {
         let time = humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string();
-        Self {
-            time,
-            kind: kind.into(),
-            address: address.into(),
-            state: state.to_string(),
-            reason,
-            evidence: Vec::new(),
-        }
+        Self { time, kind: kind.into(), address, state, reason, evidence }
     }
 }
 
@@ -307,16 +310,10 @@ pub enum Request {
     Maps,
     Watch,
     Handover,
+    /// None ends a drain.
     Drain {
         backend: SocketAddr,
-        drain: bool,
-        #[serde(default)]
-        force: bool,
-    },
-    /// This is a request of its own, so that an agent which cannot keep to the terms refuses it.
-    DrainOnTerms {
-        backend: SocketAddr,
-        terms: Drain,
+        terms: Option<Drain>,
         force: bool,
     },
 }

@@ -8,11 +8,11 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use lb_core::model::{BackendState, Disconnect, Drain};
+use lb_core::model::{BackendState, Disconnect, Drain, Seed};
 
 use super::api;
 use crate::{
-    config::{Dirs, Seed, values},
+    config::{Dirs, values},
     control::{
         client,
         schema::{Request, Status},
@@ -101,18 +101,13 @@ fn backends_named(dirs: &Dirs, seed: &Seed) -> Result<Vec<SocketAddr>> {
 pub fn drain(dirs: &Dirs, seed: &Seed, terms: &Terms) -> Result<()> {
     let (backends, force) = (backends_named(dirs, seed)?, terms.force);
     for &backend in &backends {
-        // An agent of the first release understands only the plain request.
-        let request = match terms.drain(0) {
-            Drain { until: None, disconnect: None, .. } => Request::Drain { backend, drain: true, force },
-            terms => Request::DrainOnTerms { backend, terms, force },
-        };
-        client::request::<()>(&dirs.state, &request)?;
+        client::request::<()>(&dirs.state, &Request::Drain { backend, terms: Some(terms.drain(0)), force })?;
     }
     if terms.wait { wait(dirs, &backends) } else { Ok(()) }
 }
 
 pub fn undrain(dirs: &Dirs, seed: &Seed) -> Result<()> {
-    let request = |backend| client::request(&dirs.state, &Request::Drain { backend, drain: false, force: false });
+    let request = |backend| client::request(&dirs.state, &Request::Drain { backend, terms: None, force: false });
     backends_named(dirs, seed)?.into_iter().try_for_each(request)
 }
 

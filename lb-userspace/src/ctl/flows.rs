@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use clap::Args;
+use lb_core::model::Seed;
 use serde::Serialize;
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     show::{or_dash, table},
 };
 use crate::{
-    config::{Dirs, Seed, values},
+    config::{Dirs, values},
     control::schema::Flow,
     process::block_on,
     text::rough_duration,

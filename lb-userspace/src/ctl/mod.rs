@@ -21,11 +21,12 @@ use std::{
 
 use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use lb_core::model::Seed;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::{
-    config::{Config, DirFlags, Dirs, Flags, Seed, values},
+    config::{Config, DirFlags, Dirs, Flags, values},
     control::{
         client,
         schema::{Change, Floating, Request, Status},

@@ -1,5 +1,5 @@
 //! The three dataplanes. Each applies a layout and a plan, resets connections, and reports the result. What they
-//! should serve is decided in `lb_core::vip`.
+//! should serve is decided in `lb_core::frontends::vip`.
 
 pub mod ebpf;
 mod environment;
@@ -16,27 +16,28 @@ use std::{collections::BTreeMap, io, net::SocketAddr, sync::mpsc};
 
 use futures_util::future::join_all;
 use lb_core::{
+    backends::pool::Sample,
+    frontends::vip::{Action, Event},
     model::Dataplane,
-    pool::Sample,
-    vip::{Action, Event, Leftovers},
 };
 use tokio::{sync::oneshot, task::JoinSet};
-use tracing::{debug, info, warn};
+use tracing::warn;
+
+use self::{packet::PacketDriver, proxy::ProxyDriver, socket::SocketDriver, worker::Job};
+use crate::sys::{diag, thread::blocking};
 
 pub use self::{
     environment::{Environment, Pinning},
     inspect::{Inspector, kernel_report},
     worker::{DataplaneReport, FlowSelector, ResetOutcome, Scope},
 };
-use self::{packet::PacketDriver, proxy::ProxyDriver, socket::SocketDriver, worker::Job};
-use crate::sys::{diag, thread::blocking};
 
 /// No method of this blocks.
 pub struct Dataplanes {
     workers: Workers,
     /// Dropping this ends the monitor.
     monitor: mpsc::Sender<monitor::Request>,
-    environment: Environment,
+    pub environment: Environment,
     tasks: JoinSet<()>,
 }
 
@@ -109,19 +110,8 @@ impl Dataplanes {
                     Some(Event::SelfTested { id: test.id, outcome: self_test::run(&test, &inspector, own).await })
                 });
             }
-            Action::CheckLeftovers { id, vip } => {
-                let check = check_leftovers(vip, inspector, self.workers.clone());
-                self.spawn(async move {
-                    let failed =
-                        |error: &anyhow::Error| debug!(%vip, "cannot check its earlier connections: {error:#}");
-                    Some(Event::LeftoversChecked { id, result: check.await.inspect_err(failed).ok() })
-                });
-            }
-            Action::CountConnections { id, vip, from_pods_only } => self.spawn(async move {
-                let count = move || match from_pods_only {
-                    true => Ok(inspector.proxy().map_or(0, |proxy| proxy.table().pod_clients(vip).len())),
-                    false => Ok(diag::connections_of(vip.ip())?.len()),
-                };
+            Action::CountConnections { id, vip } => self.spawn(async move {
+                let count = move || Ok(diag::connections_of(vip.ip())?.len());
                 Some(Event::Counted { id, result: blocking(count).await.ok() })
             }),
             Action::CountFlows { id, vip } => self.spawn(async move {
@@ -203,7 +193,7 @@ impl Dataplanes {
         self.workers.send_all(|| Job::SendKeepalives(backend));
     }
 
-    /// Call this before the lifecycle hears that the network has changed.
+    /// The next layout is then applied by a new survey of the interfaces and rules.
     pub fn forget_network(&self) {
         self.workers.send(Dataplane::Packet, Job::ForgetNetwork);
     }
@@ -222,19 +212,4 @@ impl Dataplanes {
         self.tasks.shutdown().await;
         self.workers.ask_all(|dataplane, reply| Job::Stop { remove: remove(dataplane), reply }).await;
     }
-}
-
-async fn check_leftovers(vip: SocketAddr, inspector: Inspector, workers: Workers) -> anyhow::Result<Leftovers> {
-    let packet::Triage { stuck, working } = blocking(move || packet::triage(&inspector, vip)).await?;
-    if !stuck.is_empty() {
-        let (reply, replied) = oneshot::channel();
-        let selector = FlowSelector::Clients { vip, clients: stuck };
-        workers.send(Dataplane::Packet, Job::Reset { selector, reply });
-        let ResetOutcome { count, error } = replied.await?;
-        if count > 0 {
-            info!(%vip, "vip {vip}: reset {count} connections that were stuck on the packet dataplane");
-        }
-        error.map_or(Ok(()), Err)?;
-    }
-    Ok(working)
 }

@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::Result;
 use lb_core::{
+    backends::pool::{Event, PendingConnects, Sample, TrafficWatch},
     model::{Dataplane, Time},
-    pool::{Event, PendingConnects, Sample, TrafficWatch},
 };
 use tokio::sync::oneshot;
 use tracing::debug;

@@ -9,8 +9,8 @@ use std::{
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use lb_common::{CounterKind, Tuple};
 use lb_core::{
+    frontends::vip::{Depth, SelfTest, SelfTestOutcome},
     model::{Dataplane, address::covers},
-    vip::{Depth, SELF_TEST_PORTS, SelfTest, SelfTestOutcome},
 };
 use nix::errno::Errno;
 use socket2::SockRef;
@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// There are enough connects that loss is not taken for a broken path, and they end soon enough to fall back within 2 s.
-const CONNECTS: u16 = SELF_TEST_PORTS;
+const CONNECTS: u16 = 6;
 const SPACING: Duration = Duration::from_millis(200);
 
 enum ConnectFailure {
@@ -96,7 +96,7 @@ fn overflows(dataplane: Dataplane, inspector: &Inspector) -> u64 {
 async fn first_success(test: &SelfTest, inspector: &Inspector) -> Result<TcpStream, ConnectFailure> {
     let attempt = |index: u16| async move {
         sleep(SPACING * index.into()).await;
-        connect(test, test.source_ports.map_or(0, |first| first + index), inspector).await
+        connect(test, inspector).await
     };
     let mut attempts: FuturesUnordered<_> = (0..CONNECTS).map(attempt).collect();
     let mut failure = ConnectFailure::Failed(io::Error::from_raw_os_error(libc::ETIMEDOUT));
@@ -116,22 +116,22 @@ async fn first_success(test: &SelfTest, inspector: &Inspector) -> Result<TcpStre
     timeout(SPACING * CONNECTS.into(), first).await.ok().flatten().ok_or(failure)
 }
 
-fn new_socket(test: &SelfTest, source_port: u16) -> io::Result<TcpSocket> {
+fn new_socket(test: &SelfTest) -> io::Result<TcpSocket> {
     let socket = if test.is_of_endpoint { direct::ordinary_socket(test.target) } else { direct::socket(test.target) }?;
     // The proxy must accept a connection to know of it. It then tells the test, and connects to no backend.
     if test.depth == Depth::Syn && test.dataplane != Dataplane::Proxy {
         syn::never_finish_handshake(&SockRef::from(&socket))?;
     }
-    if source_port != 0 || test.dataplane == Dataplane::Proxy {
+    if test.dataplane == Dataplane::Proxy {
         let any: IpAddr =
             if test.target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        socket.bind(SocketAddr::new(any, source_port))?;
+        socket.bind(SocketAddr::new(any, 0))?;
     }
     Ok(socket)
 }
 
-async fn connect(test: &SelfTest, source_port: u16, inspector: &Inspector) -> Result<TcpStream, ConnectFailure> {
-    let socket = new_socket(test, source_port).map_err(|_| ConnectFailure::NoSocket)?;
+async fn connect(test: &SelfTest, inspector: &Inspector) -> Result<TcpStream, ConnectFailure> {
+    let socket = new_socket(test).map_err(|_| ConnectFailure::NoSocket)?;
     if test.dataplane == Dataplane::Proxy {
         let port = socket.local_addr().map_err(|_| ConnectFailure::NoSocket)?.port();
         let accepted = inspector.proxy().ok_or(ConnectFailure::NoSocket)?.table().expect_self_test(port, test.depth);

@@ -12,9 +12,9 @@ use std::{
 
 use anyhow::Result;
 use lb_core::{
+    backends::pool,
+    frontends::vip::{ActionId, Applied, Event, Failure, Layout},
     model::{Dataplane, PlanEntry},
-    pool,
-    vip::{ActionId, Applied, Event, Failure, Layout},
 };
 use tokio::sync::oneshot;
 use tracing::{debug, warn};
@@ -57,11 +57,6 @@ pub enum FlowSelector {
     Floating,
     /// Those to any VIP but these.
     OtherVipsThan(Vec<SocketAddr>),
-    /// Those from these clients, which are sorted, to one VIP.
-    Clients {
-        vip: SocketAddr,
-        clients: Vec<SocketAddr>,
-    },
 }
 
 impl FlowSelector {
@@ -70,7 +65,7 @@ impl FlowSelector {
         match self {
             Self::Backend(backend) | Self::Sampled { backend, .. } | Self::Waiting { backend, .. } => Some(*backend),
             Self::Intercepted { among, .. } => among.backend(),
-            Self::Floating | Self::OtherVipsThan(_) | Self::Clients { .. } => None,
+            Self::Floating | Self::OtherVipsThan(_) => None,
         }
     }
 

@@ -7,9 +7,9 @@ use std::{
 };
 
 use lb_core::model::{AddressOwner, Dataplane};
+use lb_floating::AddressState;
 use tracing::debug;
 
-use super::AddressState;
 use crate::{
     config::{Announce, FloatingConfig, Forward},
     sys::{

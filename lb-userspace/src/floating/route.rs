@@ -5,9 +5,9 @@
 
 use std::{collections::BTreeMap, io, net::IpAddr, time::Instant};
 
-use lb_core::model::Announcement;
+use lb_floating::{AddressState, Announcement};
 
-use super::{AddressState, presence::REPAIR_INTERVAL, routed::Announcer};
+use super::{presence::REPAIR_INTERVAL, routed::Announcer};
 use crate::{
     config::FloatingConfig,
     control::schema::BgpSession,

@@ -5,11 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lb_core::model::Announcement;
+use lb_core::model::Time;
+use lb_floating::{
+    AddressState, Announcement, Candidacy,
+    routing::{AddressNeed, CONVERGENCE},
+};
 use tokio::{sync::watch, time::sleep};
 
 use super::{
-    AddressState, Candidacy, Reporter,
+    Reporter,
     presence::{self, Place, Presence, RENEW_INTERVAL},
 };
 use crate::{
@@ -17,9 +21,6 @@ use crate::{
     control::schema::{BgpSession, Floating, Route},
     kube::access::changed,
 };
-
-/// Routers go on sending clients for a moment after a withdrawal.
-const CONVERGENCE: Duration = Duration::from_millis(300);
 
 /// Dropping one withdraws its routes.
 pub trait Announcer: Send {
@@ -34,18 +35,18 @@ pub trait Announcer: Send {
 struct Address {
     ip: IpAddr,
     presence: Presence,
-    announced_at: Option<Instant>,
+    need: AddressNeed,
 }
 
-struct Node<A: Announcer> {
+struct Announcing<A: Announcer> {
     announcer: Option<A>,
     addresses: Vec<Address>,
 }
 
-impl<A: Announcer> Drop for Node<A> {
+impl<A: Announcer> Drop for Announcing<A> {
     fn drop(&mut self) {
         self.announcer = None;
-        if self.addresses.iter().any(|address| address.announced_at.is_some()) {
+        if self.addresses.iter().any(|address| address.need != AddressNeed::None) {
             std::thread::sleep(CONVERGENCE);
         }
     }
@@ -53,15 +54,12 @@ impl<A: Announcer> Drop for Node<A> {
 
 impl Address {
     /// Returns how the route stands, and what keeps it from being as it should be.
-    fn update(&mut self, state: &AddressState, announcer: &mut impl Announcer) -> (Route, Option<String>) {
-        let is_wanted = state.route.announcement != Announcement::Withdrawn;
-        self.announced_at = self.announced_at.filter(|at| at.elapsed() < RENEW_INTERVAL + CONVERGENCE);
-        if is_wanted {
-            self.announced_at = Some(Instant::now());
-        }
+    fn update(&mut self, state: &AddressState, announcer: &mut impl Announcer, now: Time) -> (Route, Option<String>) {
+        self.need.update(state.route.announcement, now);
         let hold_times = announcer.sessions().into_iter().filter_map(|session| session.hold_time_seconds);
         self.presence.hold_time = Duration::from_secs(hold_times.max().unwrap_or_default().into());
-        let placed = self.presence.set(if self.announced_at.is_some() { Place::Here } else { Place::Unknown }, state);
+        let placed =
+            self.presence.set(if self.need == AddressNeed::None { Place::Unknown } else { Place::Here }, state);
         let announcement = if placed.is_ok() { state.route.announcement } else { Announcement::Withdrawn };
         let problem = placed.and(announcer.announce(state, announcement)).err();
         let route = match &problem {
@@ -82,12 +80,17 @@ pub async fn run<A: Announcer>(
     mut reporter: Reporter,
 ) {
     presence::remove_leftovers(&config);
-    let address = |ip| Address { ip, presence: Presence::new(ip, &config), announced_at: None };
-    let mut node = Node { announcer: Some(start(&config)), addresses: config.ips().into_iter().map(address).collect() };
-    let Node { announcer: Some(announcer), addresses } = &mut node else { return };
+    let address = |ip| Address { ip, presence: Presence::new(ip, &config), need: AddressNeed::None };
+    let mut node =
+        Announcing { announcer: Some(start(&config)), addresses: config.ips().into_iter().map(address).collect() };
+    let Announcing { announcer: Some(announcer), addresses } = &mut node else { return };
+    let started = Instant::now();
     loop {
         let states = candidacy.borrow_and_update().addresses.clone();
-        let updates = addresses.iter_mut().zip(&states).map(|(address, state)| address.update(state, announcer));
+        let updates = addresses
+            .iter_mut()
+            .zip(&states)
+            .map(|(address, state)| address.update(state, announcer, started.elapsed()));
         let (routes, problems): (Vec<_>, Vec<_>) = updates.unzip();
         let status = Floating {
             held: routes.iter().any(|route| route.state != Announcement::Withdrawn),

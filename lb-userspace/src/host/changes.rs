@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeSet, io, net::IpAddr};
 
-use lb_core::{interfaces::Kind, model::address::common_prefix_len};
+use lb_core::{frontends::interfaces::Kind, model::address::common_prefix_len};
 use netlink_packet_core::NetlinkPayload;
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
@@ -18,8 +18,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use crate::sys::{
     address, link, netlink,
     network::{PROTOCOL, VipNeighbour, route_destination},
-    raw,
-    rules::Rule,
+    raw, rules,
 };
 
 /// The later variant calls for everything that the earlier one does.
@@ -77,12 +76,12 @@ impl Interests {
         let is_vip = |entry| VipNeighbour::address_of(entry).is_some_and(|ip| self.vips.contains(&ip));
         let (applies, change) = match message {
             Message::NewRoute(route) if route.header.protocol == PROTOCOL => return None,
-            Message::NewRule(rule) if Rule::is_ours(rule) => return None,
+            Message::NewRule(rule) if rules::is_ours(rule) => return None,
             Message::NewAddress(address) if address::is_ours(address) => return None,
             Message::NewNeighbour(entry) if VipNeighbour::is_ours(entry) => return None,
 
             Message::DelRoute(route) if route.header.protocol == PROTOCOL => (true, HostChange::Deletion),
-            Message::DelRule(rule) if Rule::is_ours(rule) => (true, HostChange::Deletion),
+            Message::DelRule(rule) if rules::is_ours(rule) => (true, HostChange::Deletion),
             Message::DelAddress(address) if address::is_ours(address) => (true, HostChange::Deletion),
             Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => (is_vip(entry), HostChange::Deletion),
             Message::DelTrafficFilter(tc) | Message::DelQueueDiscipline(tc) => {

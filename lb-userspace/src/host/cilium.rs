@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use lb_core::frontends::vip::CiliumNeeds;
 
 use super::{cgroup::Cgroup, own::OwnObjects};
 use crate::sys::bpf::{self, AttachType};
@@ -44,6 +45,15 @@ impl Cilium {
             unused.extend(attached.ids.iter().all(|id| ours.contains(id)).then_some(hook));
         }
         Ok(if unused.contains(&HOOKS[0]) { Self::WithoutSocketBalancer } else { Self::WithSocketBalancer { unused } })
+    }
+
+    pub fn needs(&self) -> CiliumNeeds {
+        let [_, ipv6_connect, peer_names @ ..] = HOOKS.map(|hook| self.unused_hooks().contains(&hook));
+        match self {
+            Self::Absent => CiliumNeeds::Nothing,
+            Self::WithoutSocketBalancer => CiliumNeeds::EveryHook,
+            Self::WithSocketBalancer { .. } => CiliumNeeds::SomeHooks { ipv6_connect, peer_names },
+        }
     }
 
     /// The hooks to stay off while the others are shared with it.

@@ -12,15 +12,15 @@ pub mod resolver;
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     path::PathBuf,
     time::Duration,
 };
 
 use lb_core::{
-    membership::Locality,
-    model::AddressOwner,
-    vip::{ROOT, UserId},
+    backends::membership::Locality,
+    frontends::vip::ROOT,
+    node::{HostInterest, HostState, Input},
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -28,9 +28,8 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-pub use self::changes::HostChange;
 use self::{
-    changes::{Interests, Subscription},
+    changes::{HostChange, Interests, Subscription},
     cilium::Cilium,
     own::OwnObjects,
 };
@@ -48,33 +47,9 @@ const MIN_CHANGE_GAP: Duration = Duration::from_millis(200);
 const QUICK_RETRIES: u32 = 10;
 const QUICK_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct HostState {
-    /// The backends that were looked up.
-    pub backends: BTreeSet<IpAddr>,
-    /// A backend is missing here if the kernel could not be asked about it.
-    pub localities: BTreeMap<IpAddr, Locality>,
-    /// Where other processes listen, or None if the sockets could not be listed.
-    pub listeners: Option<Vec<SocketAddr>>,
-    /// The owners of those that belong neither to root nor to this process's user.
-    pub listener_users: BTreeMap<SocketAddr, UserId>,
-    /// These addresses of the endpoints are on this node, and are not its floating VIP.
-    pub local_endpoints: BTreeSet<IpAddr>,
-    pub cilium: Cilium,
-    /// Another program has put these addresses of the floating VIP on the node.
-    pub address_owners: BTreeMap<IpAddr, AddressOwner>,
-}
-
-pub enum HostEvent {
-    State(HostState),
-    Changed(HostChange),
-}
-
 enum Request {
-    Watch(BTreeSet<IpAddr>),
-    WatchEndpoints(BTreeSet<IpAddr>),
+    Watch(HostInterest),
     PollSoon,
-    AddVips(Vec<SocketAddr>),
     Poll(oneshot::Sender<()>),
 }
 
@@ -86,14 +61,14 @@ impl HostMonitor {
     pub fn start(
         config: &Config,
         own: OwnObjects,
-        report: impl Fn(HostEvent) + Send + 'static,
+        report: impl Fn(Input) + Send + 'static,
     ) -> io::Result<(Self, RuntimeThread)> {
         let (sender, requests) = mpsc::unbounded_channel();
         let interface_names = config.interface.iter().cloned().chain([cilium::INTERFACE.into()]).collect();
         let interests = Interests { interface_names, ..Interests::default() };
         let (floating, cgroup) = (config.floating.ips(), config.cgroup.clone());
         let interface = config.interface.clone();
-        let mut reader = Reader {
+        let reader = Reader {
             interests,
             floating,
             interface,
@@ -103,28 +78,18 @@ impl HostMonitor {
             routes_are_stale: true,
             failed_reads: 0,
         };
-        reader.add_vips(&config.vips());
         let thread = RuntimeThread::start("host")?;
         thread.handle.spawn(reader.run(requests, report));
         Ok((Self(sender), thread))
     }
 
-    pub fn watch(&self, backends: BTreeSet<IpAddr>) {
-        let _ = self.0.send(Request::Watch(backends));
-    }
-
-    pub fn watch_endpoints(&self, endpoints: BTreeSet<IpAddr>) {
-        let _ = self.0.send(Request::WatchEndpoints(endpoints));
+    pub fn watch(&self, interest: HostInterest) {
+        let _ = self.0.send(Request::Watch(interest));
     }
 
     /// Has the listeners polled in a moment. A burst of calls leads to one poll.
     pub fn poll_soon(&self) {
         let _ = self.0.send(Request::PollSoon);
-    }
-
-    /// A VIP that is removed stays of interest, since it may keep connections.
-    pub fn add_vips(&self, vips: Vec<SocketAddr>) {
-        let _ = self.0.send(Request::AddVips(vips));
     }
 
     /// Has the listeners polled at once. By the time that the receiver is answered, any new state has been reported.
@@ -147,7 +112,7 @@ struct Reader {
 }
 
 impl Reader {
-    async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>, report: impl Fn(HostEvent)) {
+    async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>, report: impl Fn(Input)) {
         let mut subscription = Subscription::open()
             .inspect_err(|error| warn!("cannot follow changes of the network: {error}; it is polled instead"))
             .ok();
@@ -163,15 +128,11 @@ impl Reader {
             let (mut waiter, mut change) = (None, None);
             tokio::select! {
                 request = requests.recv() => match request {
-                    Some(Request::Watch(backends)) => (self.interests.backends, self.routes_are_stale) = (backends, true),
-                    Some(Request::WatchEndpoints(endpoints)) => {
-                        (self.interests.endpoints, self.routes_are_stale) = (endpoints, true);
-                    }
+                    Some(Request::Watch(interest)) => self.watch(interest),
                     Some(Request::PollSoon) => {
                         wake_at = wake_at.min(Instant::now() + SETTLE_TIME);
                         continue;
                     }
-                    Some(Request::AddVips(vips)) => self.add_vips(&vips),
                     Some(Request::Poll(done)) => waiter = Some(done),
                     None => return,
                 },
@@ -193,12 +154,12 @@ impl Reader {
             }
             if reported.as_ref() != Some(&self.state) {
                 reported = Some(self.state.clone());
-                report(HostEvent::State(self.state.clone()));
+                report(Input::Host(self.state.clone()));
             }
             if let Some(change) = change {
                 debug!(?change, "the node's network has changed");
                 changed_at = Some(Instant::now());
-                report(HostEvent::Changed(change));
+                report(if change == HostChange::Network { Input::NetworkChanged } else { Input::SomethingDeleted });
             }
             if let Some(waiter) = waiter {
                 let _ = waiter.send(());
@@ -206,8 +167,10 @@ impl Reader {
         }
     }
 
-    fn add_vips(&mut self, vips: &[SocketAddr]) {
-        self.interests.vips.extend(vips.iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()));
+    /// A VIP that is removed stays of interest, since it may keep connections.
+    fn watch(&mut self, HostInterest { backends, endpoints, vips }: HostInterest) {
+        (self.interests.backends, self.interests.endpoints) = (backends, endpoints);
+        self.interests.vips.extend(vips.into_iter().filter(|ip| !ip.is_loopback()));
         (self.interests.every_interface, self.routes_are_stale) = (!self.interests.vips.is_empty(), true);
     }
 
@@ -230,7 +193,7 @@ impl Reader {
         self.state.listener_users = listeners.unwrap_or_default();
         self.state.listener_users.retain(|_, user| *user != ROOT && *user != nix::unistd::geteuid().as_raw());
         if let Ok(cilium) = Cilium::find(self.cgroup.as_deref(), &self.own) {
-            self.state.cilium = cilium;
+            self.state.cilium = cilium.needs();
         }
     }
 

@@ -6,9 +6,10 @@ use std::{
     time::Duration,
 };
 
+use lb_core::model::Seed;
 use tokio::time::timeout;
 
-use crate::{config::Seed, sys::thread::blocking};
+use crate::sys::thread::blocking;
 
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);

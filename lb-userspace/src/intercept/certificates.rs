@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use futures_util::future::join_all;
-use lb_core::intercept::{Certificate, Handshake};
+use lb_core::frontends::endpoint::{Certificate, Handshake};
 use rustls::pki_types::DnsName;
 
 use crate::{

@@ -7,19 +7,20 @@ use std::{cell::Cell, net::SocketAddr, time::Duration};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, config::Kubeconfig};
-use lb_core::intercept::Lookup;
+use lb_core::{frontends::endpoint::Lookup, model::Seed};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-pub use self::certificates::handshake;
 use crate::{
-    config::{Seed, values},
+    config::values,
     host::resolver,
     kube::{
         access::{ApiAccess, changed, explain, status_of, with_timeout},
         watch::Backoff,
     },
 };
+
+pub use self::certificates::handshake;
 
 const CLUSTER_INFO_INTERVAL: Duration = Duration::from_secs(600);
 /// `auto` stays undecided for this long while there is no way to the API.

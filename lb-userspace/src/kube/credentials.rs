@@ -20,6 +20,7 @@ use kube::{
     client::{ConfigExt, middleware::AuthLayer},
     config::{AuthInfo, KubeConfigOptions, Kubeconfig},
 };
+use lb_core::model::Seed;
 use rustls::{
     pki_types::{CertificateDer, pem::PemObject},
     sign::CertifiedKey,
@@ -37,7 +38,7 @@ use super::{
     tls::{self, Authority, CLUSTER_NAME, client_certificate},
 };
 use crate::{
-    config::{SERVICE_ACCOUNT, Seed, has_service_account, values},
+    config::{SERVICE_ACCOUNT, has_service_account, values},
     sys::{direct, read_small, thread::blocking},
 };
 

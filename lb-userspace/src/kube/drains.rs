@@ -10,7 +10,7 @@ use kube::{
     api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
     runtime::watcher,
 };
-use lb_core::model::Drain;
+use lb_core::{model::Drain, node::DrainsReport};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
@@ -61,14 +61,6 @@ pub struct Records {
     pub authors: BTreeMap<SocketAddr, String>,
     /// A warning for each annotation that cannot be used.
     pub warnings: Vec<String>,
-}
-
-pub enum DrainsReport {
-    Watching(Records),
-    /// The last records stand, but may be out of date.
-    Interrupted,
-    /// An undrain could never reach this agent, so it must keep no drain.
-    Denied,
 }
 
 fn key(backend: SocketAddr) -> String {
@@ -176,7 +168,7 @@ pub async fn migrate_if_allowed(mut access: ApiAccess, drains: BTreeMap<SocketAd
     }
 }
 
-pub async fn follow(mut access: ApiAccess, place: Place, report: impl Fn(DrainsReport)) {
+pub async fn follow(mut access: ApiAccess, place: Place, report: impl Fn(DrainsReport), warn: impl Fn(Vec<String>)) {
     let (mut backoff, mut denied_since) = (Backoff::new(), None);
     loop {
         let (started, mut has_listed) = (Instant::now(), false);
@@ -184,9 +176,9 @@ pub async fn follow(mut access: ApiAccess, place: Place, report: impl Fn(DrainsR
             let selector = watcher::Config::default().fields(&format!("metadata.name={}", place.name));
             watch::follow(api(client, place), selector, |services, _| {
                 has_listed = true;
-                report(DrainsReport::Watching(
-                    services.first().map(|it| parse(place, it.annotations())).unwrap_or_default(),
-                ));
+                let records = services.first().map(|it| parse(place, it.annotations())).unwrap_or_default();
+                warn(records.warnings);
+                report(DrainsReport::Watching(records.drains));
             })
             .await
         };
@@ -201,6 +193,7 @@ pub async fn follow(mut access: ApiAccess, place: Place, report: impl Fn(DrainsR
         let is_denied = denied_since.is_some_and(|since| since.elapsed() >= DENIAL_TIMEOUT);
         report(if is_denied { DrainsReport::Denied } else { DrainsReport::Interrupted });
         if is_denied {
+            warn(vec![format!("`lbctl drain --cluster` cannot reach this node, which may not watch {place}")]);
             access.pause(backoff.pause_when_denied(LONGEST_PAUSE_WHEN_DENIED)).await;
         }
         backoff.wait().await;

@@ -8,6 +8,7 @@ use kube::{
     api::{Api, ListParams},
     runtime::watcher,
 };
+use lb_core::{model::DiscoveryMethod as Method, node::Input};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
@@ -15,18 +16,11 @@ use super::{
     access::{ApiAccess, explain, status_of, with_timeout},
     watch::{self, Backoff},
 };
-use crate::control::schema::DiscoveryMethod as Method;
 
 const SLICE_LABEL: &str = "kubernetes.io/service-name=kubernetes";
 const POLL_INTERVAL: Duration = Duration::from_secs(24);
 /// How often a lesser method gives way to a try at the best one.
 const UPGRADE_INTERVAL: Duration = Duration::from_secs(120);
-
-pub enum EndpointsReport {
-    Listed(Method, BTreeSet<SocketAddr>),
-    /// The last list can no longer be taken as current.
-    Lost,
-}
 
 /// Which EndpointSlices are asked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,7 +31,7 @@ enum Selector {
     Name,
 }
 
-pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
+pub async fn follow(mut access: ApiAccess, report: impl Fn(Input)) {
     let mut method = Method::WatchEndpointslices;
     let mut upgrade_at = Instant::now() + UPGRADE_INTERVAL;
     let (mut backoff, mut selector) = (Backoff::new(), Selector::Label);
@@ -48,7 +42,7 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
             .session(async |client| {
                 let work = run(client, method, selector, |addresses| {
                     listed = true;
-                    report(EndpointsReport::Listed(method, addresses));
+                    report(Input::Listed(method, addresses));
                 });
                 if method == Method::WatchEndpointslices {
                     work.await
@@ -64,7 +58,7 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
         let Some(Err(error)) = outcome else {
             (method, upgrade_at) = (Method::WatchEndpointslices, Instant::now() + UPGRADE_INTERVAL);
             if outcome.is_none() {
-                report(EndpointsReport::Lost);
+                report(Input::ListLost);
             }
             if was_brief {
                 Backoff::new().wait().await;
@@ -84,7 +78,7 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(EndpointsReport)) {
             }
             (Some(403), Method::WatchEndpoints) => Method::PollEndpoints,
             (status, _) => {
-                report(EndpointsReport::Lost);
+                report(Input::ListLost);
                 // One failure is an apiserver restarting, which the pool reports.
                 if backoff.failures() == 2 {
                     warn!("cannot read the cluster's endpoints: {}; the known backends stay", explain(&error));

@@ -9,7 +9,7 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{Api, api::PostParams};
-use lb_core::election::{Mac, format_mac};
+use lb_floating::election::{Mac, format_mac};
 use tokio::{
     sync::{mpsc, watch},
     time::timeout,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
 use hyper::{Request, StatusCode, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
-use lb_core::pool::Identity;
+use lb_core::backends::pool::Identity;
 use socket2::{SockRef, Socket};
 use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 

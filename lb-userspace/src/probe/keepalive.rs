@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
-use lb_core::pool::Event;
+use lb_core::backends::pool::Event;
 use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::{net::TcpStream, sync::Notify, time::sleep};
 

@@ -8,7 +8,7 @@ pub mod syn;
 
 use std::sync::Arc;
 
-use lb_core::pool::Event;
+use lb_core::backends::pool::Event;
 
 use crate::kube::tls::Chain;
 

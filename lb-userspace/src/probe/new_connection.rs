@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use lb_core::pool::{Identity, NewConnectionOutcome as Outcome};
+use lb_core::backends::pool::{Identity, NewConnectionOutcome as Outcome};
 use tokio::time::{Instant, timeout_at};
 
 use super::{

@@ -5,8 +5,8 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use hyper::StatusCode;
 use lb_core::{
+    backends::pool::{Event, Identity, ProbeOutcome},
     model::Time,
-    pool::{Event, Identity, ProbeOutcome},
 };
 use tokio::{
     sync::{Notify, mpsc},

@@ -3,13 +3,14 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
+    net::SocketAddr,
     path::{Path, PathBuf},
     sync::mpsc,
     thread,
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_core::membership::Cache;
+use lb_core::backends::membership::Cache;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::warn;
@@ -25,12 +26,19 @@ struct Stored<T> {
     version: u32,
     #[serde(flatten)]
     cache: T,
+    /// A file may name a drain only here, with no terms.
+    #[serde(default, skip_serializing)]
+    drained: Vec<SocketAddr>,
 }
 
 fn parse(bytes: &[u8]) -> Result<Cache> {
     let version = serde_json::from_slice::<Stored<serde_json::Value>>(bytes)?.version;
     ensure!(version == VERSION, "its format is version {version}, and this release reads version {VERSION}");
-    Ok(serde_json::from_slice::<Stored<Cache>>(bytes)?.cache)
+    let Stored::<Cache> { mut cache, drained, .. } = serde_json::from_slice(bytes)?;
+    for backend in drained {
+        cache.drain_terms.entry(backend).or_default();
+    }
+    Ok(cache)
 }
 
 /// The cache as stored, or an empty one where there is no file.
@@ -52,7 +60,7 @@ pub fn write(dir: &Path, cache: &Cache) -> Result<()> {
     let (path, temporary) = (dir.join(FILE), dir.join(TEMPORARY));
     let replace = || -> io::Result<()> {
         let mut file = File::create(&temporary)?;
-        file.write_all(&serde_json::to_vec_pretty(&Stored { version: VERSION, cache })?)?;
+        file.write_all(&serde_json::to_vec_pretty(&Stored { version: VERSION, cache, drained: Vec::new() })?)?;
         file.sync_all()?;
         fs::rename(&temporary, &path)?;
         File::open(dir)?.sync_all()
@@ -112,7 +120,7 @@ mod tests {
         let (first, second) = ("192.0.2.11:6443".parse().unwrap(), "[2001:db8::12]:6443".parse().unwrap());
         let expected = Cache {
             backends: [(first, 0), (second, 7200)].into(),
-            drained: [first].into(),
+            drain_terms: [(first, Default::default())].into(),
             own_apiserver: Binding::Loopback,
             ..Cache::default()
         };

@@ -83,12 +83,6 @@ impl Link {
     }
 
     /// This needs the capability SYS_ADMIN.
-    pub fn from_id(id: u32) -> io::Result<Self> {
-        let mut attr = empty_attr();
-        attr.__bindgen_anon_6.__bindgen_anon_1.link_id = id;
-        // SAFETY: there are no pointers, and the result is a new descriptor.
-        unsafe { Self::from_command(bpf_cmd::BPF_LINK_GET_FD_BY_ID, &mut attr) }
-    }
 
     pub fn pin(&self, path: &Path) -> io::Result<()> {
         let (path, mut attr) = (CString::new(path.as_os_str().as_bytes())?, empty_attr());

@@ -2,8 +2,7 @@
 
 use std::io;
 
-pub use lb_core::interfaces::Interface;
-use lb_core::interfaces::{Framing, Kind};
+use lb_core::frontends::interfaces::{Framing, Kind};
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
@@ -12,6 +11,8 @@ use netlink_packet_route::{
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::netlink::{execute, request};
+
+pub use lb_core::frontends::interfaces::Interface;
 
 /// The names of the interfaces that the agent makes start with this.
 const OWN_PREFIX: &str = "apiserver-lb";

@@ -1,4 +1,4 @@
-//! Routing that parts a masqueraded floating VIP's own port from ping and from its other ports.
+//! Routing that separates a masqueraded floating VIP's own port from ping and from its other ports.
 //!
 //! The VIP's port must go on to the packet dataplane's route, and so the address cannot simply be local.
 //! Rules send everything else to [`TABLE`], in which the address is local on its holder and behind the holder on
@@ -6,7 +6,7 @@
 //! that the kernel then makes in its local table. That also hides a Service's address on `kube-ipvs0`.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     io,
     net::{IpAddr, SocketAddr},
 };
@@ -104,8 +104,7 @@ impl Rule {
                 _ => {}
             }
         }
-        let rule = Self { priority, vip: vip?, table, protocol, from_ports, to_ports };
-        (EXCEPTION_PRIORITY..=LAST_PRIORITY).contains(&priority).then_some(rule)
+        Some(Self { priority, vip: vip?, table, protocol, from_ports, to_ports })
     }
 }
 
@@ -117,12 +116,14 @@ pub fn reconcile(
     in_scope: impl Fn(IpAddr) -> bool,
 ) -> io::Result<usize> {
     let wanted: BTreeSet<_> = vips.iter().flat_map(|&(vip, table)| Rule::all_for(vip, table, backends)).collect();
-    let present: BTreeSet<_> = rules::ours()?.iter().filter_map(Rule::parse).collect();
+    let ours = rules::ours()?;
+    let present: BTreeMap<_, _> =
+        ours.into_iter().filter_map(|message| Some((Rule::parse(&message)?, message))).collect();
     let throw = |vip: &SocketAddr| TableRoute { table: LOCAL_TABLE, vip: vip.ip(), target: Target::Throw, metric: 0 };
     let wanted_throws: Vec<_> = vips.iter().map(|(vip, _)| vip).filter(|vip| vip.is_ipv4()).map(throw).collect();
     let present_throws = throws()?;
     let mut changes = 0;
-    for rule in wanted.difference(&present) {
+    for rule in wanted.iter().filter(|rule| !present.contains_key(rule)) {
         execute(Message::NewRule(rule.message()), NLM_F_CREATE)?;
         changes += 1;
     }
@@ -134,8 +135,8 @@ pub fn reconcile(
         route.remove()?;
         changes += 1;
     }
-    for rule in present.iter().rev().filter(|rule| !wanted.contains(rule) && in_scope(rule.vip)) {
-        tolerate(execute(Message::DelRule(rule.message()), 0), ALREADY_GONE)?;
+    for (_, message) in present.into_iter().rev().filter(|(rule, _)| !wanted.contains(rule) && in_scope(rule.vip)) {
+        tolerate(execute(Message::DelRule(message), 0), ALREADY_GONE)?;
         changes += 1;
     }
     Ok(changes)

@@ -1,4 +1,4 @@
-//! Our routes to floating VIPs in tables other than those of the packet dataplane and the proxy.
+//! Our routes to floating VIPs in tables other than the packet dataplane's.
 
 use std::{io, net::IpAddr};
 
@@ -11,7 +11,6 @@ use netlink_packet_route::{
 use super::{
     netlink::{execute, query},
     network::{ALREADY_GONE, METRIC, PROTOCOL, family, route_destination, route_ip},
-    rules::PROXY_TABLE,
     tolerate,
 };
 
@@ -83,7 +82,7 @@ impl TableRoute {
             (_, Some(ip)) => Target::Gateway { ip, ifindex },
             (_, None) => Target::Device(ifindex),
         };
-        let is_ours = route.header.protocol == PROTOCOL && table != PROXY_TABLE && metric != METRIC;
+        let is_ours = route.header.protocol == PROTOCOL && metric != METRIC;
         is_ours.then_some(Self { table, vip: route_destination(route)?, target, metric })
     }
 

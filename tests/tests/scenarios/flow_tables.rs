@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, HashMap, Map, MapData};
-use lb_common::{Counter, FlowEntry, PACKET_FLOWS, Rare, SOCKET_FLOWS, Tuple};
+use lb_common::{Counter, CounterKind, FlowEntry, PACKET_FLOWS, SOCKET_FLOWS, Tuple};
 use lb_lab::{Agent, Connection, Dataplane, FLOATING_VIP, Host, Lab, PACKET_VIP, eventually, require};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
@@ -59,7 +59,7 @@ fn a_quiet_flow_stays_while_its_client_answers_keepalives_and_goes_when_it_does_
     // An overflow brings the next sweep forward.
     let mut after_sweeps = |what, is_done: &dyn Fn() -> bool| {
         eventually(what, || {
-            let index = Rare::TableFull as u32;
+            let index = CounterKind::TableFull as u32;
             counters.set(index, Counter { count: counters.get(&index, 0)?.count + 1, logged_at: 0 }, 0)?;
             require!(is_done(), "{}", agent.lbctl("flows")?)
         })

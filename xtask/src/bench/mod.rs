@@ -75,7 +75,7 @@ pub fn bench(which: Bench) -> Result<()> {
         Bench::LargeNode => in_lab(NEEDS, large_node::run),
         Bench::Cost => in_lab(NEEDS, cost::run),
         Bench::Cluster => in_lab(NEEDS, cluster::run),
-        Bench::Fleet => run(cargo().args(["test", "--locked", "--workspace", "--lib", "a_fleet", "--", "--nocapture"])),
+        Bench::Fleet => run(cargo().args(["run", "--locked", "--release", "--package=lb-sim", "--example=fleet"])),
         Bench::Soak { minutes, seed } => {
             in_lab(NEEDS, |lab| lb_lab::soak::run(lab, Duration::from_secs(minutes * 60), seed))
         }

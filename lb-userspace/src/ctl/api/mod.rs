@@ -6,16 +6,17 @@ mod transport;
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
+use lb_core::model::Seed;
 
-pub use self::kubeconfig::KubeconfigFlags;
 use crate::{
-    config::Seed,
     host::resolver,
     kube::{
         credentials::{CredentialSource, Credentials, service_address},
         endpoints, tls,
     },
 };
+
+pub use self::kubeconfig::KubeconfigFlags;
 
 pub struct Cluster {
     pub credentials: Arc<Credentials>,

@@ -4,12 +4,12 @@ use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use futures_util::future::join_all;
 use lb_core::{
+    backends::pool::{Identity, ProbeOutcome},
     model::PlanEntry,
-    pool::{Identity, ProbeOutcome},
 };
 use tokio::sync::watch;
 
-use super::{CheckResult, Findings, endpoints, rights};
+use super::{CheckResult, Findings, endpoints, rbac};
 use crate::{
     config::{Config, Discovery},
     control::schema::Status,

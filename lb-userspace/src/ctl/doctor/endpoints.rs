@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 
 use futures_util::future::join_all;
 use lb_core::{
-    intercept::{Action, Event, Lookup},
-    model::{EndpointState, PlanEntry, Time},
+    frontends::endpoint::{Action, Event, Lookup},
+    model::{EndpointState, PlanEntry, Seed, Time},
 };
 
 use super::{CheckResult, Findings};
 use crate::{
-    config::{Config, InterceptTarget, Seed},
+    config::{Config, InterceptTarget},
     control::schema::{self, Status},
     host::resolver,
     intercept,
@@ -62,7 +62,7 @@ pub async fn check(
     own_apiserver: Option<SocketAddr>,
     findings: &mut Findings,
 ) {
-    let mut interceptor = config.interceptor();
+    let mut interceptor = config.for_node().interceptor(fastrand::u64(..));
     interceptor.set_plan(plan, own_apiserver);
     for (endpoint, given) in config.intercept.iter().enumerate() {
         let server = credentials.and_then(|credentials| credentials.server.clone());

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use lb_core::{election::format_mac, model::AddressOwner};
+use lb_core::model::AddressOwner;
+use lb_floating::election::format_mac;
 
 use super::{CheckResult, Findings};
 use crate::{

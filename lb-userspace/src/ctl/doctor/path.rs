@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use lb_core::{
+    frontends::vip::ROOT,
     model::{PlanEntry, VipState, address::covers},
-    vip::ROOT,
 };
 
 use super::{

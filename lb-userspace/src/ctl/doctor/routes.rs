@@ -1,6 +1,6 @@
 //! The floating VIP's routes: the sessions with the routers, or the node's own speaker.
 
-use lb_core::model::Announcement;
+use lb_floating::Announcement;
 
 use super::{CheckResult, Findings};
 use crate::{

@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Result, anyhow, bail};
 use lb_core::{
+    frontends::vip::{Inheritance, Lifecycle, VipReason, VipStatus},
     model::{Dataplane, PlanEntry, VipState},
-    vip::{Inheritance, Lifecycle, VipReason, VipStatus},
 };
 use tokio::{
     sync::mpsc,
@@ -70,7 +70,7 @@ fn on_spare_ports(config: &Config) -> Result<Config> {
 /// Returns the node-local VIPs in their order, each as it ended.
 pub async fn run(config: &Config, plan: &[PlanEntry], _lock: TrialLock) -> Result<Vec<Vip>> {
     let config = on_spare_ports(config)?;
-    let mut lifecycle = config.lifecycle();
+    let mut lifecycle = config.for_node().lifecycle(fastrand::u64(..));
     lifecycle.set_plan(plan);
     lifecycle.start(|_| Inheritance::Nothing);
     let (sender, mut reports) = mpsc::unbounded_channel();

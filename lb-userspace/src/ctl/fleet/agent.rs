@@ -1,4 +1,4 @@
-//! Asks one node's agent for its metrics, through the apiserver and kubelet as `kubectl port-forward` does. So the node
+//! Asks one node's agent for its summary, through the apiserver and kubelet as `kubectl port-forward` does. So the node
 //! needs no open port, and the agent writes nothing to the API.
 
 use std::time::Duration;
@@ -10,10 +10,11 @@ use hyper::{Request, client::conn::http1, header::HOST};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, api::Portforwarder};
+use lb_common::MAX_BACKENDS;
 use lb_core::fleet::NodeView;
 use tokio::{io::DuplexStream, time::timeout};
 
-use super::{metrics, nodes::Route};
+use super::nodes::Route;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
 const BODY_LIMIT: usize = 1 << 20;
@@ -29,21 +30,31 @@ impl Drop for Tunnel {
     }
 }
 
-async fn get_metrics(stream: DuplexStream) -> Result<String> {
+async fn get_summary(stream: DuplexStream) -> Result<Bytes> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let request = Request::get("/metrics").header(HOST, "localhost").body(Empty::<Bytes>::new())?;
+    let request = Request::get("/summary").header(HOST, "localhost").body(Empty::<Bytes>::new())?;
     let response = sender.send_request(request).await?;
+    ensure!(response.status() != 404, "what answers is no agent, or one of an earlier release");
     ensure!(response.status().is_success(), "it answers {}", response.status());
     let body = Limited::new(response.into_body(), BODY_LIMIT).collect().await.map_err(|error| anyhow!(error))?;
-    Ok(String::from_utf8_lossy(&body.to_bytes()).into_owned())
+    Ok(body.to_bytes())
+}
+
+/// Beside its plan, an agent shows the former backends that still have connections.
+fn parse(body: &[u8]) -> Option<NodeView> {
+    let is_plausible = |view: &NodeView| {
+        let counts_fit = view.backends.values().all(|backend| backend.connections <= u32::MAX.into());
+        view.version.len() <= 40 && view.backends.len() <= 2 * MAX_BACKENDS && counts_fit
+    };
+    serde_json::from_slice(body).ok().filter(is_plausible)
 }
 
 async fn through(client: &kube::Client, Route { namespace, pod, port }: &Route) -> Result<NodeView> {
     let mut tunnel = Tunnel(Api::<Pod>::namespaced(client.clone(), namespace).portforward(pod, &[*port]).await?);
     let (stream, reason) = tunnel.0.take_stream(*port).zip(tunnel.0.take_error(*port)).context("there is no stream")?;
-    let why = match get_metrics(stream).await {
-        Ok(text) => return metrics::parse(&text).with_context(|| format!("what answers on port {port} is no agent")),
+    let why = match get_summary(stream).await {
+        Ok(body) => return parse(&body).with_context(|| format!("what answers on port {port} is no agent")),
         Err(error) => timeout(REASON_TIMEOUT, reason).await.ok().flatten().unwrap_or_else(|| format!("{error:#}")),
     };
     // The container runtime's words for this fill several lines.

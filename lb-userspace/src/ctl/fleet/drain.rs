@@ -11,9 +11,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use lb_core::{
+    backends::pool::{Identity, ProbeOutcome},
     fleet::{self, Readiness},
-    model::{Drain, DrainScope},
-    pool::{Identity, ProbeOutcome},
+    model::{Drain, DrainScope, Seed},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -24,7 +24,6 @@ use tokio::{
 
 use super::{ClusterFlags, NodeAnswers, nodes, survey};
 use crate::{
-    config::Seed,
     control::schema::BackendDrain,
     ctl::{
         api::{self, Cluster, KubeconfigFlags},

@@ -2,7 +2,6 @@
 
 mod agent;
 pub mod drain;
-mod metrics;
 mod nodes;
 pub mod status;
 

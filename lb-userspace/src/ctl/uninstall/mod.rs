@@ -12,11 +12,12 @@ use std::{fs, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
+use lb_core::model::Seed;
 use tokio::time::sleep;
 
 use super::api::{self, Cluster, KubeconfigFlags};
 use crate::{
-    config::{Dirs, SERVICE_ACCOUNT, Seed, values},
+    config::{Dirs, SERVICE_ACCOUNT, values},
     kube::access::explain,
 };
 

@@ -3,7 +3,7 @@
 use std::{fmt, fs, io};
 
 use aya::programs::ProgramError;
-use lb_core::vip::{self, FailureKind};
+use lb_core::frontends::vip::{self, FailureKind};
 use nix::errno::Errno;
 
 use crate::sys;

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{Array, MapData, RingBuf};
 use lb_common::{CounterKind, Event, IpPort, TroubleKind};
-use lb_core::pool;
+use lb_core::backends::pool;
 use tokio::{io::Interest, task::JoinSet};
 use tracing::warn;
 
@@ -156,6 +156,10 @@ async fn read_events(mut ring: RingBuf<MapData>, report: Reporter) -> io::Result
         let mut ready = ring.readable_mut().await?;
         while let Some(event) = ready.get_inner_mut().next() {
             if let Some(known) = report_of(&event) {
+                if matches!(known, DataplaneReport::Evidence(_, pool::Event::ShortConnection)) {
+                    // The kernel holds back its report of a connect that follows at once.
+                    report(DataplaneReport::ConnectStarted);
+                }
                 report(known);
             }
         }

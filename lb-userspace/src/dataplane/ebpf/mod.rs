@@ -2,7 +2,6 @@
 
 pub mod failure;
 pub mod flow_table;
-pub mod hidden;
 pub mod inject;
 pub mod instance;
 pub mod links;

@@ -8,8 +8,8 @@ use lb_common::{
     Stats,
 };
 use lb_core::{
+    frontends::vip::{Layout, LayoutEntry, Role},
     model::{Dataplane, Interception, PlanEntry},
-    vip::{Layout, LayoutEntry, Role},
 };
 
 use super::maps::Maps;
@@ -125,7 +125,7 @@ impl Maps {
                     | if outlives_agent { PlannedVip::OUTLIVES_AGENT } else { 0 };
                 Some(PlannedVip::intercepted(entry.address.into(), bit, flags))
             }
-            Role::Yield | Role::KeepFlows | Role::Retire => None,
+            Role::Yield | Role::Retire => None,
         };
         for (slot, vip) in plan.vips.iter_mut().zip(update.layout.iter().filter_map(planned)) {
             *slot = vip;

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use aya::maps::{Array, HashMap, MapData};
 use lb_common::{HOST_SHARE, SHARES, VipClient};
-use lb_core::vip::ClientFailure;
+use lb_core::frontends::vip::ClientFailure;
 
 use crate::{
     dataplane::ebpf::{

@@ -4,8 +4,8 @@ use std::{io, net::SocketAddr};
 
 use lb_common::Control;
 use lb_core::{
+    frontends::vip::{Layout, Role},
     model::AddressOwner,
-    vip::{Layout, Role},
 };
 
 use crate::{
@@ -65,9 +65,9 @@ fn ethernet_with_a_subnet() -> io::Result<Vec<Interface>> {
     Ok(interfaces)
 }
 
-/// Parts the floating VIP's own port from its others, wherever the packet dataplane serves it. Returns true if anything
+/// Routes the floating VIP's other ports to its holder, wherever the packet dataplane serves it. Returns true if anything
 /// changed.
-pub fn part_ports(config: &Config, layout: &Layout, backends: &[SocketAddr], scope: &Scope) -> io::Result<bool> {
+pub fn route_other_ports(config: &Config, layout: &Layout, backends: &[SocketAddr], scope: &Scope) -> io::Result<bool> {
     let mut vips = Vec::new();
     for &vip in config.floating.masqueraded() {
         let is_served = layout.iter().any(|entry| entry.address == vip && entry.role == Role::Serve);
@@ -81,14 +81,4 @@ pub fn part_ports(config: &Config, layout: &Layout, backends: &[SocketAddr], sco
         Err(error) if matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EOPNOTSUPP)) => Ok(false),
         result => Ok(result? > 0),
     }
-}
-
-/// Takes those rules away where the pinned programs can do without them, since an older release would not.
-pub fn stop_parting_ports(config: &Config) -> io::Result<()> {
-    for vip in config.floating.masqueraded() {
-        if route_table(config) == MAIN_TABLE && address::other_owner(vip.ip())?.is_none() {
-            other_ports::reconcile(&[], &[], |ip| ip == vip.ip())?;
-        }
-    }
-    Ok(())
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use lb_common::{Exchange, PacketFlow, Tuple};
-use lb_core::{model::Dataplane, pool::Sample};
+use lb_core::{backends::pool::Sample, model::Dataplane};
 
 use crate::dataplane::{
     ebpf::{
@@ -79,12 +79,11 @@ pub fn send_keepalives(maps: &Maps, backend: SocketAddr) -> Result<()> {
 }
 
 fn selects(selector: &FlowSelector, key: &Tuple, flow: &PacketFlow) -> bool {
-    let (client, to) = (SocketAddr::from(key.src), SocketAddr::from(key.dst));
+    let to = SocketAddr::from(key.dst);
     flow.is_translated()
         && match selector {
             FlowSelector::Floating => flow.is_floating(),
             FlowSelector::OtherVipsThan(kept) => !kept.contains(&to),
-            FlowSelector::Clients { vip, clients } => *vip == to && clients.binary_search(&client).is_ok(),
             _ => selector.has_connection(&Candidate {
                 vip: to,
                 backend: flow.wire.dst.into(),

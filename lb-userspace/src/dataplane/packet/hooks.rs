@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io};
 
 use anyhow::{Context, Result};
 use aya_obj::generated::{BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
-use lb_core::interfaces::{Framing, Sides};
+use lb_core::frontends::interfaces::{Framing, Sides};
 use tracing::warn;
 
 use super::{paths::Paths, survey::Survey};

@@ -8,26 +8,21 @@ mod paths;
 mod routes;
 mod survey;
 mod sweep;
-mod triage;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use lb_core::{
+    frontends::vip::{self, Applied, Layout, Problem, Role},
     model::{Dataplane, PlanEntry},
-    vip::{self, Applied, Layout, Problem, Role},
 };
 use tracing::{info, warn};
 
 use self::{clients::Clients, hooks::Hooks, paths::Paths, survey::Survey, sweep::Sweeper};
-pub use self::{
-    flows::samples,
-    triage::{Triage, triage},
-};
 use super::{
     ebpf::{
         failure::{During, Failure, Step},
-        inject::{self, Injector, Segment},
+        inject,
         instance::Instance,
         load::Object,
         maps::Maps,
@@ -37,10 +32,9 @@ use super::{
     environment::Environment,
     worker::{DataplaneReport, Driver, FlowSelector, ResetOutcome, Scope},
 };
-use crate::{
-    config::IngressHook,
-    sys::{diag, network::VipRoute, other_ports},
-};
+use crate::{config::IngressHook, sys::other_ports};
+
+pub use self::flows::samples;
 
 /// A node without a floating VIP is spared the time that loading the program for one takes.
 fn ingress_program(floating: bool) -> &'static str {
@@ -133,8 +127,8 @@ impl PacketDriver {
         }
         // An earlier agent may have had a floating VIP, where this one has none.
         if !was_in_place || !config.floating.vips.is_empty() {
-            let parted = floating::part_ports(config, layout, &backends, scope);
-            path_changed |= parted.context("cannot add the floating VIP's routing rules").during(Step::Attach)?;
+            let routed = floating::route_other_ports(config, layout, &backends, scope);
+            path_changed |= routed.context("cannot add the floating VIP's routing rules").during(Step::Attach)?;
         }
         if path_changed && was_in_place {
             info!("the packet dataplane's hooks or routes changed, and were put in place again");
@@ -178,13 +172,7 @@ fn reset_former_vips(maps: &mut Maps, selector: &FlowSelector) -> bool {
 /// Resets the dataplane's connections, and removes its routes and classic filters. Returns how many of those went.
 pub fn take_out_of_path(maps: Option<Maps>, scope: &Scope) -> Result<usize> {
     let every_vip = FlowSelector::OtherVipsThan(Vec::new());
-    let Some(mut maps) = maps else {
-        let routes = VipRoute::all().context("cannot list the node's routes")?;
-        for route in routes.iter().filter(|route| scope.contains(route.vip)) {
-            wake_host_clients(route.vip);
-        }
-        return remove_from_network(scope);
-    };
+    let Some(mut maps) = maps else { return remove_from_network(scope) };
     anyhow::ensure!(reset_former_vips(&mut maps, &every_vip), "cannot reset its connections");
     let removed = remove_from_network(scope)?;
     // The clients that were reset may have connected again before the route went.
@@ -197,15 +185,6 @@ fn remove_from_network(scope: &Scope) -> Result<usize> {
     let routes = routes::remove(&[], |vip, _| !scope.contains(vip)).context("cannot remove a VIP's route")?;
     let rules = other_ports::reconcile(&[], &[], |vip| scope.contains(vip)).context("cannot remove a routing rule")?;
     Ok(routes + rules + hooks::remove_filters().context("cannot remove a tc filter")?)
-}
-
-/// Without the flow table no sequence number is known. A client answers a stray ACK, however, and if the proxy has put
-/// the address on the node, the kernel answers that with a RST.
-fn wake_host_clients(vip: IpAddr) {
-    let mut injector = Injector::default();
-    for socket in diag::connections_of(vip).unwrap_or_default().iter().filter(|socket| socket.local.ip() != vip) {
-        let _ = injector.send(socket.remote, socket.local, Segment::Keepalive { seq: 0, ack: 0 });
-    }
 }
 
 impl Driver for PacketDriver {
@@ -277,6 +256,6 @@ impl Driver for PacketDriver {
         if self.loaded.is_some() && self.environment.pinning.writable().is_none() {
             return self.remove();
         }
-        Ok(floating::stop_parting_ports(&self.environment.config)?)
+        Ok(())
     }
 }

@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::{Result, bail};
 use lb_common::Home;
-use lb_core::{
+use lb_core::frontends::{
     interfaces::{Framing, Kind},
-    vip::{Layout, Role},
+    vip::Layout,
 };
 
 use super::{floating::Arrivals, survey::Survey};
@@ -47,7 +47,7 @@ struct Exit {
 impl Paths {
     /// `backends` come best first, and a new route follows the first of them.
     pub fn find(config: &Config, layout: &Layout, backends: &[SocketAddr], survey: &Survey) -> Result<Self> {
-        let routed = layout.iter().filter(|entry| entry.role != Role::KeepFlows).map(|entry| entry.address.ip());
+        let routed = layout.iter().map(|entry| entry.address.ip());
         // With an election, `--interface` names the LAN, which need not be the way to the backends.
         let name = config.interface.as_deref().filter(|_| !config.floating.has_election());
         let only = name.map(|name| nix::net::if_::if_nametoindex(name).unwrap_or(0));

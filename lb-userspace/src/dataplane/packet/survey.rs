@@ -7,12 +7,12 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use lb_core::{interfaces::Node, vip::ClientFailure};
+use lb_core::frontends::{interfaces::NodeNetwork, vip::ClientFailure};
 
 use crate::sys::{address::NodeAddress, network, rules};
 
 pub struct Survey {
-    pub node: Node,
+    pub node: NodeNetwork,
     /// Routing rules lead some clients to a backend by these interfaces.
     pub exits: BTreeSet<u32>,
     backends: BTreeSet<IpAddr>,
@@ -45,7 +45,7 @@ impl Survey {
             clients.extend((!own_exits.is_empty()).then_some((client, entry)));
             exits.extend(own_exits);
         }
-        Ok(Self { node: Node { interfaces, with_subnet }, exits, backends, clients, stranded: None })
+        Ok(Self { node: NodeNetwork { interfaces, with_subnet }, exits, backends, clients, stranded: None })
     }
 
     pub fn covers(&self, backends: &[SocketAddr]) -> bool {

@@ -7,7 +7,8 @@ use std::{
 };
 
 use anyhow::Result;
-use lb_common::{PacketFlow, Tuple};
+use lb_common::Tuple;
+use lb_core::frontends::flow_expiry::{Treatment, treatment};
 
 use super::flows;
 use crate::{
@@ -19,41 +20,11 @@ use crate::{
     sys::{bpf::entries, monotonic_ns},
 };
 
-/// A handshake that is unfinished for this long is freed. A later SYN simply opens a new flow.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const KEEPALIVE_AFTER: Duration = Duration::from_secs(300);
-/// A client that has been quiet for this long, and has ignored the last few keepalives, is gone.
-const GIVE_UP_AFTER: Duration = Duration::from_secs(900);
-/// An agent that starts beside a flow which has long been quiet still sends it this many keepalives.
-const MIN_KEEPALIVES: u32 = 3;
-
 /// A tuple as its source and destination, which unlike [`Tuple`] can be sorted.
 type Ends = (SocketAddr, SocketAddr);
 
 fn ends(tuple: &Tuple) -> Ends {
     (tuple.src.into(), tuple.dst.into())
-}
-
-#[derive(Debug, PartialEq, Eq)]
-enum Treatment {
-    Keep,
-    SendKeepalive,
-    Remove,
-}
-
-fn treatment(key: &Tuple, flow: &PacketFlow, quiet: Duration, ignored_keepalives: u32) -> Treatment {
-    if !flow.is_established() {
-        return if quiet < HANDSHAKE_TIMEOUT { Treatment::Keep } else { Treatment::Remove };
-    }
-    // A direct flow on its own port is tracked again with its next segment, so nothing is lost with it.
-    let is_expendable = flow.wire == *key;
-    if quiet < KEEPALIVE_AFTER {
-        Treatment::Keep
-    } else if is_expendable || (quiet >= GIVE_UP_AFTER && ignored_keepalives >= MIN_KEEPALIVES) {
-        Treatment::Remove
-    } else {
-        Treatment::SendKeepalive
-    }
 }
 
 pub struct Sweeper {
@@ -109,23 +80,5 @@ impl Sweeper {
             }
         }
         Ok(())
-    }
-}
-
-#[test]
-fn an_established_flow_is_removed_only_after_long_silence_and_ignored_keepalives() {
-    const ACK: u8 = 0x10;
-    let endpoint = |text: &str| text.parse::<SocketAddr>().unwrap().into();
-    let key = Tuple { src: endpoint("192.0.2.21:40000"), dst: endpoint("198.51.100.1:6443") };
-    let wire = Tuple { dst: endpoint("192.0.2.11:6443"), ..key };
-    let flow = PacketFlow { wire, answered: 1, client_flags: ACK, ..PacketFlow::default() };
-    for (quiet, ignored, expected) in [
-        (299, 0, Treatment::Keep),
-        (300, 0, Treatment::SendKeepalive),
-        (899, 1000, Treatment::SendKeepalive),
-        (1_000_000, 2, Treatment::SendKeepalive),
-        (900, 3, Treatment::Remove),
-    ] {
-        assert_eq!(treatment(&key, &flow, Duration::from_secs(quiet), ignored), expected, "{quiet} s, {ignored}");
     }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use lb_core::pool::Event;
+use lb_core::backends::pool::Event;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::{
     io::{Interest, unix::AsyncFd},

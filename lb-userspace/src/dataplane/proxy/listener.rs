@@ -8,8 +8,8 @@ use std::{
 };
 
 use lb_core::{
+    frontends::vip::{Depth, Event},
     model::Dataplane,
-    vip::{Depth, Event},
 };
 use socket2::{Domain, Socket, Type};
 use tokio::{
@@ -89,14 +89,10 @@ impl Port {
     fn bind(&mut self) -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(self.vip), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
-        // The address need not be on the node: a floating VIP comes and goes, and routing rules may lead here instead.
+        // The address need not be on the node: a floating VIP comes and goes, and any other is added afterwards.
         match self.vip.ip() {
             ip if ip.is_loopback() => {}
-            IpAddr::V4(_) => {
-                socket.set_freebind_v4(true)?;
-                // Only replies under routing rules need this, and those rules need the same capability.
-                let _ = socket.set_ip_transparent_v4(true);
-            }
+            IpAddr::V4(_) => socket.set_freebind_v4(true)?,
             IpAddr::V6(_) => socket.set_freebind_v6(true)?,
         }
         // Accepted sockets inherit these options.

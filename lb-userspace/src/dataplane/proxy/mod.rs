@@ -1,7 +1,7 @@
 //! The proxy dataplane, for any VIP that eBPF cannot serve. Its connections have a thread of their own, so that neither
 //! a large transfer nor the agent's housekeeping holds up the other.
 
-mod capture;
+mod address;
 mod connection;
 mod listener;
 mod progress;
@@ -19,18 +19,18 @@ use std::{
 
 use anyhow::{Context, Result};
 use lb_core::{
+    frontends::vip::{Applied, Failure, FailureKind, Layout, Problem, Role},
     model::PlanEntry,
-    vip::{Applied, Capture, Failure, FailureKind, Layout, Problem, Role},
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tracing::warn;
 
-use self::{capture::Rules, listener::Listener, table::Shared};
+use self::{listener::Listener, table::Shared};
 use super::{
     environment::Environment,
     worker::{Candidate, Driver, FlowSelector, ResetOutcome},
 };
-use crate::sys::{self, address::VipAddress, thread::RuntimeThread};
+use crate::sys::{address::VipAddress, thread::RuntimeThread};
 
 /// This is sixteen times what a busy node holds.
 const CONNECTION_LIMIT: u64 = 16_384;
@@ -48,7 +48,6 @@ pub struct ProxyDriver {
     environment: Environment,
     /// It is started for the first VIP that needs it, and then stays for the sake of its connections.
     proxy: Option<Proxy>,
-    rules: Rules,
     /// These addresses were wanted on the node when the others were last taken off it.
     addresses: Option<BTreeSet<IpAddr>>,
     /// The last layout was applied only in part, because an address could not be added or removed.
@@ -57,7 +56,7 @@ pub struct ProxyDriver {
 
 impl ProxyDriver {
     pub fn new(environment: Environment) -> Self {
-        Self { environment, proxy: None, rules: Rules::default(), addresses: None, needs_apply: false }
+        Self { environment, proxy: None, addresses: None, needs_apply: false }
     }
 
     fn start(&self) -> io::Result<Proxy> {
@@ -94,18 +93,13 @@ impl ProxyDriver {
         listened(layout).filter_map(|vip| Some((vip, problem(*errors.get(&vip)?)))).collect()
     }
 
-    fn install_rules(&mut self) -> io::Result<()> {
-        let shared = self.shared();
-        self.rules.install(shared.as_deref(), &self.environment.scope)
-    }
-
     /// Closes the ports and takes away the addresses that the layout no longer has.
     fn release_others(&mut self, layout: &Layout) -> Result<()> {
         if let Some(proxy) = &mut self.proxy {
             proxy.listeners.retain(|vip, _| listened(layout).any(|kept| kept == *vip));
         }
         let wanted: BTreeSet<_> =
-            layout.iter().filter(|entry| entry.capture == Capture::Address).map(|entry| entry.address.ip()).collect();
+            layout.iter().filter(|entry| entry.adds_address).map(|entry| entry.address.ip()).collect();
         if self.addresses.as_ref() == Some(&wanted) {
             return Ok(());
         }
@@ -136,34 +130,21 @@ fn listened(layout: &Layout) -> impl Iterator<Item = SocketAddr> {
     layout.iter().filter(|entry| matches!(entry.role, Role::Serve | Role::Spare)).map(|entry| entry.address)
 }
 
-fn temporary_failure(message: String) -> Failure {
-    Failure { kind: FailureKind::Temporary, message }
-}
-
 impl Driver for ProxyDriver {
     /// A port is open before anything leads to it, and is closed only after nothing does.
     fn apply(&mut self, layout: &Layout, plan: &[PlanEntry]) -> Result<Applied, Failure> {
         if self.proxy.is_none() {
-            let started = self.start().map_err(|error| temporary_failure(format!("cannot start the proxy: {error}")));
-            self.proxy = Some(started?);
+            let failure =
+                |error| Failure { kind: FailureKind::Temporary, message: format!("cannot start the proxy: {error}") };
+            self.proxy = Some(self.start().map_err(failure)?);
         }
         let mut problems = self.listen(layout, plan);
-        for entry in layout.iter().filter(|entry| entry.capture == Capture::Address) {
-            if let Err(error) = capture::add_address(entry.address.ip()) {
+        for entry in layout.iter().filter(|entry| entry.adds_address) {
+            if let Err(error) = address::add(entry.address.ip()) {
                 problems.insert(entry.address, Problem::CannotAddAddress(error.to_string()));
             }
         }
         self.needs_apply = problems.values().any(|problem| matches!(problem, Problem::CannotAddAddress(_)));
-        let is_listening = |vip| listened(layout).any(|open| open == vip) && !problems.contains_key(&vip);
-        if let Err(error) = self.rules.set_layout(layout, is_listening).and_then(|()| self.install_rules()) {
-            // A VIP that cannot have rules gets an address, which cuts connections. A shortage is no reason for that.
-            if sys::is_shortage(&error) {
-                return Err(temporary_failure(format!("cannot update the routing rules: {error}")));
-            }
-            for entry in layout.iter().filter(|entry| matches!(entry.capture, Capture::Rules { .. })) {
-                problems.entry(entry.address).or_insert_with(|| Problem::CannotAddRules(error.to_string()));
-            }
-        }
         // A former VIP's address that cannot be removed does not stop the others from being served.
         if let Err(error) = self.release_others(layout) {
             warn!("{error:#}");
@@ -173,8 +154,6 @@ impl Driver for ProxyDriver {
     }
 
     fn remove(&mut self) -> Result<()> {
-        self.rules.set_layout(&Layout::new(), |_| false)?;
-        self.install_rules().context("cannot remove a routing rule")?;
         self.release_others(&Layout::new())
     }
 
@@ -204,20 +183,11 @@ impl Driver for ProxyDriver {
     }
 
     fn maintain(&mut self) -> Result<bool> {
-        if !self.rules.is_empty() {
-            self.rules.forget_closed(self.shared().as_deref());
-            self.install_rules().context("cannot update a routing rule")?;
-        }
         Ok(self.needs_apply)
     }
 
-    /// The connections are reset first, while their rules still lead the RSTs to their clients.
     fn stop(&mut self) -> Result<()> {
         self.proxy = None;
-        if self.rules.is_empty() {
-            return Ok(());
-        }
-        self.rules = Rules::default();
-        self.install_rules().context("cannot remove a routing rule")
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use lb_common::{Exchange, SHORT_CONNECTION, TLS_ALERT};
-use lb_core::pool::Event;
+use lb_core::backends::pool::Event;
 use tokio::sync::Notify;
 
 #[derive(Default)]

@@ -11,9 +11,9 @@ use std::{
 
 use lb_common::{PASS_OVER_NS, Tier, choice_key, tier_from_lan};
 use lb_core::{
+    backends::pool::{Event, Sample},
+    frontends::vip::Depth,
     model::{Dataplane, PlanEntry},
-    pool::{Event, Sample},
-    vip::Depth,
 };
 use tokio::{sync::oneshot, task::AbortHandle};
 
@@ -166,15 +166,6 @@ impl Table {
 
     pub fn clear_pass_over(&mut self, backend: SocketAddr) {
         self.passed_over.remove(&backend);
-    }
-
-    pub fn clients(&self, vip: SocketAddr) -> impl Iterator<Item = SocketAddr> {
-        self.connections.values().filter(move |connection| connection.vip == vip).map(|connection| connection.client)
-    }
-
-    /// The clients that routing rules did not give a loopback address, which are those that are not on the host.
-    pub fn pod_clients(&self, vip: SocketAddr) -> Vec<SocketAddr> {
-        self.clients(vip).filter(|client| !client.ip().is_loopback()).collect()
     }
 
     /// The receiver is answered when a connection from this port of the host is accepted.

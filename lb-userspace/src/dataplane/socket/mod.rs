@@ -11,12 +11,11 @@ use anyhow::{Context, Result};
 use aya::maps::{HashMap, MapData};
 use lb_common::IpPort;
 use lb_core::{
+    frontends::vip::{self, Applied, Layout, UserId},
     model::{Dataplane, PlanEntry},
-    vip::{self, Applied, Layout, UserId},
 };
 
 use self::flows::FlowTable;
-pub use self::samples::{pending_connects, samples};
 use super::{
     ebpf::{
         failure::{During, Failure, Step},
@@ -35,6 +34,8 @@ use crate::{
     host::{cgroup::Cgroup, cilium::Cilium},
     sys::bpf::{AttachType, entries},
 };
+
+pub use self::samples::{pending_connects, samples};
 
 /// The hooks that redirect come last, so that every redirected connection is watched.
 pub const HOOKS: [(&str, AttachType); 5] = [

@@ -12,11 +12,12 @@ use anyhow::{Context, Result};
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use lb_common::Tuple;
 use lb_core::{
-    intercept::{Connection, Progress},
+    frontends::endpoint::{Connection, Progress},
     model::Dataplane,
 };
 use socket2::{Domain, SockFilter, Socket, Type};
 
+use super::samples::sample;
 use crate::{
     dataplane::{
         ebpf::{
@@ -55,12 +56,12 @@ pub fn list(endpoint: SocketAddr, environment: &Environment) -> Result<Vec<Conne
                 .is_some_and(|flow| flow.is_translated()),
         })
     };
-    let is_older = |socket: &&TcpSocket| {
+    let is_preexisting = |socket: &&TcpSocket| {
         let is_covered = covered.as_ref().zip(socket.cgroup_id).is_none_or(|(covered, id)| covered.contains(&id));
         // A socket that its process has closed has no inode.
         socket.inode != 0 && !own.contains(&socket.inode) && is_covered && !is_carried(socket)
     };
-    Ok(sockets.iter().filter(is_older).map(|socket| describe(socket, is_exempt(socket))).collect())
+    Ok(sockets.iter().filter(is_preexisting).map(|socket| describe(socket, is_exempt(socket))).collect())
 }
 
 fn own_inodes() -> Result<BTreeSet<u32>> {
@@ -84,14 +85,7 @@ fn describe(socket: &TcpSocket, is_exempt: bool) -> Connection {
     } else {
         Progress::Acknowledged
     };
-    Connection {
-        id: socket.cookie,
-        client: socket.local,
-        progress,
-        sent_ago: socket.sent_ago,
-        received_ago: socket.received_ago,
-        is_exempt,
-    }
+    Connection { sample: sample(socket), client: socket.local, progress, is_exempt }
 }
 
 /// Returns true if the connection has ended.

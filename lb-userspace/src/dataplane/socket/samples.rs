@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use lb_common::{Exchange, SocketFlow, SocketStage};
-use lb_core::{model::Dataplane, pool::Sample};
+use lb_core::{backends::pool::Sample, model::Dataplane};
 
 use crate::{
     dataplane::{
@@ -53,16 +53,19 @@ pub fn samples(maps: &Maps, only: Option<&[FlowKey]>) -> Result<Vec<(FlowKey, Sa
             sockets.extend(diag::connected_to(backend)?);
         }
     }
-    let sample = |socket: &TcpSocket| Sample {
+    sockets.retain(|socket| flows.contains_key(&socket.cookie));
+    Ok(sockets.iter().map(|socket| (FlowKey::Cookie(socket.cookie), sample(socket))).collect())
+}
+
+pub fn sample(socket: &TcpSocket) -> Sample {
+    Sample {
         id: sample_id(Dataplane::Socket, socket.cookie),
         backend: socket.remote,
         sent: socket.bytes_sent as u32,
         received: socket.bytes_received as u32,
         unacknowledged: socket.send_queue,
         exchange: exchange(socket),
-    };
-    sockets.retain(|socket| flows.contains_key(&socket.cookie));
-    Ok(sockets.iter().map(|socket| (FlowKey::Cookie(socket.cookie), sample(socket))).collect())
+    }
 }
 
 fn exchange(socket: &TcpSocket) -> Exchange {

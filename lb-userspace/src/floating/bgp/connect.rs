@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use lb_core::bgp::{Identity, Problem, router_id_for};
+use lb_floating::bgp::{Identity, Problem, router_id_for};
 use secrecy::ExposeSecret;
 use socket2::SockRef;
 use tokio::{

@@ -3,7 +3,7 @@
 use std::{future::pending, io, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use lb_core::bgp::{Action, Event, Identity, Problem, Session};
+use lb_floating::bgp::{Action, Event, Identity, Problem, Session};
 use socket2::SockRef;
 use tokio::{
     net::TcpStream,

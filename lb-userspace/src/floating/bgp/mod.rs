@@ -11,13 +11,13 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::select_all};
-use lb_core::{
+use lb_floating::{
+    AddressState, Announcement,
     bgp::{Problem, Settings},
-    model::Announcement,
 };
 
 use self::link::Link;
-use super::{AddressState, routed::Announcer};
+use super::routed::Announcer;
 use crate::{
     config::{FloatingConfig, bgp::BgpPeer},
     control::schema::BgpSession,

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use lb_core::{
+use lb_core::model::AddressOwner;
+use lb_floating::{
+    Candidacy,
     election::{Action, Eligibility, Event, Mac, format_mac},
-    model::AddressOwner,
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -16,7 +17,7 @@ use crate::{
     config::{Config, FloatingConfig},
     control::schema::Floating,
     floating::{
-        Candidacy, FloatingReport, Reporter,
+        FloatingReport, Reporter,
         presence::{self, RENEW_INTERVAL},
     },
     kube::{
@@ -111,7 +112,7 @@ impl Candidate {
     }
 
     fn perform_due_actions(&mut self, session: &mut ElectionSession) -> Result<(), String> {
-        let Candidacy { addresses, handovers } = self.candidacy.borrow_and_update().clone();
+        let Candidacy { addresses, handovers, .. } = self.candidacy.borrow_and_update().clone();
         // No probe finds an address that is on this node.
         if addresses.iter().any(|address| address.other_owner == Some(AddressOwner::Unknown)) {
             return Err("another program has put the address on this node".into());

@@ -7,7 +7,7 @@ use etherparse::{
     ArpHardwareId, ArpOperation, ArpPacket, EtherType, LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice,
 };
 use lb_common::TCP_PING;
-use lb_core::election::{Asker, Mac};
+use lb_floating::election::{Asker, Mac, Peer};
 
 const BROADCAST: Mac = [0xff; 6];
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
@@ -31,14 +31,6 @@ const SOLICITED: u8 = 0x40;
 const OVERRIDE: u8 = 0x20;
 /// This proves that no router has forwarded the packet.
 const HOP_LIMIT: u8 = 255;
-
-/// A machine on the LAN.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peer {
-    pub mac: Mac,
-    /// This is unspecified if it has no address there, or does not say.
-    pub ip: IpAddr,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Incoming {

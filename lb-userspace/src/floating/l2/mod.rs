@@ -2,7 +2,6 @@
 
 mod candidate;
 mod frames;
-mod peers;
 mod second;
 mod session;
 mod socket;
@@ -13,15 +12,16 @@ use std::{
     time::Duration,
 };
 
-use lb_core::election::{Asker, Mac};
+use lb_floating::election::{Asker, Mac};
 use tokio::time::timeout;
 
-pub(super) use self::candidate::Candidate;
 use self::{
     frames::{Incoming, Outgoing},
     socket::LanSocket,
 };
 use crate::sys::address::{self, Lan};
+
+pub(super) use self::candidate::Candidate;
 
 /// The interface for each address. A pair has the same one, since one election decides for both.
 pub fn find_lans(vips: &[SocketAddr], interface: Option<&str>) -> Result<Vec<Lan>, String> {

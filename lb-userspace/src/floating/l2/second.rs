@@ -5,11 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lb_core::election::{Mac, format_mac};
+use lb_floating::election::{Mac, Peers, format_mac};
 
 use super::{
     frames::{Incoming, Outgoing},
-    peers::Peers,
     session::Askers,
     socket::LanSocket,
 };

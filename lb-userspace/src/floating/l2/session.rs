@@ -2,26 +2,23 @@
 
 use std::{future::pending, time::Duration};
 
-use lb_core::{
-    election::{Election, Event, Mac},
-    model::AddressOwner,
+use lb_core::model::AddressOwner;
+use lb_floating::{
+    AddressState,
+    election::{Election, Event, Mac, Peer, Peers},
 };
 use tokio::time::Instant;
 
 use super::{
-    frames::{Incoming, Outgoing, Peer},
-    peers::Peers,
+    frames::{Incoming, Outgoing},
     second::SecondAddress,
     shared_address_problem,
     socket::LanSocket,
 };
 use crate::{
     config::FloatingConfig,
-    floating::{
-        AddressState,
-        presence::{Place, Presence},
-    },
-    sys::address::Lan,
+    floating::presence::{Place, Presence},
+    sys::{address::Lan, network},
 };
 
 /// The questions that wait for a holder which is finding out whether it has been replaced.
@@ -136,7 +133,10 @@ impl ElectionSession {
 
     /// Whatever keeps these two from being sent also stops the probe of the same round.
     pub fn ask_witnesses(&mut self) {
-        for witness in self.peers.witnesses(self.socket.vip.ip(), &self.socket.lan) {
+        let ifindex = self.socket.lan.ifindex;
+        let neighbours =
+            || network::neighbours(ifindex).unwrap_or_default().into_iter().map(|(ip, mac)| Peer { mac, ip }).collect();
+        for witness in self.peers.witnesses(self.socket.vip.ip(), neighbours, self.started.elapsed()) {
             let _ = self.socket.send(Outgoing::AskWitness(witness));
         }
     }

@@ -6,11 +6,11 @@ use std::{
 };
 
 use lb_common::TCP_PING;
-use lb_core::election::Mac;
+use lb_floating::election::{Mac, Peer};
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::frames::{self, Incoming, Outgoing, Peer};
+use super::frames::{self, Incoming, Outgoing};
 use crate::sys::{address::Lan, network, raw};
 
 pub struct LanSocket {

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Client, runtime::watcher};
-use lb_core::calico::{self as decision, Decision, Installation, NAME, Policy};
+use lb_core::calico::{self as decision, Decision, Installation, Memory, NAME, ProvenVips};
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
@@ -25,13 +25,6 @@ const VERIFY_INTERVAL: Duration = Duration::from_secs(60);
 const DETECT_INTERVAL: std::ops::Range<u64> = 200..290;
 const LONGEST_PAUSE_WHEN_DENIED: Duration = Duration::from_secs(600);
 
-/// The VIPs whose paths are proved, and whether the proxy serves any of them.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ProvenVips {
-    pub vips: Vec<SocketAddr>,
-    pub proxied: bool,
-}
-
 enum Severity {
     Info,
     Warning,
@@ -45,10 +38,7 @@ pub struct Keeper<F> {
     report: F,
     last_summary: String,
     installation: Option<Installation>,
-    /// The map was deleted by `lbctl calico restore`.
-    restored: bool,
-    /// Agents with different VIPs must not overwrite each other for ever.
-    replaced_a_peer: bool,
+    memory: Memory,
 }
 
 impl<F: Fn(String)> Keeper<F> {
@@ -60,8 +50,7 @@ impl<F: Fn(String)> Keeper<F> {
             report,
             last_summary: String::new(),
             installation: None,
-            restored: false,
-            replaced_a_peer: false,
+            memory: Memory::default(),
         }
     }
 
@@ -123,7 +112,7 @@ impl<F: Fn(String)> Keeper<F> {
             changed(&mut seen).await;
             loop {
                 let (map, deleted_by_restore) = seen.borrow_and_update().clone();
-                self.restored = map.is_none() && (self.restored || deleted_by_restore);
+                self.memory.handle_map(map.is_some(), deleted_by_restore);
                 let retry = self.reconcile(&client, calico, map, &seen).await?;
                 tokio::select! {
                     () = changed(&mut seen) => {}
@@ -147,19 +136,13 @@ impl<F: Fn(String)> Keeper<F> {
         map: Option<ConfigMap>,
         seen: &watch::Receiver<T>,
     ) -> Result<bool> {
-        let ProvenVips { vips, proxied } = self.proven.borrow_and_update().clone().unwrap_or_default();
-        let policy = Policy { vips, always: self.always, create: proxied, respect_restore: true };
-        let current = map.as_ref().map(contents);
-        let peer_wrote = current.as_ref().is_some_and(decision::is_published);
-        let (severity, summary) = match decision::decide(&policy, calico, current.as_ref()) {
-            Decision::Write(_) if self.restored => (Severity::Info, format!("{NAME} was restored, and is left alone")),
-            Decision::Write(_) if peer_wrote && self.replaced_a_peer => {
-                (Severity::Warning, format!("agents with other VIPs also write {NAME}"))
-            }
-            Decision::Write(vips) => return self.write(client, calico, map, &vips, seen).await.map(|()| true),
-            Decision::Fine(summary) => (Severity::Info, summary),
-            Decision::Report(summary) => (Severity::Warning, summary),
-        };
+        let proven = self.proven.borrow_and_update().clone().unwrap_or_default();
+        let (severity, summary) =
+            match self.memory.decide(proven, self.always, calico, map.as_ref().map(contents).as_ref()) {
+                Decision::Write(vips) => return self.write(client, calico, map, &vips, seen).await.map(|()| true),
+                Decision::Fine(summary) => (Severity::Info, summary),
+                Decision::Report(summary) => (Severity::Warning, summary),
+            };
         self.summarise(severity, summary);
         Ok(false)
     }
@@ -188,7 +171,7 @@ impl<F: Fn(String)> Keeper<F> {
             Ok(_) if seen.has_changed()? => {}
             Ok((host, port)) => match config_map::publish(client, calico, map.as_ref(), &host, port).await {
                 Ok(summary) => {
-                    self.replaced_a_peer |= map.is_some_and(|map| decision::is_published(&contents(&map)));
+                    self.memory.handle_write(map.as_ref().map(contents).as_ref());
                     self.summarise(Severity::Warning, summary);
                 }
                 // Another agent wrote first.

@@ -12,7 +12,7 @@ use lb_core::model::address::is_localhost;
 use rustls::pki_types::{CertificateDer, ServerName, TrustAnchor, UnixTime};
 use webpki::{EndEntityCert, Error, ExtendedKeyUsageValidator, KeyPurposeId, KeyPurposeIdIter, RawPublicKeyEntity};
 
-use super::{CLUSTER_NAME, signatures::ALGORITHMS};
+use super::{CLUSTER_NAME, algorithms};
 
 const SERVICE_NAMES: [&str; 4] =
     [CLUSTER_NAME, "kubernetes", "kubernetes.default", "kubernetes.default.svc.cluster.local"];
@@ -98,6 +98,18 @@ fn is_weak(signature_algorithm: &[u8]) -> bool {
     [RSA_MD5, RSA_SHA1, ECDSA_SHA1].iter().any(|oid| signature_algorithm.starts_with(oid))
 }
 
+/// Refuses a key that Go accepts and our TLS does not. What it has signed would otherwise pass for forged.
+pub(super) fn check_key_size(certificate: &CertificateDer) -> Result<(), Rejection> {
+    const RSA: &[u8] = b"\x30\x0d\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x01\x01";
+    const RSA_2048_LENGTH: usize = 288;
+    const P224: &[u8] = b"\x30\x10\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x05\x2b\x81\x04\x00\x21";
+    let key = webpki::anchor_from_trusted_cert(certificate)?.subject_public_key_info;
+    if key.starts_with(P224) || (key.starts_with(RSA) && key.len() < RSA_2048_LENGTH) {
+        return Err(Rejection::Unsupported("it relies on a P-224 key, or an RSA key of under 2,048 bits".into()));
+    }
+    Ok(())
+}
+
 /// Whether the root's own key signed the certificate.
 fn is_signed_by(certificate: &CertificateDer, root: &TrustAnchor) -> bool {
     let parts = Vec::<AnyRef>::from_der(certificate).unwrap_or_default();
@@ -105,7 +117,7 @@ fn is_signed_by(certificate: &CertificateDer, root: &TrustAnchor) -> bool {
     let (Ok(signed), Ok(signature)) = (signed.to_der(), signature.decode_as::<BitStringRef>()) else { return false };
     let key = webpki::spki_for_anchor(root);
     let Ok(key) = RawPublicKeyEntity::try_from(&key) else { return false };
-    let mut candidates = ALGORITHMS.all.iter().filter(|known| known.signature_alg_id().as_ref() == algorithm.value());
+    let mut candidates = algorithms().all.iter().filter(|known| known.signature_alg_id().as_ref() == algorithm.value());
     candidates.any(|&known| key.verify_signature(known, &signed, signature.raw_bytes()).is_ok())
 }
 
@@ -161,7 +173,7 @@ impl Authority {
         };
         let anchors: Vec<_> = self.roots.iter().flat_map(webpki::anchor_from_trusted_cert).collect();
         let (parsed, now) = (EndEntityCert::try_from(leaf)?, UnixTime::now());
-        match parsed.verify_for_usage(ALGORITHMS.all, &anchors, intermediates, now, ServerUsage, None, None) {
+        match parsed.verify_for_usage(algorithms().all, &anchors, intermediates, now, ServerUsage, None, None) {
             Ok(_) => {}
             // A kubeconfig may trust the server's own certificate.
             Err(Error::CaUsedAsEndEntity | Error::UnknownIssuer) if self.roots.contains(leaf) => {}
@@ -173,7 +185,10 @@ impl Authority {
             {
                 return Err(Error::UnknownIssuer.into());
             }
-            Err(error) => return Err(error.into()),
+            Err(error) => {
+                self.roots.iter().chain(intermediates).try_for_each(check_key_size)?;
+                return Err(error.into());
+            }
         }
         let names_address = self.accepts_address && !chain.hosts_for(ip).is_empty();
         if !names_address && !self.names.iter().any(|name| chain.names(name)) {

@@ -6,7 +6,6 @@
 
 mod authority;
 pub mod client_certificate;
-mod signatures;
 
 use std::{
     error::Error,
@@ -22,16 +21,16 @@ use rustls::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{CryptoProvider, ring, verify_tls12_signature, verify_tls13_signature},
+    crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, ServerName, UnixTime},
     sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-pub use self::authority::{Authority, Chain, Rejection};
-use self::signatures::ALGORITHMS;
 use crate::sys::direct;
+
+pub use self::authority::{Authority, Chain, Rejection};
 
 /// Nearly every apiserver's certificate has this name, whatever address it is reached at.
 pub const CLUSTER_NAME: &str = "kubernetes.default.svc";
@@ -48,7 +47,8 @@ pub struct Settings {
 impl Settings {
     pub fn config_for(&self, server: IpAddr) -> Result<ClientConfig, rustls::Error> {
         let verifier = Arc::new(Verifier { authority: self.authority.clone(), server });
-        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?;
         let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
         let mut config = match &self.client_certificate {
             Some(key) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone()))),
@@ -60,9 +60,12 @@ impl Settings {
     }
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but clients' traffic never uses our TLS")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(ring::default_provider())
+fn algorithms() -> WebPkiSupportedAlgorithms {
+    aws_lc_rs::default_provider().signature_verification_algorithms
+}
+
+fn rejected(rejection: Rejection) -> rustls::Error {
+    rustls::Error::Other(OtherError(Arc::new(rejection)))
 }
 
 #[derive(Debug)]
@@ -80,9 +83,9 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        authority::check_key_size(leaf).map_err(rejected)?;
         if let Some(authority) = &self.authority {
             let chain = Chain([leaf].into_iter().chain(intermediates).map(|der| der.clone().into_owned()).collect());
-            let rejected = |rejection| rustls::Error::Other(OtherError(Arc::new(rejection)));
             authority.verify(&chain, self.server).map_err(rejected)?;
         }
         Ok(ServerCertVerified::assertion())
@@ -94,7 +97,7 @@ impl ServerCertVerifier for Verifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, cert, signature, &ALGORITHMS)
+        verify_tls12_signature(message, cert, signature, &algorithms())
     }
 
     fn verify_tls13_signature(
@@ -103,11 +106,11 @@ impl ServerCertVerifier for Verifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, cert, signature, &ALGORITHMS)
+        verify_tls13_signature(message, cert, signature, &algorithms())
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        ALGORITHMS.supported_schemes()
+        algorithms().supported_schemes()
     }
 }
 

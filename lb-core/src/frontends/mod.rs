@@ -1,0 +1,6 @@
+//! What clients dial, and which dataplane serves it.
+
+pub mod endpoint;
+pub mod flow_expiry;
+pub mod interfaces;
+pub mod vip;

@@ -1,0 +1,170 @@
+//! What a node does after every input, and in which order.
+
+use std::{net::SocketAddr, time::Duration};
+
+use super::{Effect, HostInterest, Node, Topic};
+use crate::{
+    backends::{membership, pool},
+    frontends::vip::{HostView, Inheritance},
+    model::{Dataplane, PlanEntry, Time},
+};
+
+/// The start waits this long for the credentials and the first probes, since forwarding needs neither.
+const STARTUP_PATIENCE: Duration = Duration::from_secs(1);
+/// Three heartbeats in a row may be late before the kernel programs take the agent for gone.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_nanos(lb_common::HEARTBEAT_LIFETIME_NS / 4);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Startup {
+    /// Nothing is probed yet, so that every certificate is checked against the CA.
+    ReadingCredentials,
+    /// Whatever an earlier agent left goes on forwarding, until enough is known to replace its plan.
+    Surveying,
+    Done,
+}
+
+impl Startup {
+    pub fn deadline(self, now: Time) -> Option<Time> {
+        (self != Self::Done && now < STARTUP_PATIENCE).then_some(STARTUP_PATIENCE)
+    }
+}
+
+impl Node {
+    /// The dataplanes get the new plan before any reset is ordered, so that a client which is reset finds a better backend.
+    pub(super) fn advance(&mut self) {
+        if self.startup == Startup::ReadingCredentials && self.now < STARTUP_PATIENCE {
+            return;
+        }
+        self.startup = self.startup.max(Startup::Surveying);
+        let for_backends = self.advance_backends();
+        self.advance_frontends();
+        self.advance_disconnects();
+        self.outbox.effects.extend(for_backends);
+        self.send_heartbeats();
+        self.report();
+    }
+
+    /// Brings the members and the plan up to date, and returns the effects that must wait for the dataplanes to have it.
+    fn advance_backends(&mut self) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        // A new plan can end the need for an inherited backend, and so change the members once more.
+        loop {
+            for action in self.membership.poll(self.now) {
+                self.saves_in_flight += usize::from(matches!(action, membership::Action::Save(_)));
+                effects.push(match action {
+                    membership::Action::Save(cache) => Effect::SaveCache(cache),
+                    membership::Action::CountConnections => Effect::FindConnectedBackends,
+                });
+            }
+            self.update_members();
+            for (backend, action) in self.pool.poll(self.now) {
+                if matches!(action, pool::Action::Reset(_)) && self.is_own(backend) {
+                    self.own_apiserver_resets = self.own_apiserver_resets.wrapping_add(1);
+                }
+                effects.push(Effect::Backend(backend, action));
+            }
+            if !self.update_plan() {
+                break;
+            }
+        }
+        let endpoints = self.interceptor.addresses();
+        // The host is first read after the inventory, which tells which programs on the cgroup are ours.
+        if self.seen.inventory.is_some() {
+            self.outbox.push_if_changed(Effect::WatchHost(HostInterest {
+                backends: self.members.iter().map(|member| member.address.ip()).collect(),
+                endpoints: endpoints.iter().map(SocketAddr::ip).collect(),
+                vips: self.config.vips().iter().map(SocketAddr::ip).collect(),
+            }));
+        }
+        self.outbox.push_if_changed(Effect::RouteApi { plan: self.plan.clone(), endpoints });
+        effects
+    }
+
+    fn is_own(&self, backend: SocketAddr) -> bool {
+        self.members.iter().any(|member| member.own && member.address == backend)
+    }
+
+    fn update_members(&mut self) {
+        if self.members == self.membership.members() {
+            return;
+        }
+        let before = std::mem::replace(&mut self.members, self.membership.members().into());
+        for gone in before.iter().filter(|old| self.members.iter().all(|new| new.address != old.address)) {
+            self.seen.certificates.remove(&gone.address);
+            self.seen.warnings.remove(&Topic::Tls(gone.address));
+            self.outbox.push(Effect::Forget(gone.address));
+        }
+        self.pool.set_members(&self.members, self.now);
+    }
+
+    /// Returns true if the plan has changed.
+    fn update_plan(&mut self) -> bool {
+        let plan = self.pool.plan(self.now);
+        if self.plan == plan {
+            return false;
+        }
+        let own_states = |plan: &[PlanEntry]| -> Vec<_> {
+            plan.iter().filter(|entry| self.is_own(entry.address)).map(|entry| entry.state).collect()
+        };
+        if own_states(&plan) != own_states(&self.plan) {
+            // This node's own apiserver may have started or stopped listening.
+            self.outbox.push(Effect::ReadHostNow);
+        }
+        self.journal.record_plan(&plan, &self.pool, self.now);
+        self.membership.handle_plan(&plan, self.now);
+        self.lifecycle.set_plan(&plan);
+        self.plan = plan;
+        true
+    }
+
+    /// The interceptor goes first, so that the connect hook gets the plan and the interceptions together.
+    fn advance_frontends(&mut self) {
+        let (Some(inventory), Some(host)) = (&self.seen.inventory, &self.seen.host) else { return };
+        let own_apiserver = self.membership.own_apiserver();
+        self.lifecycle.set_host(HostView {
+            listeners: host.listeners.clone(),
+            listener_users: host.listener_users.clone(),
+            own_apiserver,
+            cilium: host.cilium,
+            address_owners: host.address_owners.clone(),
+        });
+        if self.startup == Startup::Surveying {
+            // Until every backend has been looked up, the proxy could take the port of this node's own apiserver.
+            let knows_host = self.members.iter().all(|member| host.backends.contains(&member.address.ip()));
+            if !knows_host || !(self.pool.is_settled() || self.now >= STARTUP_PATIENCE) {
+                return;
+            }
+            self.startup = Startup::Done;
+            self.lifecycle.start(|dataplane| match dataplane {
+                Dataplane::Socket => inventory.socket,
+                Dataplane::Packet => inventory.packet,
+                Dataplane::Proxy | Dataplane::Local => Inheritance::Remnants,
+            });
+        }
+        self.interceptor.set_plan(&self.plan, own_apiserver.map(|own| own.address));
+        self.interceptor.set_hooks(self.lifecycle.hooks());
+        let for_endpoints = self.interceptor.poll(self.now);
+        self.lifecycle.set_interceptions(self.interceptor.interceptions());
+        self.outbox.effects.extend(self.lifecycle.poll(self.now).into_iter().map(Effect::Dataplane));
+        self.interceptor.set_hooks(self.lifecycle.hooks());
+        self.outbox.effects.extend(for_endpoints.into_iter().map(Effect::Endpoint));
+    }
+
+    fn advance_disconnects(&mut self) {
+        // Until the dataplanes have been loaded, the connections that they will adopt cannot be seen.
+        if !self.lifecycle.has_taken_over() {
+            return;
+        }
+        // By a stale plan, a client that is reset could come back to the same backend.
+        let plan = if self.lifecycle.has_stale_plan() { &[] } else { &self.plan[..] };
+        let due = self.disconnects.poll(&self.membership.disconnects(), plan, self.now);
+        self.outbox.effects.extend(due.into_iter().map(Effect::Sample));
+    }
+
+    fn send_heartbeats(&mut self) {
+        if self.heartbeat_at <= self.now {
+            self.heartbeat_at = self.now + HEARTBEAT_INTERVAL;
+            self.outbox.effects.extend(self.lifecycle.attended_dataplanes().map(Effect::Heartbeat));
+        }
+    }
+}
