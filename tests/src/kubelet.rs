@@ -33,7 +33,7 @@ impl Callback for Subprotocol {
     }
 }
 
-fn forward(stream: TcpStream, config: Arc<ServerConfig>, metrics: &dyn Fn() -> Result<String>) -> Result<()> {
+fn forward(stream: TcpStream, config: Arc<ServerConfig>, summary: &dyn Fn() -> Result<String>) -> Result<()> {
     stream.set_nodelay(true)?;
     let tls = StreamOwned::new(ServerConnection::new(config)?, stream);
     let mut socket = tungstenite::accept_hdr(tls, Subprotocol).map_err(|error| anyhow!("{error}"))?;
@@ -42,7 +42,7 @@ fn forward(stream: TcpStream, config: Arc<ServerConfig>, metrics: &dyn Fn() -> R
         socket.send(message(channel, &HEALTH_PORT.to_le_bytes()))?;
     }
     while !socket.read()?.into_data().ends_with(b"\r\n\r\n") {}
-    socket.send(match metrics() {
+    socket.send(match summary() {
         Ok(text) => {
             message(DATA, format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{text}", text.len()).as_bytes())
         }
@@ -54,19 +54,19 @@ fn forward(stream: TcpStream, config: Arc<ServerConfig>, metrics: &dyn Fn() -> R
 }
 
 impl Lab {
-    /// Answers each port-forward to the host with what `metrics` returns there. It ends with the process.
+    /// Answers each port-forward to the host with what `summary` returns there. It ends with the process.
     pub fn stand_in_kubelet(
         &self,
         host: &Host,
-        metrics: impl Fn() -> Result<String> + Send + Sync + 'static,
+        summary: impl Fn() -> Result<String> + Send + Sync + 'static,
     ) -> Result<()> {
-        let (config, metrics) = (self.authority.serving(host, false)?.server_config()?, Arc::new(metrics));
+        let (config, summary) = (self.authority.serving(host, false)?.server_config()?, Arc::new(summary));
         let listener = host.enter(|| Ok(TcpListener::bind(SocketAddr::new(host.v4, KUBELET_PORT))?))?;
         socket2::SockRef::from(&listener).listen(1024)?;
         let accept = move || {
             for stream in listener.incoming().flatten() {
-                let (config, metrics) = (config.clone(), metrics.clone());
-                thread::spawn(move || forward(stream, config, &*metrics));
+                let (config, summary) = (config.clone(), summary.clone());
+                thread::spawn(move || forward(stream, config, &*summary));
             }
         };
         host.spawn(accept).map(drop)
@@ -103,7 +103,7 @@ impl<'a> Registry<'a> {
 
     /// A node whose real agent is reached through a pod of `app`.
     pub fn add_agent(&mut self, agent: &Agent, app: &str) -> Result<()> {
-        self.lab.stand_in_kubelet(&agent.host, || Ok(http_get(([127, 0, 0, 1], HEALTH_PORT).into(), "/metrics")?.1))?;
+        self.lab.stand_in_kubelet(&agent.host, || Ok(http_get(([127, 0, 0, 1], HEALTH_PORT).into(), "/summary")?.1))?;
         self.add_node(&agent.host.name, &agent.host)?;
         self.add_pod(&agent.host.name, app)
     }

@@ -216,9 +216,8 @@ impl<'a> Soak<'a> {
         }
     }
 
-    /// Gives the number of faults.
-    fn faults(&mut self, duration: Duration) -> Result<u64> {
-        let (started, mut kinds, mut count) = (Instant::now(), vec![9, 8, 7, 6, 5, 2, 0, 1, 4, 3], 0);
+    fn faults(&mut self, duration: Duration) -> Result<()> {
+        let (started, mut kinds) = (Instant::now(), vec![9, 8, 7, 6, 5, 2, 0, 1, 4, 3]);
         // Every kind comes at least once, however short the run.
         while started.elapsed() < duration || !kinds.is_empty() {
             // A restart would hide a leak, so the agents live through the second half.
@@ -227,9 +226,8 @@ impl<'a> Soak<'a> {
             let what = self.fault(kind, restarts)?;
             eprintln!("{:5} s  {what}", started.elapsed().as_secs());
             sleep(Duration::from_millis(self.rng.u64(..duration.as_millis().min(600_000) as u64 / 40)));
-            count += 1;
         }
-        Ok(count)
+        Ok(())
     }
 }
 
@@ -280,7 +278,7 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     sleep(Duration::from_secs(2));
     let baseline = soak.agents().map(footprint).collect::<Result<Vec<_>>>()?;
     let stop = AtomicBool::new(false);
-    let faults = thread::scope(|scope| {
+    thread::scope(|scope| {
         let streams: Vec<_> = paths
             .iter()
             .map(|(host, vip, stream)| scope.spawn(|| verify(lab, host, *vip, &expected, stream, &stop)))
@@ -305,12 +303,13 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
         ensure!(stream.bytes.load(Relaxed) > 0, "nothing came through {name}");
         println!("| {name} | {} | {} |", stream.bytes.load(Relaxed) / 1_000_000, stream.cut.load(Relaxed));
     }
+    let routed_cuts = paths.last().map_or(0, |(.., stream)| stream.cut.load(Relaxed));
     println!("\n| Agent | Heap and stack, kB | Descriptors | Flow entries |\n| --- | --- | --- | --- |");
     for (agent, before) in soak.agents().zip(baseline) {
-        // Each fault can have the router rehash the one routed connection twice. Its client's RST then goes to the other
-        // node, so its flow stays until it is given up.
-        let is_routed = soak.announcers.iter().any(|announcer| announcer.host.name == agent.host.name);
-        let stranded = if is_routed { 2 * faults * ENTRIES_OF_A_FLOW } else { 0 };
+        // When the router rehashes its client's connection, the RST goes to the other node, and the flow stays behind.
+        let flows = agent.lbctl("flows")?;
+        let stranded =
+            (flows.matches(&soak.router.client.v4.to_string()).count() as u64).min(routed_cuts) * ENTRIES_OF_A_FLOW;
         // A flow whose client has vanished is looked into after five quiet minutes.
         let after = within(Duration::from_secs(420), &format!("{} to be as before", agent.host.name), || {
             let after = footprint(agent)?;

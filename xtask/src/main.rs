@@ -46,10 +46,13 @@ enum Task {
         #[arg(long)]
         keep: bool,
     },
-    /// Run the unit tests and the scenarios
+    /// Run the unit tests, the simulations and the scenarios
     Test {
         /// Run only the lab's scenarios whose names contain this
         filter: Option<String>,
+        /// Run the slow tier too: real installers, other releases and the soak
+        #[arg(long)]
+        all: bool,
         /// Leave out the scenarios whose names contain this
         #[arg(long, value_name = "FILTER")]
         skip: Vec<String>,
@@ -103,7 +106,7 @@ fn main() -> Result<()> {
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::build(),
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
-        Task::Test { filter, skip, release } => test::run_all(filter, &skip, profile(release)),
+        Task::Test { filter, all, skip, release } => test::run_all(filter, skip, all, profile(release)),
         Task::E2e { names, checkout, release } => e2e::run_all(&names, checkout, profile(release)),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
         Task::Vm { kernels, filter, release } => {

@@ -1,4 +1,4 @@
-//! The last release, for the tests to upgrade from and to go back to. It is built from the history, once.
+//! The last release, for the tests to upgrade from. It is built from the history, once.
 
 use std::{fs, os::unix::fs::symlink, path::Path};
 

@@ -17,10 +17,28 @@ const NEED_MACHINES: [&str; 2] = ["playbooks::", "systemd::"];
 const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
 const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];
 
-pub fn run_all(filter: Option<String>, skip: &[String], profile: Profile) -> Result<()> {
+/// The slow tier: real installers, other releases, the manual's transcripts and the soak.
+const SLOW: [&str; 10] = [
+    "inventories::",
+    "kubelet::",
+    "kubespray::",
+    "last_release::",
+    "maintenance::",
+    "next_release::",
+    "playbooks::",
+    "systemd::",
+    "the_manual_shows_the_commands",
+    "a_minute_of_the_soak",
+];
+
+pub fn run_all(filter: Option<String>, mut skip: Vec<String>, all: bool, profile: Profile) -> Result<()> {
+    if filter.is_none() && !all {
+        println!("The slow tier is left out. `cargo xtask test --all` runs it too.");
+        skip.extend(SLOW.map(String::from));
+    }
     setup::ensure(&[Need::Lab, Need::Scenarios])?;
     if filter.is_none() {
-        run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins"]))?;
+        run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--test=simulations"]))?;
         run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
     }
     let scenarios = test_program("scenarios")?;

@@ -289,7 +289,12 @@ pub struct Change {
 }
 
 impl Change {
-    pub fn now(kind: &'static str, address: impl Into<Option<SocketAddr>>, state: &dyn fmt::Display, reason: Option<String>) -> Self {
+    pub fn now(
+        kind: &'static str,
+        address: impl Into<Option<SocketAddr>>,
+        state: &dyn fmt::Display,
+        reason: Option<String>,
+    ) -> Self {
         journal::Change::new(kind, address.into(), state, reason).into()
     }
 }

@@ -91,10 +91,6 @@ impl Inspector {
         self.views().proxy.clone()
     }
 
-    pub fn uses_ebpf(&self) -> bool {
-        !self.views().maps.is_empty()
-    }
-
     pub fn covered_cgroup(&self) -> Option<CoveredCgroup> {
         self.views().cgroup.clone()
     }

@@ -82,8 +82,6 @@ impl Link {
         unsafe { Self::from_command(bpf_cmd::BPF_OBJ_GET, &mut attr) }
     }
 
-    /// This needs the capability SYS_ADMIN.
-
     pub fn pin(&self, path: &Path) -> io::Result<()> {
         let (path, mut attr) = (CString::new(path.as_os_str().as_bytes())?, empty_attr());
         attr.__bindgen_anon_4.pathname = address_of(path.as_ptr());

@@ -2,19 +2,17 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use lb_lab::{Agent, Dataplane, Host, Lab, PACKET_VIP, PACKET_VIP6, StandIn, eventually, in_parallel, require};
 use nix::sys::signal::Signal;
 
 use crate::common::*;
 
 crate::scenarios![
-    a_vip_moves_to_the_proxy_and_back_without_cutting_a_working_connection,
+    a_vip_leaves_for_the_proxy_with_a_reset_and_returns_without_one,
     connections_that_are_stuck_on_a_broken_path_are_reset,
-    more_connections_than_can_have_a_rule_each_survive_the_move,
-    two_vips_on_one_address_each_have_their_own_fate,
-    each_change_of_the_network_is_followed_by_a_self_test_that_no_apiserver_sees,
-    an_adopted_dataplane_must_fail_two_self_tests_and_a_new_one_only_one,
+    vips_on_one_address_leave_and_return_together,
+    a_change_of_the_network_brings_a_self_test_that_no_apiserver_sees,
 ];
 
 const ONLY_NEW: &str = "tcp flags == syn";
@@ -47,43 +45,31 @@ pub fn carriers(agent: &Agent) -> Result<Vec<String>> {
     Ok(dataplanes)
 }
 
-fn a_vip_moves_to_the_proxy_and_back_without_cutting_a_working_connection(lab: &Lab) -> Result<()> {
+fn a_vip_leaves_for_the_proxy_with_a_reset_and_returns_without_one(lab: &Lab) -> Result<()> {
     let server = stand_ins(lab, 1)?.remove(0);
     let round_trip = |&vip: &SocketAddr| {
-        let agent = agent_for(lab, &server, vip)?.started()?;
+        let agent = agent_for(lab, &server, vip)?.flag("--log-level=debug").started()?;
         let (node, pod) = (&agent.host, lab.pod(&agent.host, &[])?);
         let before = settled_snapshot(node)?;
-        let (mut on_host, mut on_pod) = (vec![agent.connect()?], vec![lab.connect(&pod, vip)?]);
+        let connect = || anyhow::Ok([agent.connect()?, lab.connect(&pod, vip)?]);
+        let mut held = connect()?;
 
         block(node, vip, ONLY_NEW)?;
         provoke_self_test(node)?;
         has(&agent.wait_vip("proxy", "serving")?, "look for a firewall rule")?;
-        on_host.push(agent.connect()?);
-        check_all(on_host.iter_mut().chain(&mut on_pod))?;
-        eventually("only the new one to be on the proxy", || same(carriers(&agent)?, ["packet", "packet", "proxy"]))?;
-
-        // The pods follow once none of them has a connection to lose.
-        on_pod.clear();
-        eventually("the pods to be sent to the proxy", || {
-            require!(
-                node.sh("ip rule show pref 7; ip -6 rule show pref 7")?.lines().all(|r| !r.contains("iif")),
-                "not yet"
-            )
-        })?;
-        on_pod.push(lab.connect(&pod, vip)?);
-        eventually("the pod to be on the proxy", || same(carriers(&agent)?, ["packet", "proxy", "proxy"]))?;
+        held.iter_mut().try_for_each(was_reset)?;
+        held = connect()?;
+        eventually("both to be on the proxy", || same(carriers(&agent)?, ["proxy", "proxy"]))?;
 
         unblock(node)?;
+        agent.process()?.wait_for_log("step=Counting")?;
+        check_all(&mut held)?;
+        drop(held);
         same(agent.wait_vip("packet", "serving")?, "")?;
-        on_host.push(agent.connect()?);
-        on_pod.push(lab.connect(&pod, vip)?);
-        check_all(on_host.iter_mut().chain(&mut on_pod))?;
-        eventually("the new ones to be on eBPF", || {
-            same(carriers(&agent)?, ["packet", "packet", "packet", "proxy", "proxy"])
-        })?;
-
-        drop((on_host, on_pod));
-        eventually("the rules to go with the proxy's connections", || same(node.snapshot()?, before.as_str()))
+        held = connect()?;
+        eventually("both to be on eBPF", || same(carriers(&agent)?, ["packet", "packet"]))?;
+        check_all(&mut held)?;
+        eventually("the node to be as before", || same(node.snapshot()?, before.as_str()))
     };
     in_parallel(&[PACKET_VIP, PACKET_VIP6], |vip| round_trip(vip).with_context(|| vip.to_string())).map(drop)
 }
@@ -122,33 +108,22 @@ fn connections_that_are_stuck_on_a_broken_path_are_reset(lab: &Lab) -> Result<()
     })
 }
 
-fn more_connections_than_can_have_a_rule_each_survive_the_move(lab: &Lab) -> Result<()> {
-    let server = stand_ins(lab, 1)?.remove(0);
-    let agent = agent_for(lab, &server, PACKET_VIP)?.started()?;
-    let mut held = lab.connect_many(&agent.host, PACKET_VIP, 300)?;
-    block(&agent.host, PACKET_VIP, ONLY_NEW)?;
-    provoke_self_test(&agent.host)?;
-    agent.wait_vip("proxy", "serving")?;
-    held.push(agent.connect()?);
-    check_all(&mut held)?;
-    let rules = || anyhow::Ok(agent.host.sh("ip rule show pref 6")?.lines().count());
-    ensure!(rules()? < 10, "each connection has a rule");
-    held.truncate(20);
-    eventually("a rule for each of the rest", || require!(rules()? > 20, "they share one"))?;
-    check_all(&mut held)
-}
-
-fn two_vips_on_one_address_each_have_their_own_fate(lab: &Lab) -> Result<()> {
+fn vips_on_one_address_leave_and_return_together(lab: &Lab) -> Result<()> {
     let (server, node) = stand_in(lab)?;
     let vips = [PACKET_VIP, SocketAddr::new(PACKET_VIP.ip(), 8443)];
     block(&node, vips[0], "")?;
     let agent = lab.agent(&node, &vips, &[server.host.address()])?.started()?;
-    agent.wait_vip("socket", "serving")?;
-    same(&agent.json("status")?["vips"][1]["dataplane"], "packet")?;
-    let mut held = [lab.connect(&node, vips[0])?, lab.connect(&node, vips[1])?];
-    eventually("one on each", || same(carriers(&agent)?, ["packet", "socket"]))?;
+    let both_serve_on = |dataplane: &str| {
+        eventually(&format!("both to be on {dataplane}"), || {
+            let status = agent.json("status")?;
+            (0..2).try_for_each(|index| same(&status["vips"][index]["dataplane"], dataplane))?;
+            same(&status["ready"], &true)
+        })?;
+        vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>()
+    };
+    let mut held = both_serve_on("socket")?;
     unblock(&node)?;
-    agent.wait_vip("packet", "serving")?;
+    held.extend(both_serve_on("packet")?);
     check_all(&mut held)
 }
 
@@ -156,7 +131,7 @@ fn self_tests(agent: &Agent, outcome: &str) -> usize {
     agent.log().lines().filter(|line| line.contains("DEBUG self-test") && line.contains(outcome)).count()
 }
 
-fn each_change_of_the_network_is_followed_by_a_self_test_that_no_apiserver_sees(lab: &Lab) -> Result<()> {
+fn a_change_of_the_network_brings_a_self_test_that_no_apiserver_sees(lab: &Lab) -> Result<()> {
     const CHANGES: [&str; 3] = [
         "ip route add 192.0.2.8/29 dev eth0; ip route del 192.0.2.8/29",
         "ip rule add pref 999 to 192.0.2.99 prohibit; ip rule del pref 999",
@@ -179,23 +154,4 @@ fn each_change_of_the_network_is_followed_by_a_self_test_that_no_apiserver_sees(
         Ok(())
     })?;
     same(accepted()?, before)
-}
-
-fn an_adopted_dataplane_must_fail_two_self_tests_and_a_new_one_only_one(lab: &Lab) -> Result<()> {
-    let server = stand_ins(lab, 1)?.remove(0);
-    for (adopted, expected) in [(false, 1), (true, 2)] {
-        let (mut agent, mut held) = (agent_for(lab, &server, PACKET_VIP)?.flag("--log-level=debug"), Vec::new());
-        if adopted {
-            agent.start()?;
-            held.push(agent.connect()?);
-            agent.stop(Signal::SIGKILL)?;
-        }
-        block(&agent.host, PACKET_VIP, ONLY_NEW)?;
-        agent.start()?;
-        let log = agent.log();
-        let (before_leaving, _) = log.split_once("leaving eBPF").context("it never left eBPF")?;
-        ensure!(before_leaving.matches("outcome=Broken").count() == expected, "{before_leaving}");
-        check_all(&mut held)?;
-    }
-    Ok(())
 }

@@ -54,59 +54,68 @@ const USUAL: Pki = Pki {
     name: "192.0.2.11",
 };
 
-const CASES: &[(&str, bool, Pki)] = &[
-    ("P-521", true, Pki { ca_key: P521, signature: "-sha512", key: P521, ..USUAL }),
-    ("P-521 with SHA-256", true, Pki { ca_key: P521, key: P521, key_format: "-traditional", ..USUAL }),
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Trusted,
+    /// kubectl accepts it, and our TLS library lacks the algorithm.
+    Unchecked,
+    Refused,
+}
+use Verdict::*;
+
+const CASES: &[(&str, Verdict, Pki)] = &[
+    ("P-521", Trusted, Pki { ca_key: P521, signature: "-sha512", key: P521, ..USUAL }),
+    ("P-521 with SHA-256", Trusted, Pki { ca_key: P521, key: P521, key_format: "-traditional", ..USUAL }),
     (
         "P-384 with SHA-512",
-        true,
+        Trusted,
         Pki { ca_key: P384, signature: "-sha512", key: P384, key_format: "-traditional", ..USUAL },
     ),
-    ("P-256 with SHA-512", true, Pki { signature: "-sha512", ..USUAL }),
-    ("a P-224 CA", true, Pki { ca_key: "EC -pkeyopt ec_paramgen_curve:P-224", signature: "-sha384", ..USUAL }),
-    ("Ed25519", true, Pki { ca_key: "ED25519", signature: "", key: "ED25519", ..USUAL }),
+    ("P-256 with SHA-512", Trusted, Pki { signature: "-sha512", ..USUAL }),
+    ("a P-224 CA", Unchecked, Pki { ca_key: "EC -pkeyopt ec_paramgen_curve:P-224", signature: "-sha384", ..USUAL }),
+    ("Ed25519", Trusted, Pki { ca_key: "ED25519", signature: "", key: "ED25519", ..USUAL }),
     (
         "RSA with PSS",
-        true,
+        Trusted,
         Pki { ca_key: RSA, signature: "-sha384 -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:digest", ..USUAL },
     ),
     (
         "RSA of 1,024 bits",
-        true,
+        Unchecked,
         Pki { ca_key: SHORT_RSA, signature: "-sha512", key: SHORT_RSA, key_format: "-traditional", ..USUAL },
     ),
-    ("RSA of over 4,096 bits", true, Pki { key: "RSA -pkeyopt rsa_keygen_bits:4160", ..USUAL }),
-    ("version 1", true, Pki { ca_key: RSA, ca_extensions: "", key: RSA, client_extensions: "", ..USUAL }),
-    ("a key without its public part", true, Pki { key_format: "| openssl ec -no_public", ..USUAL }),
+    ("RSA of over 4,096 bits", Trusted, Pki { key: "RSA -pkeyopt rsa_keygen_bits:4160", ..USUAL }),
+    ("version 1", Trusted, Pki { ca_key: RSA, ca_extensions: "", key: RSA, client_extensions: "", ..USUAL }),
+    ("a key without its public part", Trusted, Pki { key_format: "| openssl ec -no_public", ..USUAL }),
     (
         "a server marked as a CA",
-        true,
+        Trusted,
         Pki { server_extensions: "subjectAltName=IP:192.0.2.11\nbasicConstraints=CA:TRUE", ..USUAL },
     ),
-    ("an intermediate CA", true, Pki { has_intermediate: true, ..USUAL }),
-    ("only its address", true, Pki { server_extensions: "subjectAltName=IP:192.0.2.11", ..USUAL }),
+    ("an intermediate CA", Trusted, Pki { has_intermediate: true, ..USUAL }),
+    ("only its address", Trusted, Pki { server_extensions: "subjectAltName=IP:192.0.2.11", ..USUAL }),
     (
         "only a seed's name",
-        true,
+        Trusted,
         Pki { server_extensions: "subjectAltName=DNS:*.lab.invalid", name: "api.lab.invalid", ..USUAL },
     ),
     (
         "only the Service's",
-        true,
+        Trusted,
         Pki { server_extensions: "subjectAltName=DNS:kubernetes", name: "kubernetes", ..USUAL },
     ),
     (
         "any usage",
-        true,
+        Trusted,
         Pki { server_extensions: "subjectAltName=IP:192.0.2.11\nextendedKeyUsage=anyExtendedKeyUsage", ..USUAL },
     ),
     (
         "a client's usage",
-        false,
+        Refused,
         Pki { server_extensions: "subjectAltName=IP:192.0.2.11\nextendedKeyUsage=clientAuth", ..USUAL },
     ),
-    ("another's name", false, Pki { server_extensions: "subjectAltName=DNS:another.invalid", ..USUAL }),
-    ("SHA-1", false, Pki { signature: "-sha1", ..USUAL }),
+    ("another's name", Refused, Pki { server_extensions: "subjectAltName=DNS:another.invalid", ..USUAL }),
+    ("SHA-1", Refused, Pki { signature: "-sha1", ..USUAL }),
 ];
 
 impl Pki {
@@ -162,7 +171,7 @@ fn every_kind_of_certificate_is_judged_as_kubectl_judges_it(lab: &Lab) -> Result
         &[&format!("--client-ca-file={}/clients.crt", lab.dir.display()), "--anonymous-auth=false"],
     )?;
     let (backend, node) = (cluster.address(0), lab.node("node")?);
-    let check = |&(_, works, pki): &(&str, bool, Pki), dir: &PathBuf| {
+    let check = |&(_, verdict, pki): &(&str, Verdict, Pki), dir: &PathBuf| {
         serve(&cluster, dir)?;
         let (path, client) = (dir.join("kubeconfig"), dir.join("client.pem"));
         let config = json!({"apiVersion": "v1", "kind": "Config", "current-context": "lab",
@@ -172,12 +181,16 @@ fn every_kind_of_certificate_is_judged_as_kubectl_judges_it(lab: &Lab) -> Result
         fs::write(&path, config.to_string())?;
         let kubectl =
             node.sh(&format!("kubectl --kubeconfig {} --tls-server-name {} get --raw /api", path.display(), pki.name));
-        ensure!(kubectl.is_ok() == works, "kubectl: {kubectl:?}");
+        ensure!(kubectl.is_ok() == (verdict != Refused), "kubectl: {kubectl:?}");
 
         let agent = lab.agent(&node, &[], &[backend])?.flag("--dataplane=proxy").flag("--backend=api.lab.invalid");
         let agent =
             agent.flag("--calico-configmap=never").flag(&format!("--kubeconfig={}", path.display())).started()?;
-        if !works {
+        if verdict == Unchecked {
+            agent.wait_state(backend, "ready")?;
+            return has(&String::from_utf8(agent.doctor("table")?.stdout)?, "cannot be checked");
+        }
+        if verdict == Refused {
             agent.process()?.wait_for_log("cannot read the cluster's endpoints")?;
             return has(
                 &String::from_utf8(agent.doctor("table")?.stdout)?,
@@ -194,7 +207,7 @@ fn every_kind_of_certificate_is_judged_as_kubectl_judges_it(lab: &Lab) -> Result
 
     // Each of them is another cluster's to credentials with the lab's own CA.
     let stranger = lab.agent(&node, &[], &[backend])?.flag("--dataplane=proxy").user(User::Admin)?;
-    for ((name, ..), dir) in CASES.iter().zip(&dirs).filter(|((_, works, _), _)| *works) {
+    for ((name, ..), dir) in CASES.iter().zip(&dirs).filter(|((_, verdict, _), _)| *verdict == Trusted) {
         serve(&cluster, dir)?;
         has(&String::from_utf8(stranger.doctor("table")?.stdout)?, "our CA did not sign it").context(*name)?;
     }

@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::common::*;
 
 crate::scenarios![
+    a_right_that_is_granted_later_is_used,
     one_seed_finds_the_rest_by_the_best_means_allowed,
     the_cache_starts_a_node_and_bad_lists_cost_only_a_warning,
     unreachable_addresses_and_another_clusters_get_no_traffic,
@@ -23,7 +24,7 @@ fn method(agent: &Agent, expected: &str) -> Result<()> {
 }
 
 fn one_seed_finds_the_rest_by_the_best_means_allowed(lab: &Lab) -> Result<()> {
-    let mut cluster = Cluster::start(lab, 3, &[])?;
+    let mut cluster = Cluster::start(lab, 2, &[])?;
     cluster.grant(&[("endpoints", &["list", "watch"])])?;
     let seed = &cluster.addresses()[..1];
     let cases = [(Dataplane::Socket, User::Admin), (Dataplane::Packet, User::Agent), (Dataplane::Proxy, User::Kubelet)];
@@ -32,14 +33,20 @@ fn one_seed_finds_the_rest_by_the_best_means_allowed(lab: &Lab) -> Result<()> {
     for (agent, expected) in agents.iter().zip(["watch-endpointslices", "watch-endpoints", "poll-endpoints"]) {
         agent.wait_all_ready(&cluster.addresses())?;
         method(agent, expected)?;
-        same(used(agent)?, [11, 12, 13])?;
+        same(used(agent)?, [11, 12])?;
     }
     let joiner = cluster.add(&[])?;
     cluster.restart(joiner)?;
-    each(&agents, |agent| eventually("the new apiserver to get traffic", || same(used(agent)?, [11, 12, 13, 14])))?;
-    (1..4).try_for_each(|index| cluster.servers[index].stop(Signal::SIGTERM))?;
+    each(&agents, |agent| eventually("the new apiserver to get traffic", || same(used(agent)?, [11, 12, 13]))).map(drop)
+}
+
+fn a_right_that_is_granted_later_is_used(lab: &Lab) -> Result<()> {
+    let cluster = Cluster::start(lab, 1, &[])?;
+    cluster.grant(&[("endpoints", &["list", "watch"])])?;
+    let agent = lab.agent_on(Dataplane::Proxy, &cluster.addresses())?.user(User::Agent)?.started()?;
+    eventually("the lesser method", || method(&agent, "watch-endpoints"))?;
     cluster.grant_discovery()?;
-    within(Duration::from_secs(300), "the new right to be used", || method(&agents[1], "watch-endpointslices"))
+    within(Duration::from_secs(300), "the new right to be used", || method(&agent, "watch-endpointslices"))
 }
 
 fn the_cache_starts_a_node_and_bad_lists_cost_only_a_warning(lab: &Lab) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::{calico::set_map, common::*};
 crate::scenarios![
     it_tries_everything_and_leaves_no_trace,
     it_names_each_problem_and_its_remedy,
-    before_kubeadm_init_it_passes_the_right_settings_and_refuses_the_wrong_as_manifest_does,
+    before_kubeadm_init_it_judges_settings_as_manifest_does,
     it_warns_when_kubelet_is_outside_the_covered_cgroup,
     an_agent_that_starts_during_its_trial_waits_and_loses_nothing,
 ];
@@ -117,7 +117,7 @@ fn it_names_each_problem_and_its_remedy(lab: &Lab) -> Result<()> {
     )
 }
 
-fn before_kubeadm_init_it_passes_the_right_settings_and_refuses_the_wrong_as_manifest_does(lab: &Lab) -> Result<()> {
+fn before_kubeadm_init_it_judges_settings_as_manifest_does(lab: &Lab) -> Result<()> {
     let (first, floating) = (lab.host("cp1", 11)?, format!("--floating-vip={FLOATING_VIP}"));
     let kubeconfig = |path: std::path::PathBuf| format!("--kubeconfig={}", path.display());
     let (missing, on_vip) =

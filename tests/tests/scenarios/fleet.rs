@@ -31,7 +31,9 @@ fn the_odd_nodes_come_first_and_an_unknown_one_has_its_reason(lab: &Lab) -> Resu
     registry.add_agent(&agent("e-dead")?, "apiserver-lb")?;
     let [off, hostile] = [lab.node("off")?, lab.node("hostile")?];
     let _silence = lab.silence(&off)?;
-    lab.stand_in_kubelet(&hostile, || Ok("apiserver_lb_build_info{version=\"\u{1b}[2J\"} 1\n".into()))?;
+    let mut summary: Value = serde_json::from_str(&agents[0].http("/summary")?.1)?;
+    (summary["version"], summary["ready"], summary["backends"]) = (json!("\u{1b}[2J"), json!(false), json!({}));
+    lab.stand_in_kubelet(&hostile, move || Ok(summary.to_string()))?;
     for (name, host) in [("f-off", &off), ("h-hostile", &hostile)] {
         registry.add_node(name, host).and_then(|()| registry.add_pod(name, "apiserver-lb"))?;
     }

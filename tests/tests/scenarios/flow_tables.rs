@@ -18,7 +18,7 @@ use socket2::SockRef;
 use crate::common::*;
 
 crate::scenarios![
-    a_quiet_flow_stays_while_its_client_answers_keepalives_and_goes_when_it_does_not,
+    a_quiet_flow_stays_only_while_its_client_answers,
     tables_that_real_sockets_fill_evict_nothing_and_recover,
     neither_a_pod_nor_the_lan_can_fill_the_table_for_others,
 ];
@@ -27,7 +27,7 @@ fn pinned<T: TryFrom<Map, Error = aya::maps::MapError>>(agent: &Agent, name: &st
     Ok(Map::from_map_data(MapData::from_pin(agent.pin_dir.join("packet").join(name))?)?.try_into()?)
 }
 
-fn a_quiet_flow_stays_while_its_client_answers_keepalives_and_goes_when_it_does_not(lab: &Lab) -> Result<()> {
+fn a_quiet_flow_stays_only_while_its_client_answers(lab: &Lab) -> Result<()> {
     let servers = stand_ins(lab, 1)?;
     let agent = nodes_of(lab, &addresses(&servers), &[Dataplane::Packet], Ok)?.remove(0);
     let mut flows: HashMap<_, Tuple, FlowEntry> = pinned(&agent, "lb_flows_v2")?;

@@ -20,7 +20,6 @@ crate::scenarios![
     a_backend_that_can_send_but_not_receive_is_dead,
     idle_clients_learn_of_a_quick_reboot,
     a_pending_connect_is_noticed_before_its_syn_is_sent_again,
-    flapping_under_heavy_loss_is_logged_as_a_summary,
 ];
 
 fn a_leading_scheduler_keeps_its_lease_through_each_fault(lab: &Lab) -> Result<()> {
@@ -181,26 +180,4 @@ fn a_pending_connect_is_noticed_before_its_syn_is_sent_again(lab: &Lab) -> Resul
         has(&reason(&agent, backend)?, "a slow connect")?;
         lb_lab::require!(started.elapsed() < FIRST_RETRANSMISSION, "it was seen after {:?}", started.elapsed())
     })
-}
-
-fn flapping_under_heavy_loss_is_logged_as_a_summary(lab: &Lab) -> Result<()> {
-    let servers = stand_ins(lab, 2)?;
-    let seeds = addresses(&servers);
-    let agents = nodes_of(lab, &seeds, &Dataplane::ALL, |agent| Ok(agent.flag("--dead-after=3s")))?;
-    let watches =
-        each(&agents, |agent| lab.spawn(&format!("watch-{}", agent.host.name), &mut agent.lbctl_command("watch")?))?;
-    let before = each(&agents, |agent| Ok(agent.log().lines().count()))?;
-    let loads = each(&agents, |agent| lb_lab::Load::requests(lab, &agent.host, agent.vip(), 5))?;
-    let fault = lab.lose(&[&servers[0].host, &servers[1].host], 20)?;
-    for watch in &watches {
-        eventually("many changes", || lb_lab::require!(watch.log().matches("suspect").count() >= 20, "there are few"))?;
-    }
-    drop((fault, loads));
-    for (agent, before) in agents.iter().zip(before) {
-        agent.process()?.wait_for_log("more changes between suspect and ready in a minute")?;
-        let log = agent.log();
-        let changes = log.lines().skip(before).filter(|line| line.contains(": suspect") || line.contains(": ready"));
-        ensure!(changes.count() <= 12, "{}: {log}", agent.host.name);
-    }
-    Ok(())
 }

@@ -14,7 +14,7 @@ use crate::{common::*, doctor::finds};
 
 crate::scenarios![
     older_informers_move_once_without_a_relist_and_then_fail_over,
-    only_the_hosts_connections_to_that_port_are_taken_and_only_while_a_backend_is_ready,
+    it_takes_one_port_of_the_host_while_a_backend_is_ready,
     a_restart_moves_nothing,
     what_cannot_be_intercepted_is_left_alone_with_its_reason,
     a_name_for_the_apiservers_themselves_is_intercepted_while_probes_go_direct,
@@ -101,7 +101,7 @@ fn older_informers_move_once_without_a_relist_and_then_fail_over(lab: &Lab) -> R
     same(informers.relists(), 0)
 }
 
-fn only_the_hosts_connections_to_that_port_are_taken_and_only_while_a_backend_is_ready(lab: &Lab) -> Result<()> {
+fn it_takes_one_port_of_the_host_while_a_backend_is_ready(lab: &Lab) -> Result<()> {
     let (servers, node) = (stand_ins(lab, 2)?, lab.node("node")?);
     let unnamed = StandIn::with_stock_certificate(lab, &lab.host("cp3", 13)?)?;
     let (host, _nginx) = balancer(lab, FLOATING_VIP6, &addresses(&servers))?;
@@ -159,10 +159,9 @@ fn a_restart_moves_nothing(lab: &Lab) -> Result<()> {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         wait_endpoint(&agent, "unattended")?;
         agent.start()?;
-        // If it took this for a first start, a move would have been made by now.
-        std::thread::sleep(Duration::from_secs(12));
+        // That it then stays where it is for good is for a simulation to show.
+        eventually("the other one to be counted", || same(agent.metric("endpoint_older_connections")?, 1.0))?;
         check_all([&mut through_hook, &mut past_hook])?;
-        same(agent.metric("endpoint_older_connections")?, 1.0)?;
         agent.stop(signal)?;
     }
 

@@ -100,13 +100,14 @@ fn a_client_that_chose_its_own_way_keeps_it(lab: &Lab) -> Result<()> {
     let agent = intercepting(lab, &node, &FLOATING_VIP6.to_string(), &[server.host.address()])?.started()?;
     connect_through_hook(&agent, FLOATING_VIP6)?;
     let source = SocketAddr::new(node.v6, 0).into();
-    let choices: [(&str, &(dyn Fn(&Socket) -> std::io::Result<()> + Sync)); 4] = [
+    type Choice<'a> = (&'a str, &'a (dyn Fn(&Socket) -> std::io::Result<()> + Sync));
+    let choices: [Choice; 4] = [
         ("a source address", &|socket| socket.bind(&source)),
         ("an interface", &|socket| socket.bind_device(Some(b"eth0"))),
         ("a mark", &|socket| socket.set_mark(7)),
         ("IPv6 only", &|socket| socket.set_only_v6(true)),
     ];
-    let connect = |&(choice, choose): &(&str, &(dyn Fn(&Socket) -> std::io::Result<()> + Sync))| {
+    let connect = |&(choice, choose): &Choice| {
         let socket = node.enter(|| Ok(Socket::new(Domain::IPV6, Type::STREAM, None)?))?;
         choose(&socket)?;
         socket.connect(&FLOATING_VIP6.into()).context(choice.to_owned())?;

@@ -18,7 +18,7 @@ use serde_json::json;
 use crate::{bgp::PASSWORD, calico, common::*};
 
 crate::scenarios![
-    kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane,
+    the_static_pod_carries_kubelet_through_faults_and_reboots,
     the_chart_installs_updates_without_a_failed_connect_and_uninstalls,
     the_plain_manifest_cures_calico_where_only_a_worker_lacks_ebpf,
 ];
@@ -61,7 +61,7 @@ pub fn on_the_static_pod<'a>(cluster: &Cluster<'a>) -> Result<Machine<'a>> {
     Ok(machine)
 }
 
-fn kubelet_lives_on_the_static_pod_through_a_death_reboots_and_a_new_control_plane(lab: &Lab) -> Result<()> {
+fn the_static_pod_carries_kubelet_through_faults_and_reboots(lab: &Lab) -> Result<()> {
     let mut cluster = Cluster::start(lab, 3, &[])?;
     let mut machine = on_the_static_pod(&cluster)?;
 

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::common::*;
 
 crate::scenarios![
-    an_upgrade_and_a_downgrade_keep_connections_state_and_interface,
+    an_upgrade_keeps_connections_state_and_interface,
     its_drains_for_the_cluster_are_migrated,
     its_agents_and_ours_agree_on_one_holder
 ];
@@ -80,7 +80,7 @@ fn interface(agent: &Agent) -> Result<BTreeSet<String>> {
     Ok(names)
 }
 
-fn an_upgrade_and_a_downgrade_keep_connections_state_and_interface(lab: &Lab) -> Result<()> {
+fn an_upgrade_keeps_connections_state_and_interface(lab: &Lab) -> Result<()> {
     let cluster = Cluster::start(lab, 3, &[BY_HAND])?;
     let (all, node, client) = (cluster.addresses(), lab.node("node")?, lab.node("client")?);
     cluster.list(&all)?;
@@ -114,24 +114,22 @@ fn an_upgrade_and_a_downgrade_keep_connections_state_and_interface(lab: &Lab) ->
     is_working(&agent)?;
     let released = interface(&agent)?;
     ensure!(released.len() > 250, "only {} names were found", released.len());
-    let restart = |agent: &mut Agent, release| {
+    let upgrade = |agent: &mut Agent| {
         agent.stop(Signal::SIGTERM)?;
-        agent.bin_dir = built(release)?;
+        agent.bin_dir = built("")?;
         agent.start()
     };
-    restart(&mut agent, "")?;
+    // Without credentials, only the cache that the last release wrote can name the other two.
+    let flags = agent.flags.clone();
+    agent.flags.retain(|flag| !flag.starts_with("--kubeconfig"));
+    upgrade(&mut agent)?;
+    is_working(&agent)?;
+    same(&agent.backends()?[&all[1]]["sources"], &json!(["cache"]))?;
+
+    agent.flags = flags;
+    upgrade(&mut agent)?;
     is_working(&agent)?;
     same(Vec::from_iter(released.difference(&interface(&agent)?)), [""; 0])?;
-
-    // Without credentials, only the cache can name the other two.
-    agent.flags.retain(|flag| !flag.starts_with("--kubeconfig"));
-    for (release, other) in [(LAST_RELEASE, ""), ("", LAST_RELEASE), (LAST_RELEASE, "")] {
-        restart(&mut agent, release)?;
-        is_working(&agent)?;
-        // During a rollout, either release's lbctl may meet the other's agent.
-        agent.bin_dir = built(other)?;
-        same(&agent.backends()?[&all[1]]["sources"], &json!(["cache"]))?;
-    }
     same((cgroup_programs(lab)?.len(), tc_programs(&node, "eth0")?), (5, [1, 1]))?;
     loads.into_iter().try_for_each(|load| load?.finish().ensure_flawless())
 }

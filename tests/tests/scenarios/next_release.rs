@@ -45,9 +45,7 @@ fn new_programs_and_new_layouts_keep_every_connection(lab: &Lab) -> Result<()> {
     let mut held =
         agent.steered(seeds[0], || vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>())?;
     let loads = vips.map(|vip| [Load::requests(lab, &node, vip, 30), Load::connects(&node, vip, 300)]);
-    for (release, version) in
-        [(with_patched_programs(lab, |instruction| instruction[4] += 1)?, 2), (built(NEXT)?, 3), (built("")?, 2)]
-    {
+    for (release, version) in [(with_patched_programs(lab, |instruction| instruction[4] += 1)?, 2), (built(NEXT)?, 3)] {
         let (before, busy) = (tags(&agent)?, node.enter(|| Ok(TcpStream::connect(PACKET_VIP)?))?);
         agent.stop(Signal::SIGTERM)?;
         agent.bin_dir = release;

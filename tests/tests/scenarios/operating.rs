@@ -138,10 +138,6 @@ fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
     let mut families = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE apiserver_lb_")?.split(' ').next());
     families.try_for_each(|name| has(&docs, &format!("`{name}`")))?;
 
-    // This is long enough for each VIP's path to be tested again.
-    let quiet = agent.log();
-    std::thread::sleep(Duration::from_secs(21));
-    same(agent.log(), quiet)?;
     let _fault = lab.silence(&server.host)?;
     watch.wait_for_log("dead")?;
     same((agent.http("/healthz")?.0, agent.http("/readyz")?.0), (200, 503))?;

@@ -6,11 +6,11 @@ use lb_lab::{Agent, Host, Lab, PACKET_VIP, PACKET_VIP6, eventually, in_parallel}
 use crate::{broken_paths::*, common::*};
 
 crate::scenarios![
-    the_connect_hook_serves_the_host_and_the_proxy_the_pods_until_tc_works_again,
+    the_hook_serves_the_host_and_the_proxy_the_pods_until_tc_works,
     a_pod_that_reaches_the_backend_but_not_the_vip_is_noticed_and_served,
 ];
 
-fn the_connect_hook_serves_the_host_and_the_proxy_the_pods_until_tc_works_again(lab: &Lab) -> Result<()> {
+fn the_hook_serves_the_host_and_the_proxy_the_pods_until_tc_works(lab: &Lab) -> Result<()> {
     let (server, node) = stand_in(lab)?;
     let (pod, vips) = (lab.pod(&node, &[])?, [PACKET_VIP, PACKET_VIP6]);
     vips.iter().try_for_each(|&vip| block(&node, vip, ""))?;
@@ -21,14 +21,16 @@ fn the_connect_hook_serves_the_host_and_the_proxy_the_pods_until_tc_works_again(
             has(vip["reason"].as_str().unwrap_or_default(), "takes the VIP's packets; pods reach it through the proxy")
         })
     })?;
-    let mut held = Vec::new();
-    for vip in vips {
-        held.extend([lab.connect(&node, vip)?, lab.connect(&pod, vip)?]);
-    }
+    let connect = |host| vips.iter().map(|&vip| lab.connect(host, vip)).collect::<Result<Vec<_>>>();
+    let (mut held, mut in_pod) = (connect(&node)?, connect(&pod)?);
     same(held[0].socket().peer_addr()?, PACKET_VIP)?;
     eventually("two on each", || same(carriers(&agent)?, ["proxy", "proxy", "socket", "socket"]))?;
 
+    check_all(&mut in_pod)?;
+
+    // The VIP returns once no pod would lose a connection by it.
     unblock(&node)?;
+    drop(in_pod);
     same(agent.wait_vip("packet", "serving")?, "")?;
     eventually("the hook to go", || same(cgroup_programs(lab)?.len(), 0))?;
     check_all(&mut held)?;
@@ -39,7 +41,8 @@ fn is_served_in_the_end(agent: &Agent, pod: &Host, reason: &str) -> Result<()> {
     let mut held = agent.connect()?;
     eventually("the pod to connect", || agent.lab.connect_within(pod, PACKET_VIP, std::time::Duration::from_secs(4)))?;
     has(&agent.wait_vip("socket", "serving")?, reason)?;
-    held.check()
+    was_reset(&mut held)?;
+    agent.connect()?.check()
 }
 
 fn a_pod_that_reaches_the_backend_but_not_the_vip_is_noticed_and_served(lab: &Lab) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::{
 };
 
 crate::scenarios![
-    the_released_pod_becomes_a_unit_when_asked_and_outlives_a_failed_upgrade_and_a_failed_uninstall,
+    the_released_pod_becomes_a_unit_and_outlives_failed_runs,
     without_ebpf_a_new_form_a_failed_upgrade_and_the_way_back_cost_no_connect,
 ];
 
@@ -123,9 +123,7 @@ impl<'a> Site<'a> {
     }
 }
 
-fn the_released_pod_becomes_a_unit_when_asked_and_outlives_a_failed_upgrade_and_a_failed_uninstall(
-    lab: &Lab,
-) -> Result<()> {
+fn the_released_pod_becomes_a_unit_and_outlives_failed_runs(lab: &Lab) -> Result<()> {
     let site = Site::start(lab, &json!({}))?;
     let worker = &site.worker;
     site.lay_out_the_released_pod(&[])?;

@@ -1,9 +1,7 @@
 //! The unit, under a real systemd.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
-use lb_lab::{Console, Lab, StandIn, SystemdMachine, eventually, manual, within};
+use lb_lab::{Console, Lab, StandIn, SystemdMachine, eventually, manual, require};
 
 use crate::common::*;
 
@@ -55,7 +53,12 @@ fn the_unit_starts_without_an_apiserver_rereads_its_file_and_has_a_watchdog(lab:
     has(&machine.sh("journalctl -qu apiserver-lb")?, "Watchdog timeout")?;
     machine.wait_ready_on("socket")?;
     // An agent that works feeds it.
-    ensure!(within(Duration::from_secs(25), "a restart", || same(property(&machine, "NRestarts")?, "2")).is_err());
+    let feeding = || property(&machine, "WatchdogTimestampMonotonic");
+    for _ in 0..2 {
+        let last = feeding()?;
+        eventually("the watchdog to be fed", || require!(feeding()? != last, "it was not"))?;
+    }
+    same([property(&machine, "ActiveState")?, property(&machine, "NRestarts")?], ["active", "1"])?;
 
     // The unit's sandbox lets the agent make the interface that takes its route with it.
     machine.sh("printf 'floating-vip: 198.51.100.1:6443\nannounce: route\n' >> /etc/apiserver-lb.yaml

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use lb_lab::{
     Agent, Cluster, Connection, Dataplane, LOOPBACK_VIP, Lab, LoadStall, PACKET_VIP, Restriction, StandIn, User,
-    eventually, in_parallel, output,
+    eventually, in_parallel,
 };
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -19,7 +19,7 @@ use crate::common::*;
 crate::scenarios![
     with_a_full_disk_the_pinned_plan_still_names_the_backends,
     whoever_takes_a_packet_vip_away_resets_its_connections,
-    a_second_bpffs_over_the_pins_cuts_nothing,
+    pins_under_a_second_bpffs_are_reported_and_adopted_once_it_is_gone,
     a_shortage_at_a_restart_leaves_the_pinned_dataplanes_working,
     an_array_map_is_migrated_whole,
     a_demoted_node_that_starts_before_its_network_stays_demoted,
@@ -100,7 +100,7 @@ fn whoever_takes_a_packet_vip_away_resets_its_connections(lab: &Lab) -> Result<(
     Ok(())
 }
 
-fn a_second_bpffs_over_the_pins_cuts_nothing(lab: &Lab) -> Result<()> {
+fn pins_under_a_second_bpffs_are_reported_and_adopted_once_it_is_gone(lab: &Lab) -> Result<()> {
     let servers = stand_ins(lab, 2)?;
     let (mut agent, mut held) = on_both(lab, &servers)?;
     let hide_pins = || lab.switch.sh(&format!("mount -t bpf bpf {}/bpf", lab.dir.display()));
@@ -115,7 +115,7 @@ fn a_second_bpffs_over_the_pins_cuts_nothing(lab: &Lab) -> Result<()> {
     agent.start()?;
     same(dataplanes(&agent)?, ["socket", "packet"])?;
 
-    // One that starts without SYS_ADMIN cannot reach them, and leaves them alone.
+    // One that starts over hidden pins cannot reach their programs, and leaves them alone.
     agent.stop(Signal::SIGKILL)?;
     hide_pins()?;
     agent.start()?;
@@ -128,26 +128,20 @@ fn a_second_bpffs_over_the_pins_cuts_nothing(lab: &Lab) -> Result<()> {
     has(&error_of(agent.lbctl(&format!("drain {backend} --force --wait")))?, "cannot count every connection")?;
     agent.lbctl(&format!("undrain {backend}"))?;
     same(agent.metric("counts_incomplete")?, 1.0)?;
+    // A loopback VIP's connection is an ordinary one, whereas the other's needs the program that is now bypassed.
+    held.truncate(1);
     check_all(&mut held)?;
     agent.stop(Signal::SIGTERM)?;
-    has(&error_of(output(&mut agent.restricted_lbctl_command("cleanup")?))?, "with the capability SYS_ADMIN")?;
-    check_all(&mut held)?;
+    has(&error_of(agent.lbctl("cleanup"))?, "unmount that, or reboot")?;
 
-    // With it, an agent adopts them, records and all.
-    agent.restriction = None;
+    lab.switch.sh(&format!("umount {}/bpf", lab.dir.display()))?;
     agent.start()?;
-    same(dataplanes(&agent)?, ["socket", "packet"])?;
-    same(agent.log().matches("probably by a second bpffs").count(), 2)?;
+    eventually("eBPF", || same(dataplanes(&agent)?, ["socket", "packet"]))?;
     one_program_on_each_hook(&agent)?;
+    lab.connect(&agent.host, PACKET_VIP)?.check()?;
     check_all(&mut held)?;
-    let fault = lab.silence(&servers[0].host)?;
-    held.iter_mut().try_for_each(was_reset)?;
-    drop(fault);
-
-    agent.stop(Signal::SIGTERM)?;
-    hide_pins()?;
-    has(&agent.lbctl("cleanup")?, "removed the socket dataplane\nremoved the packet dataplane")?;
-    same((cgroup_programs(lab)?.len(), tc_programs(&agent.host, "eth0")?), (0, [0, 0]))
+    let _fault = lab.silence(&servers[0].host)?;
+    held.iter_mut().try_for_each(was_reset)
 }
 
 fn a_shortage_at_a_restart_leaves_the_pinned_dataplanes_working(lab: &Lab) -> Result<()> {
@@ -158,12 +152,15 @@ fn a_shortage_at_a_restart_leaves_the_pinned_dataplanes_working(lab: &Lab) -> Re
     };
     let before = map_ids(&agent)?;
 
-    // For as long as it lasts, new connections go to the proxy.
+    // For as long as it lasts, the loopback VIP is on the proxy and the other stays with the earlier programs.
     for restriction in [Restriction::DenyBpf(libc::ENOMEM), Restriction::DenyBtf(libc::EMFILE)] {
         agent.stop(Signal::SIGTERM)?;
         agent.restriction = Some(restriction);
-        agent.start()?;
-        same(agent.lbctl("status")?.matches("the earlier agent's programs go on forwarding").count(), 2)?;
+        agent.launch()?;
+        eventually("it to say so, and not to be ready", || {
+            let status = error_of(agent.lbctl("status"))?;
+            same(status.matches("the earlier agent's programs go on forwarding").count(), 2)
+        })?;
         agent.vips.iter().try_for_each(|&vip| lab.connect(&agent.host, vip)?.check())?;
         one_program_on_each_hook(&agent)?;
         check_all(&mut held)?;

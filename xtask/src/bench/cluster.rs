@@ -28,17 +28,17 @@ fn drains(cluster: &Cluster, table: &mut Table) -> Result<String> {
         cluster.lbctl(&format!("undrain {backend}"))?;
         in_parallel(&agents, |agent| agent.wait_state(backend, "ready"))?;
     }
-    Ok(agents[0].http("/metrics")?.1)
+    Ok(agents[0].http("/summary")?.1)
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
     let (cluster, mut table) = (Cluster::start(lab, 2, &[])?, Table::default());
     cluster.grant_discovery()?;
-    let metrics = drains(&cluster, &mut table)?;
+    let summary = drains(&cluster, &mut table)?;
     let (mut registry, hosts) = (Registry::new(&cluster)?, [lab.node("most")?, lab.node("some")?]);
     for host in &hosts {
-        let metrics = metrics.clone();
-        lab.stand_in_kubelet(host, move || Ok(metrics.clone()))?;
+        let summary = summary.clone();
+        lab.stand_in_kubelet(host, move || Ok(summary.clone()))?;
     }
     for number in 0..NODES {
         let name = format!("node{number}");

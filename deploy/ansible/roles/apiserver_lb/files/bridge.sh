@@ -26,11 +26,8 @@ for vip; do
 done
 shift $count
 vips=$(echo "${vips#*,}" | tr , '\n' | sort -u | paste -sd, -)
-directories="--state-dir=/run/$unit --pin-dir=/run/$unit/pins"
-# The first release does not tell systemd when it is ready. At the end, connections under way get a moment to finish.
-await="/bin/sh -c 'until ${program%/*}/lbctl $directories status > /dev/null 2>&1; do sleep 0.2; done'"
-# shellcheck disable=SC2086 # These are two words.
-systemd-run --quiet --collect --unit=$unit --service-type=exec --property=RuntimeMaxSec=20min \
-    --property=RuntimeDirectory=$unit "--property=ExecStartPost=$await" "$@" --property='ExecStop=/bin/sleep 1' \
+# At the end, connections under way get a moment to finish.
+systemd-run --quiet --collect --unit=$unit --service-type=notify --property=RuntimeMaxSec=20min \
+    --property=RuntimeDirectory=$unit "$@" --property='ExecStop=/bin/sleep 1' \
     "$program" run --dataplane=proxy --discovery=off --calico-configmap=never "--vip=$vips" "--backend=$backends" \
-    --health-addr=127.0.0.1:$((port + 1)) $directories
+    --health-addr=127.0.0.1:$((port + 1)) --state-dir=/run/$unit --pin-dir=/run/$unit/pins
