@@ -112,7 +112,7 @@ pub struct Flags {
     pub(super) calico_configmap: Option<CalicoMode>,
     #[command(flatten)]
     pub(super) floating: FloatingFlags,
-    /// Where /healthz, /readyz and /metrics are served [default: 127.0.0.1:6480]
+    /// Where /healthz, /readyz, /metrics and /summary are served [default: 127.0.0.1:6480]
     #[arg(long, env = "APISERVER_LB_HEALTH_ADDR", value_name = "ADDR:PORT", value_parser = values::listen_address)]
     pub(super) health_addr: Option<SocketAddr>,
     /// The cgroup whose sockets a loopback VIP covers [default: the root of the host's cgroup2 hierarchy]
