@@ -28,7 +28,7 @@ impl Machine {
                 self.schedule(done_at - self.now, Happening::Finish(effect));
             }
             // A reset waits in the dataplanes' queues, behind any plan that they were given before.
-            Effect::Backend(_, pool::Action::Reset(_) | pool::Action::ResetWaiting)
+            Effect::Backend(_, pool::Action::Reset(_) | pool::Action::ResetWaiting, _)
             | Effect::Endpoint(endpoint::Action::GiveBack { .. })
             | Effect::Disconnect(..) => {
                 let done_at = self.busy_until.values().fold(self.now, |latest, &at| latest.max(at));
@@ -41,7 +41,7 @@ impl Machine {
     pub(crate) fn finish(&mut self, effect: Effect) {
         let Some(agent) = self.agent.as_mut().filter(|agent| !agent.is_hung) else { return };
         match effect {
-            Effect::Backend(backend, action) => self.perform_for_backend(backend, action),
+            Effect::Backend(backend, action, _) => self.perform_for_backend(backend, action),
             Effect::Forget(backend) => self.perform_for_backend(backend, pool::Action::CloseProbeConnection),
             Effect::Dataplane(action) => self.perform_for_dataplane(action),
             Effect::Endpoint(action) => self.perform_for_endpoint(action),

@@ -86,7 +86,7 @@ fn apply(cluster: &mut Cluster, index: usize, change: Change) {
 fn take_load(cluster: &mut Cluster) -> [(u64, u64); APISERVERS] {
     let mut load = [(0, 0); APISERVERS];
     for (_, effect) in cluster.machines.iter_mut().flat_map(|machine| machine.effects.drain(..)) {
-        let Effect::Backend(backend, action) = effect else { continue };
+        let Effect::Backend(backend, action, _) = effect else { continue };
         let Some(index) = (0..APISERVERS).find(|&index| apiserver(index) == backend) else { continue };
         load[index].0 +=
             u64::from(matches!(action, Action::Probe | Action::QuickProbe | Action::ProbeNewConnection { .. }));

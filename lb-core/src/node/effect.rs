@@ -10,14 +10,14 @@ use crate::{
     calico::ProvenVips,
     frontends::{endpoint, vip},
     journal::Record,
-    model::{Dataplane, PlanEntry, Seed},
+    model::{Dataplane, PlanEntry, Seed, Time},
 };
 
 /// The driver starts effects in the order in which they come, and each dataplane carries out its own in that order.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
-    /// Probe a backend, or reset its connections.
-    Backend(SocketAddr, pool::Action),
+    /// Probe a backend, or reset its connections. A probe's result must quote this time, at which it was asked for.
+    Backend(SocketAddr, pool::Action, Time),
     /// A backend has left the pool, so its probe connection and its metrics can go.
     Forget(SocketAddr),
     Dataplane(vip::Action),

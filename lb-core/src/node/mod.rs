@@ -177,11 +177,6 @@ impl Node {
         if self.startup == Startup::ReadingCredentials { deadlines[0] } else { deadlines.into_iter().flatten().min() }
     }
 
-    /// The time of the last input, at which the present effects were asked for.
-    pub fn now(&self) -> Time {
-        self.now
-    }
-
     /// What is left to do when the agent stops.
     pub fn shut_down(&self) -> Shutdown {
         let is_unsaved = self.saves_in_flight > 0 || self.membership.has_unsaved_changes();

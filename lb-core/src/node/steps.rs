@@ -6,7 +6,7 @@ use super::{Effect, HostInterest, Node, Topic};
 use crate::{
     backends::{membership, pool},
     frontends::vip::{HostView, Inheritance},
-    model::{Dataplane, PlanEntry, Time},
+    model::{Dataplane, MemberStatus, PlanEntry, Time},
 };
 
 /// The start waits this long for the credentials and the first probes, since forwarding needs neither.
@@ -61,7 +61,7 @@ impl Node {
                 if matches!(action, pool::Action::Reset(_)) && self.is_own(backend) {
                     self.own_apiserver_resets = self.own_apiserver_resets.wrapping_add(1);
                 }
-                effects.push(Effect::Backend(backend, action));
+                effects.push(Effect::Backend(backend, action, self.now));
             }
             if !self.update_plan() {
                 break;
@@ -81,7 +81,9 @@ impl Node {
     }
 
     fn is_own(&self, backend: SocketAddr) -> bool {
-        self.members.iter().any(|member| member.own && member.address == backend)
+        self.members
+            .iter()
+            .any(|member| member.own && member.address == backend && member.status != MemberStatus::Removed)
     }
 
     fn update_members(&mut self) {

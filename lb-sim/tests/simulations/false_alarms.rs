@@ -17,6 +17,10 @@ fn states(cluster: &Cluster, index: usize) -> Vec<BackendState> {
     statuses.map(|status| status.backends[index].entry.state).collect()
 }
 
+fn probes_the_first(effect: &Effect) -> bool {
+    matches!(*effect, Effect::Backend(backend, Action::Probe, _) if backend == apiserver(0))
+}
+
 fn readiness(cluster: &Cluster) -> Vec<bool> {
     cluster.machines.iter().filter_map(|machine| Some(machine.status()?.ready)).collect()
 }
@@ -99,8 +103,7 @@ fn a_lossy_link_resets_nothing_and_is_probed_at_most_twice_a_second() {
     }
     assert_eq!(resets(&cluster), 0);
     for machine in &cluster.machines {
-        let is_probe = |effect: &&(_, Effect)| effect.1 == Effect::Backend(apiserver(0), Action::Probe);
-        assert!(machine.effects.iter().filter(is_probe).count() <= 600);
+        assert!(machine.effects.iter().filter(|(_, effect)| probes_the_first(effect)).count() <= 600);
     }
 }
 
@@ -131,7 +134,7 @@ fn an_idle_node_probes_four_times_a_minute_and_writes_nothing() {
     cluster.run(secs(1800));
     for machine in &cluster.machines {
         let effects = || machine.effects.iter().map(|(_, effect)| effect);
-        let probes = effects().filter(|effect| **effect == Effect::Backend(apiserver(0), Action::Probe)).count();
+        let probes = effects().filter(|effect| probes_the_first(effect)).count();
         assert!((110..=120).contains(&probes), "{probes} probes");
         assert_eq!(effects().find(|effect| matches!(effect, Effect::Record(_) | Effect::SaveCache(_))), None);
     }

@@ -25,6 +25,21 @@ fn nothing_is_probed_before_the_credentials_are_read_or_a_second_has_passed() {
 }
 
 #[test]
+fn a_probe_counts_although_another_input_came_before_it_was_started() {
+    let at = |uptime| Now { uptime, since_1970: uptime };
+    let mut node = Node::new(Cluster::new(1, 1).config(), Default::default(), 1, at(ms(0)));
+    node.handle(at(ms(10)), Input::Credentials(None));
+    node.handle(at(ms(11)), Input::Timeout);
+    for effect in Vec::from_iter(std::iter::from_fn(|| node.poll_effect())) {
+        if let Effect::Backend(backend, pool::Action::Probe, started) = effect {
+            let (outcome, identity) = (pool::ProbeOutcome::Ready, pool::Identity::Ours);
+            node.handle(at(ms(20)), Input::Backend(backend, pool::Event::Probed { started, outcome, identity }));
+        }
+    }
+    assert_eq!(node.status().backends[0].entry.state, BackendState::Ready);
+}
+
+#[test]
 fn a_restart_does_not_put_a_dead_backend_back_among_the_ready_ones() {
     let mut cluster = busy_cluster(3, &[Workload::Connects(ms(20))], 1);
     cluster.set(0, Condition::Closed);
@@ -64,7 +79,7 @@ fn the_dataplanes_are_given_the_new_plan_before_any_reset() {
             for (_, effect) in &machine.effects {
                 match effect {
                     Effect::Dataplane(vip::Action::Apply { plan, .. }) => planned = plan[0].state,
-                    Effect::Backend(backend, pool::Action::Reset(_) | pool::Action::ResetWaiting) => {
+                    Effect::Backend(backend, pool::Action::Reset(_) | pool::Action::ResetWaiting, _) => {
                         assert!(*backend == apiserver(0) && planned.is_down(), "{condition:?}: {planned}");
                         resets += 1;
                     }

@@ -52,6 +52,31 @@ fn a_routed_vip_that_leaves_resets_its_clients_once_and_returns_when_no_pod_woul
 }
 
 #[test]
+fn a_pod_that_connects_while_ebpf_loads_keeps_its_connection() {
+    let mut cluster = started(&[ROUTED_VIP], |machine| _ = machine.kernel.blocked.insert((ROUTED_VIP, Packet)));
+    cluster.machines[0].kernel.blocked.clear();
+    cluster.machines[0].effects.clear();
+    while !actions(&cluster.machines[0]).any(|action| matches!(action, Action::CountConnections { .. })) {
+        cluster.run(ms(1));
+    }
+    cluster.machines[0].add_client(ROUTED_VIP, Workload::Idle, true);
+    cluster.run(secs(60));
+    assert_eq!((carriers(&cluster), resets(&cluster)), (vec![Some(Proxy)], 0));
+}
+
+#[test]
+fn a_shortage_under_a_running_agent_resets_nothing() {
+    let mut cluster = started(&[ROUTED_VIP], |_| ());
+    cluster.machines[0].add_client(ROUTED_VIP, Workload::Idle, true);
+    cluster.machines[0].kernel.refused.insert(Packet, FailureKind::Temporary);
+    cluster.machines[0].tell(Input::NetworkChanged);
+    cluster.run(secs(120));
+    cluster.machines[0].kernel.refused.clear();
+    cluster.run(secs(60));
+    assert_eq!((ready_on(&cluster.machines[0]), resets(&cluster)), (vec![Some(Packet)], 0));
+}
+
+#[test]
 fn while_tc_stays_broken_it_is_tried_rarely_and_the_host_does_not_notice() {
     let mut cluster = started(&[ROUTED_VIP], |machine| _ = machine.kernel.blocked.insert((ROUTED_VIP, Packet)));
     cluster.machines[0].add_client(ROUTED_VIP, Workload::Connects(ms(200)), false);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Result, anyhow, bail};
 use lb_core::{
     backends::{membership::Cache, pool},
-    model::BackendState,
+    model::{BackendState, Time},
     node::{Effect, Input},
 };
 use tokio::time::timeout;
@@ -22,7 +22,7 @@ impl Agent {
     pub(super) fn perform(&mut self, effect: Effect) -> Result<()> {
         trace!(?effect, "effect");
         match effect {
-            Effect::Backend(backend, action) => self.perform_for_backend(backend, action),
+            Effect::Backend(backend, action, asked_at) => self.perform_for_backend(backend, action, asked_at),
             Effect::Forget(backend) => self.probers.forget(backend),
             Effect::Dataplane(action) => self.dataplanes.perform(action),
             Effect::Endpoint(action) => self.perform_for_endpoint(action),
@@ -59,18 +59,16 @@ impl Agent {
         Ok(())
     }
 
-    fn perform_for_backend(&mut self, backend: SocketAddr, action: pool::Action) {
-        // The node knows a probe's result by the time at which it asked for the probe.
-        let now = self.node.now();
+    fn perform_for_backend(&mut self, backend: SocketAddr, action: pool::Action, asked_at: Time) {
         match action {
-            pool::Action::Probe => self.probers.probe(backend, readyz::FULL, now),
-            pool::Action::QuickProbe => self.probers.probe(backend, readyz::QUICK, now),
+            pool::Action::Probe => self.probers.probe(backend, readyz::FULL, asked_at),
+            pool::Action::QuickProbe => self.probers.probe(backend, readyz::QUICK, asked_at),
             pool::Action::ProbeNewConnection { with_request } => {
-                self.probers.probe_new_connection(backend, with_request, now)
+                self.probers.probe_new_connection(backend, with_request, asked_at)
             }
             pool::Action::AskForAck => self.probers.ask_for_ack(backend),
             pool::Action::CloseProbeConnection => self.probers.close(backend),
-            pool::Action::SynProbe => self.probers.send_syn(backend, now),
+            pool::Action::SynProbe => self.probers.send_syn(backend, asked_at),
             pool::Action::SendKeepalives => self.dataplanes.send_keepalives(backend),
             pool::Action::ClearPassOver => self.dataplanes.clear_pass_over(backend),
             pool::Action::CheckRecentTraffic { since } => {

@@ -31,7 +31,7 @@ impl Agent {
         let (of_node, recorder) = (self.node.status(), &self.recorder);
         let agent = schema::Agent {
             version: env!("CARGO_PKG_VERSION").into(),
-            uptime_seconds: self.node.now().as_secs(),
+            uptime_seconds: self.started.elapsed().as_secs(),
             discovery: of_node.discovery,
             sync_age_seconds: of_node.sync_age.map(|age| age.as_secs()),
             calico: recorder.calico_summary.clone(),

@@ -55,7 +55,8 @@ impl Connection {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!(TimedOut),
             Err(error) => return Err(error).context("cannot read the agent's answer"),
         }
-        let answer: Result<T, String> = serde_json::from_str(&line).context("cannot understand the agent")?;
+        let answer: Result<T, String> = serde_json::from_str(&line)
+            .context("cannot understand the agent, which may be of another release: restart it")?;
         answer.map_err(|why| anyhow!(why))
     }
 

@@ -308,7 +308,7 @@ impl From<journal::Change> for Change {
 
 /// One line of JSON on the control socket. The answer is one line holding a `Result`, or a line per [`Change`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Request {
     Status,
     Flows,
@@ -321,4 +321,12 @@ pub enum Request {
         terms: Option<Drain>,
         force: bool,
     },
+}
+
+#[test]
+fn a_request_that_is_not_wholly_understood_is_refused() {
+    let parse = |more| {
+        serde_json::from_str::<Request>(&format!(r#"{{"drain":{{"backend":"192.0.2.11:6443","force":false{more}}}}}"#))
+    };
+    assert!(parse("").is_ok() && parse(r#","drain":true"#).is_err());
 }

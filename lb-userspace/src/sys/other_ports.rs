@@ -6,7 +6,7 @@
 //! that the kernel then makes in its local table. That also hides a Service's address on `kube-ipvs0`.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     io,
     net::{IpAddr, SocketAddr},
 };
@@ -117,13 +117,13 @@ pub fn reconcile(
 ) -> io::Result<usize> {
     let wanted: BTreeSet<_> = vips.iter().flat_map(|&(vip, table)| Rule::all_for(vip, table, backends)).collect();
     let ours = rules::ours()?;
-    let present: BTreeMap<_, _> =
-        ours.into_iter().filter_map(|message| Some((Rule::parse(&message)?, message))).collect();
+    let mut present: Vec<_> = ours.into_iter().filter_map(|message| Some((Rule::parse(&message)?, message))).collect();
+    present.sort_by(|(one, _), (other, _)| one.cmp(other));
     let throw = |vip: &SocketAddr| TableRoute { table: LOCAL_TABLE, vip: vip.ip(), target: Target::Throw, metric: 0 };
     let wanted_throws: Vec<_> = vips.iter().map(|(vip, _)| vip).filter(|vip| vip.is_ipv4()).map(throw).collect();
     let present_throws = throws()?;
     let mut changes = 0;
-    for rule in wanted.iter().filter(|rule| !present.contains_key(rule)) {
+    for rule in wanted.iter().filter(|rule| present.iter().all(|(known, _)| known != *rule)) {
         execute(Message::NewRule(rule.message()), NLM_F_CREATE)?;
         changes += 1;
     }

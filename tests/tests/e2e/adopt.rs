@@ -44,8 +44,9 @@ fn our_objects(cluster: &Cluster) -> Result<Vec<String>> {
 
 fn nothing_but_an_uninstall_cleans_up(cluster: &Cluster) -> Result<()> {
     // A map that had been removed and made again would have another ID.
-    let pinned =
-        || cluster.machines[WORKER].sh("bpftool map show pinned /sys/fs/bpf/apiserver-lb/socket/lb_flows_v2 | sed -n 1p");
+    let pinned = || {
+        cluster.machines[WORKER].sh("bpftool map show pinned /sys/fs/bpf/apiserver-lb/socket/lb_flows_v2 | sed -n 1p")
+    };
     let (before, peers) = (pinned()?, cluster.peers_of("kubelet")?);
     has(&before, "lb_flows")?;
     for step in [

@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use lb_lab::{Agent, Dataplane, Host, Lab, PACKET_VIP, PACKET_VIP6, StandIn, eventually, in_parallel, require};
+use lb_lab::{
+    Agent, Dataplane, Host, Lab, PACKET_VIP, PACKET_VIP6, Restriction, StandIn, eventually, in_parallel, require,
+};
 use nix::sys::signal::Signal;
 
 use crate::common::*;
@@ -11,6 +13,7 @@ use crate::common::*;
 crate::scenarios![
     a_vip_leaves_for_the_proxy_with_a_reset_and_returns_without_one,
     connections_that_are_stuck_on_a_broken_path_are_reset,
+    a_proxy_that_cannot_listen_takes_nothing_from_ebpf,
     vips_on_one_address_leave_and_return_together,
     a_change_of_the_network_brings_a_self_test_that_no_apiserver_sees,
 ];
@@ -106,6 +109,19 @@ fn connections_that_are_stuck_on_a_broken_path_are_reset(lab: &Lab) -> Result<()
         in_parallel(&[(PACKET_VIP, Signal::SIGTERM), (PACKET_VIP6, Signal::SIGKILL)], outage)?;
         lb_lab::join(without_proxy)
     })
+}
+
+fn a_proxy_that_cannot_listen_takes_nothing_from_ebpf(lab: &Lab) -> Result<()> {
+    let (server, vip) = (stand_ins(lab, 1)?.remove(0), SocketAddr::new(PACKET_VIP.ip(), 443));
+    let no_low_ports = Restriction::Capabilities(&["bpf", "net_admin", "perfmon", "net_raw"]);
+    let agent = agent_for(lab, &server, vip)?.restricted(no_low_ports).started()?;
+    let mut held = agent.connect()?;
+    block(&agent.host, vip, ONLY_NEW)?;
+    provoke_self_test(&agent.host)?;
+    has(&agent.wait_vip("proxy", "unserved")?, "NET_BIND_SERVICE")?;
+    held.check()?;
+    unblock(&agent.host)?;
+    agent.connect()?.check()
 }
 
 fn vips_on_one_address_leave_and_return_together(lab: &Lab) -> Result<()> {

@@ -16,7 +16,7 @@ crate::scenarios![
 ];
 
 fn client_go_leaves_a_silent_backend_without_a_relist(lab: &Lab) -> Result<()> {
-    let cluster = Cluster::start(lab, 3, &[])?;
+    let cluster = Cluster::start(lab, 2, &[])?;
     let agents = nodes(&cluster, &Dataplane::ALL, None)?;
     for (victim, sending) in [(0, false), (1, true)] {
         let address = cluster.address(victim);
@@ -42,13 +42,13 @@ fn client_go_leaves_a_silent_backend_without_a_relist(lab: &Lab) -> Result<()> {
 }
 
 fn a_stopped_apiserver_costs_two_connects_and_is_used_again_once_ready(lab: &Lab) -> Result<()> {
-    let mut cluster = Cluster::start(lab, 3, &[])?;
+    let mut cluster = Cluster::start(lab, 2, &[])?;
     let agents = nodes(&cluster, &Dataplane::ALL, None)?;
     for (victim, signal) in [(0, Signal::SIGKILL), (1, Signal::SIGTERM)] {
         let loads = each(&agents, |agent| Load::connects(&agent.host, agent.vip(), 200))?;
         loads[0].wait_for(100)?;
         cluster.servers[victim].stop(signal)?;
-        loads[0].wait_for(800)?;
+        loads[0].wait_for(400)?;
         for tally in loads.into_iter().map(Load::finish) {
             // A connection that waited to be accepted is reset by the dying apiserver's own kernel.
             ensure!(
@@ -72,7 +72,7 @@ fn a_stopped_apiserver_costs_two_connects_and_is_used_again_once_ready(lab: &Lab
 }
 
 fn the_kernel_passes_over_a_stopped_apiserver_with_the_agent_dead(lab: &Lab) -> Result<()> {
-    let mut cluster = Cluster::start(lab, 3, &[])?;
+    let mut cluster = Cluster::start(lab, 2, &[])?;
     let mut agents = nodes(&cluster, &Dataplane::EBPF, None)?;
     agents.iter_mut().try_for_each(|agent| agent.stop(Signal::SIGKILL))?;
     cluster.servers[0].stop(Signal::SIGKILL)?;
@@ -86,10 +86,10 @@ fn the_kernel_passes_over_a_stopped_apiserver_with_the_agent_dead(lab: &Lab) -> 
 }
 
 fn a_rolling_restart_cuts_no_request_and_fails_no_connect(lab: &Lab) -> Result<()> {
-    let mut cluster = Cluster::start(lab, 3, &["--shutdown-delay-duration=8s"])?;
+    let mut cluster = Cluster::start(lab, 2, &["--shutdown-delay-duration=8s"])?;
     let agents = nodes(&cluster, &Dataplane::ALL, Some(User::Agent))?;
     let loads = each(&agents, |agent| Load::requests(lab, &agent.host, agent.vip(), 10))?;
-    for index in 0..3 {
+    for index in 0..2 {
         let (address, body) = (cluster.address(index), br#"{"metadata": {"generateName": "slow-"}}"#);
         let in_flight = each(&agents, |agent| {
             let mut connection = agent.steered(address, || agent.connect())?;

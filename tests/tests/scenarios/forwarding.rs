@@ -59,11 +59,11 @@ fn kubectl_works_through_every_kind_of_vip(lab: &Lab) -> Result<()> {
 }
 
 fn held_connections_split_evenly(lab: &Lab) -> Result<()> {
-    let cluster = Cluster::start(lab, 3, &[])?;
-    each(&nodes(&cluster, &Dataplane::ALL, None)?, |agent| {
+    let servers = stand_ins(lab, 3)?;
+    each(&nodes_of(lab, &addresses(&servers), &Dataplane::ALL, Ok)?, |agent| {
         let held = lab.connect_many(&agent.host, agent.vip(), 300)?;
         let backends = agent.backends()?;
-        for server in &cluster.servers {
+        for server in &servers {
             let count = held.iter().filter(|connection| connection.backend == server.host.number).count();
             ensure!((90..=110).contains(&count), "{} has {count} of 300", server.host.name);
             same(&backends[&server.host.address()]["connections"], &serde_json::json!(count))?;

@@ -1,6 +1,6 @@
 //! `--intercept`: the cluster's existing endpoint, taken by the connect hook.
 
-use std::{fs, net::SocketAddr, time::Duration};
+use std::{fs, net::SocketAddr};
 
 use anyhow::{Result, ensure};
 use lb_lab::{

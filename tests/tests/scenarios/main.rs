@@ -140,7 +140,8 @@ fn main() -> ExitCode {
     let is_in_vm = std::env::var_os("LB_IN_VM").is_some();
     let trial = |(name, _): (&'static str, _)| {
         Trial::test(name, move || {
-            let output = Command::new(std::env::current_exe()?).env(CHILD, name).output()?;
+            // Many scenarios share few cores, and on one thread an apiserver starts for two thirds of the CPU.
+            let output = Command::new(std::env::current_exe()?).env(CHILD, name).env("GOMAXPROCS", "1").output()?;
             if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
         })
         .with_ignored_flag(!has_lab || (name.contains("::in_vm_") && !is_in_vm))

@@ -2,7 +2,7 @@
 
 use std::{fs, net::SocketAddr, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use lb_lab::{Agent, Dataplane, LOOPBACK_VIP, Lab, PACKET_VIP, StandIn, eventually};
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -60,7 +60,7 @@ fn new_settings_cut_no_connection_and_bad_ones_change_nothing(lab: &Lab) -> Resu
         write(new, seeds[1], "log-format: json")?;
         eventually("the warning", || has(&problem(&agent)?.to_string(), "need a restart: log-format"))
     };
-    lb_lab::in_parallel(&cases, check).map(drop)
+    lb_lab::in_parallel(&cases, |case| check(case).with_context(|| format!("{case:?}"))).map(drop)
 }
 
 fn a_removed_vip_keeps_its_connections_to_the_nodes_own_apiserver(lab: &Lab) -> Result<()> {

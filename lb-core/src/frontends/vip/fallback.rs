@@ -89,8 +89,10 @@ impl Vip {
         let Mode::Ebpf { since } = self.mode else { return };
         self.failing_clients.expire(now);
         let Some(cause) = self.ebpf_fault(context).filter(|_| context.choice == DataplaneChoice::Auto) else { return };
-        // A shortage at a restart is waited out. The earlier programs still forward, and their connections cannot be reset.
-        if matches!(cause, Cause::Failed(_)) && self.is_routed() && self.ebpf_state(context).awaits_takeover() {
+        // A shortage is waited out. The programs that are in place still forward, and leaving would reset their clients.
+        let ebpf = self.ebpf_state(context);
+        let is_shortage = matches!(cause, Cause::Failed(_)) && !cause.is_lasting();
+        if is_shortage && self.is_routed() && (ebpf.is_proven() || ebpf.awaits_takeover()) {
             return;
         }
         if since + FAILURE_MEMORY <= now {
@@ -137,7 +139,7 @@ impl Vip {
     /// Why the try that is under way has failed.
     fn fault_of_try(&self, next_try: &NextTry, context: &Context) -> Option<Cause> {
         match next_try {
-            NextTry::At(_) | NextTry::Counting(_) => None,
+            NextTry::At(_) | NextTry::Counting(_) | NextTry::Recounting(_) => None,
             NextTry::Testing { test: SelfTestState { last_result: LastResult::Broken { why, .. }, .. }, .. } => {
                 Some(self.broken_path(why))
             }
@@ -164,7 +166,11 @@ impl Vip {
             NextTry::At(_) if fallback.cause == Cause::SharedWithFallback => NextTry::Loading,
             NextTry::At(at) if *at <= now => NextTry::Counting(outbox.push(|id| Action::CountConnections { id, vip })),
             NextTry::Testing { test, .. } if test.is_passing() => NextTry::Loading,
-            NextTry::Loading if ebpf_has_vip && ebpf.problem(vip).is_none() => return self.return_to_ebpf(now),
+            NextTry::Loading if !ebpf_has_vip || ebpf.problem(vip).is_some() => return,
+            NextTry::Loading if self.displaces_others() => {
+                NextTry::Recounting(outbox.push(|id| Action::CountConnections { id, vip }))
+            }
+            NextTry::Loading => return self.return_to_ebpf(now),
             _ => return,
         };
         self.set_next_try(next);
@@ -180,9 +186,14 @@ impl Vip {
     }
 
     pub fn handle_count(&mut self, id: ActionId, count: Option<usize>, now: Time) {
-        if matches!(self.mode, Mode::Fallback(Fallback { next_try: NextTry::Counting(expected), .. }) if expected == id)
-        {
-            self.set_next_try(if count == Some(0) { NextTry::Loading } else { NextTry::At(now + COUNT_INTERVAL) });
+        let Mode::Fallback(Fallback { next_try, .. }) = &self.mode else { return };
+        match *next_try {
+            NextTry::Counting(asked) if asked == id && count == Some(0) => self.set_next_try(NextTry::Loading),
+            NextTry::Recounting(asked) if asked == id && count == Some(0) => self.return_to_ebpf(now),
+            NextTry::Counting(asked) | NextTry::Recounting(asked) if asked == id => {
+                self.set_next_try(NextTry::At(now + COUNT_INTERVAL));
+            }
+            _ => {}
         }
     }
 

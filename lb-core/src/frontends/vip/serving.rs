@@ -31,7 +31,7 @@ impl Vip {
             Mode::Chosen { .. } => return Vec::new(),
             Mode::Fallback(fallback) => fallback,
         };
-        let has_vip = !fallback.handed_over || matches!(fallback.next_try, NextTry::Loading);
+        let has_vip = !fallback.handed_over || matches!(fallback.next_try, NextTry::Loading | NextTry::Recounting(_));
         let mut entries = Vec::from_iter(has_vip.then_some(serve));
         if let NextTry::Testing { port, .. } = fallback.next_try {
             entries.push(LayoutEntry::new(SocketAddr::new(self.address.ip(), port), Role::Spare));

@@ -96,6 +96,8 @@ pub enum NextTry {
     Counting(ActionId),
     /// eBPF is being given the VIP.
     Loading,
+    /// Loading takes time, in which the fallback may have been given a connection.
+    Recounting(ActionId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

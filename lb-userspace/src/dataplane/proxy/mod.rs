@@ -140,6 +140,10 @@ impl Driver for ProxyDriver {
         }
         let mut problems = self.listen(layout, plan);
         for entry in layout.iter().filter(|entry| entry.adds_address) {
+            // The address would take the VIP away from eBPF, and lead nowhere.
+            if matches!(problems.get(&entry.address), Some(Problem::CannotListen(_))) {
+                continue;
+            }
             if let Err(error) = address::add(entry.address.ip()) {
                 problems.insert(entry.address, Problem::CannotAddAddress(error.to_string()));
             }

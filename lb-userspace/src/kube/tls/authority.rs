@@ -185,10 +185,14 @@ impl Authority {
             {
                 return Err(Error::UnknownIssuer.into());
             }
-            Err(error) => {
+            Err(
+                error @ (Error::InvalidSignatureForPublicKey
+                | Error::UnsupportedSignatureAlgorithmForPublicKeyContext(_)),
+            ) => {
                 self.roots.iter().chain(intermediates).try_for_each(check_key_size)?;
                 return Err(error.into());
             }
+            Err(error) => return Err(error.into()),
         }
         let names_address = self.accepts_address && !chain.hosts_for(ip).is_empty();
         if !names_address && !self.names.iter().any(|name| chain.names(name)) {

@@ -21,7 +21,11 @@ use rustls::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature},
+    crypto::{
+        CryptoProvider, WebPkiSupportedAlgorithms,
+        aws_lc_rs::{self, kx_group},
+        verify_tls12_signature, verify_tls13_signature,
+    },
     pki_types::{CertificateDer, ServerName, UnixTime},
     sign::{CertifiedKey, SingleCertAndKey},
 };
@@ -47,8 +51,10 @@ pub struct Settings {
 impl Settings {
     pub fn config_for(&self, server: IpAddr) -> Result<ClientConfig, rustls::Error> {
         let verifier = Arc::new(Verifier { authority: self.authority.clone(), server });
-        let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()?;
+        // A post-quantum key would not fit a small packet, and probes could then not tell a bad MTU from a hang.
+        let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+        let provider = CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() };
+        let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
         let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
         let mut config = match &self.client_certificate {
             Some(key) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone()))),
