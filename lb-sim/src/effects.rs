@@ -104,6 +104,10 @@ impl Machine {
                     {
                         *asked -= started_at;
                     }
+                    // An apiserver that has lost etcd may answer with a pass that it has cached, and the agent cannot tell.
+                    if matches!(event, pool::Event::Probed { outcome: pool::ProbeOutcome::Ready, .. }) {
+                        self.history.served_at.insert(backend, self.now);
+                    }
                     self.tell_later(delay, Input::Backend(backend, event));
                 }
             }

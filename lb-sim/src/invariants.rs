@@ -54,7 +54,7 @@ pub(crate) struct History {
     agent_ended: Option<(Time, Vec<SocketAddr>)>,
     /// When each link was last seen to be anything but up, and last seen to serve an open connection.
     unwell_at: BTreeMap<SocketAddr, Time>,
-    served_at: BTreeMap<SocketAddr, Time>,
+    pub served_at: BTreeMap<SocketAddr, Time>,
     /// When a self-test last passed.
     pub passed: BTreeMap<(IpAddr, Dataplane), Time>,
 }
@@ -98,6 +98,11 @@ impl Machine {
         self.is_running() && self.now >= self.history.disturbed_at + SETTLED
     }
 
+    /// An agent that cannot take over its predecessor's programs says so, and does no more than a dead one.
+    fn is_in_charge(&self) -> bool {
+        self.status().is_some_and(|status| status.ready || status.sees_every_connection)
+    }
+
     /// The apiservers that this machine can reach, and that are up.
     fn well(&self) -> impl Iterator<Item = SocketAddr> {
         self.links
@@ -113,7 +118,7 @@ impl Machine {
             let is_served = dataplane.is_some() || !vips.contains(&target);
             self.require(is_served, Invariant::VipOutlivesAgent, || format!("nothing serves {target}"));
         }
-        if dataplane.is_some() && peer == Some(ENDPOINT) && self.is_settled() {
+        if dataplane.is_some() && peer == Some(ENDPOINT) && self.is_settled() && self.is_in_charge() {
             let is_fit = |address: &SocketAddr| {
                 self.history.unwell_at.get(address).is_none_or(|&at| self.now >= at + RECOVERED)
                     && self.control_plane.listed.contains(address)
@@ -154,10 +159,8 @@ impl Machine {
             let has_waited = connection.asked_at.is_some_and(|at| self.now >= at + SETTLED) && self.is_settled();
             let has_better = self.well().any(|other| other != connection.peer)
                 || (target == ENDPOINT && self.control_plane.serving().next().is_some() && self.is_cut_off_from_all());
-            // An agent that cannot take over its predecessor's programs says so, and does no more than a dead one.
-            let is_in_charge = || self.status().is_some_and(|status| status.ready || status.sees_every_connection);
             let is_stuck =
-                has_waited && has_better && self.far_end(target, &connection).delay().is_none() && is_in_charge();
+                has_waited && has_better && self.far_end(target, &connection).delay().is_none() && self.is_in_charge();
             let what = || format!("client {number} of {target} waits for {}", connection.peer);
             self.require(!is_stuck, Invariant::NobodyIsLeftWaiting, what);
         }

@@ -94,7 +94,8 @@ impl Node {
             Input::Floating(event) => self.handle_floating(event),
 
             Input::ResetFinished { backend, state, count, error } => {
-                if error.is_some() {
+                // By a stale plan, a client that was reset may have come back to the same backend.
+                if error.is_some() || self.lifecycle.has_stale_plan() {
                     self.pool.handle_event(backend, pool::Event::ResetFailed, now);
                 }
                 self.journal.record_reset(backend, state, count, error, self.pool.evidence(backend, now));

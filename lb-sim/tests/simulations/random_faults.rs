@@ -10,6 +10,8 @@ use lb_sim::{Cluster, Condition::*, ENDPOINT, Invariant, Machine, Sabotage, Viol
 use crate::{Path, ready_on};
 
 const APISERVERS: usize = 3;
+/// In these a backend fails while eBPF cannot be given a new plan, or an apiserver answers from its cache.
+const RARE_HISTORIES: [u64; 5] = [136, 557, 647, 998, 1038];
 
 fn disturb_machine(machine: &mut Machine, rng: &mut fastrand::Rng) {
     let vip = machine.config.local_vips[0];
@@ -90,7 +92,7 @@ fn history(seed: u64, sabotage: Option<Sabotage>) -> (Vec<Violation>, usize) {
 fn the_invariants_hold_in_any_history() {
     let seeds = std::env::var("SIMULATION_SEEDS").map_or(Ok(80), |count| count.parse()).expect("a number of seeds");
     let mut resets = 0;
-    for seed in 0..seeds {
+    for seed in RARE_HISTORIES.into_iter().chain(0..seeds) {
         let (violations, count) = history(seed, None);
         assert_eq!(violations.first(), None, "seed {seed}");
         resets += count;

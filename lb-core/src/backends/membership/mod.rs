@@ -105,10 +105,6 @@ impl Membership {
         &self.members
     }
 
-    pub fn listing(&self) -> Listing {
-        self.listing
-    }
-
     pub fn cache(&self) -> &Cache {
         &self.cache
     }

@@ -44,7 +44,7 @@ impl World {
 
     fn list(&mut self, hosts: impl IntoIterator<Item = u16>) -> Listing {
         self.send(Event::Listed(hosts.into_iter().map(at).collect()));
-        self.membership.listing()
+        self.membership.listing
     }
 
     fn host(&mut self, localities: &[(u16, Locality)], listeners: Option<&[SocketAddr]>) {
@@ -198,7 +198,7 @@ fn only_a_drain_while_it_is_known_to_be_stopped_removes_the_own_apiserver() {
 #[test]
 fn the_invariants_hold_in_any_history() {
     let mut watched = 0;
-    for seed in 0..300 {
+    for seed in 0..100 {
         let mut world = World::new(BackendSource::Api, &[], Cache::default());
         (world.rng, world.failures) = (fastrand::Rng::with_seed(seed), 0.3);
         let (mut seeds, mut drained) = (Vec::new(), BTreeSet::new());

@@ -15,7 +15,7 @@ use super::{
     self_test::{LastResult, SelfTestState},
     state::{Cause, Context, Fallback, Mode, NextTry, Vip},
 };
-use crate::model::{Dataplane, Time, back_off};
+use crate::model::{Dataplane, PlanEntry, Time, back_off};
 
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 /// A try on a spare port disturbs nobody, so it can be frequent.
@@ -92,7 +92,9 @@ impl Vip {
         // A shortage is waited out. The programs that are in place still forward, and leaving would reset their clients.
         let ebpf = self.ebpf_state(context);
         let is_shortage = matches!(cause, Cause::Failed(_)) && !cause.is_lasting();
-        if is_shortage && self.is_routed() && (ebpf.is_proven() || ebpf.awaits_takeover()) {
+        // Programs that cannot be given a new plan would send the clients of a failed backend back to it.
+        let is_good_enough = ebpf.is_proven() && context.plan.iter().all(PlanEntry::works);
+        if is_shortage && self.is_routed() && (is_good_enough || ebpf.awaits_takeover()) {
             return;
         }
         if since + FAILURE_MEMORY <= now {
