@@ -223,7 +223,7 @@ pub fn report(backend: &IpPort, sign: TroubleKind) {
     }
     if sign.is_failed_connect() && !is_attended(now) {
         // The map has room for every backend of a plan.
-        let _ = FAILURES.insert(backend, &now, 0);
+        let _ = FAILURES.insert(backend, now, 0);
     }
     let last = stats.reported_at;
     if now >= last.wrapping_add(REPORT_INTERVAL) || severity > last & TroubleKind::SEVERITY_BITS {

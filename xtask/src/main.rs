@@ -50,7 +50,7 @@ enum Task {
     Test {
         /// Run only the lab's scenarios whose names contain this
         filter: Option<String>,
-        /// Run the slow tier too: real installers, other releases and the soak
+        /// Run the slow tier too: installers, other releases, the floating VIP and long loads
         #[arg(long)]
         all: bool,
         /// Leave out the scenarios whose names contain this

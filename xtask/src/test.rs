@@ -17,18 +17,18 @@ const NEED_MACHINES: [&str; 2] = ["playbooks::", "systemd::"];
 const NEED_NEXT_RELEASE: [&str; 1] = ["next_release::"];
 const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];
 
-/// The slow tier: real installers, other releases, the manual's transcripts and the soak.
-const SLOW: [&str; 10] = [
-    "inventories::",
-    "kubelet::",
-    "kubespray::",
-    "last_release::",
-    "maintenance::",
-    "next_release::",
-    "playbooks::",
-    "systemd::",
-    "the_manual_shows_the_commands",
-    "a_minute_of_the_soak",
+/// The slow tier has the scenarios whose names contain one of these.
+#[rustfmt::skip]
+const SLOW: [&str; 28] = [
+    // These run real installers and other releases, and check the manual against what is printed.
+    "inventories::", "kubelet::", "kubespray::", "last_release::", "maintenance::", "next_release::", "playbooks::",
+    "systemd::", "monitoring::", "the_manual_shows_the_commands",
+    // These need a LAN of control planes, or a router, for the floating VIP.
+    "floating::", "floating_address::", "lan_faults::", "bgp::", "bgp_sessions::", "kernel_route::",
+    // These keep up a load, or go through a long list of cases.
+    "a_minute_of_the_soak", "flow_tables::", "slow_backends::", "churn_evicts_nothing", "twenty_restarts",
+    "a_rolling_restart", "large_transfers", "a_leading_scheduler", "anonymous_access", "every_kind_of_certificate",
+    "an_idle_agent_is_quiet", "a_right_that_is_granted_later",
 ];
 
 pub fn run_all(filter: Option<String>, mut skip: Vec<String>, all: bool, profile: Profile) -> Result<()> {
@@ -52,7 +52,7 @@ pub fn run_all(filter: Option<String>, mut skip: Vec<String>, all: bool, profile
     if names.iter().any(|name| NEED_MACHINES.iter().any(|prefix| name.starts_with(prefix))) {
         words.push(e2e::machine_variable()?);
     }
-    // Scenarios mostly wait, so several more than there are cores can run at once.
+    // Scenarios mostly wait, so several more than there are cores can run at once. With many more, etcd misses its health checks.
     let threads = (thread::available_parallelism()?.get() + 4).min(12);
     let mut runner = command(&words[0]);
     runner.current_dir(root().join("tests")).args(&words[1..]).arg(scenarios);

@@ -118,7 +118,7 @@ pub fn reconcile(
     let wanted: BTreeSet<_> = vips.iter().flat_map(|&(vip, table)| Rule::all_for(vip, table, backends)).collect();
     let ours = rules::ours()?;
     let mut present: Vec<_> = ours.into_iter().filter_map(|message| Some((Rule::parse(&message)?, message))).collect();
-    present.sort_by(|(one, _), (other, _)| one.cmp(other));
+    present.sort_by_key(|&(rule, _)| rule);
     let throw = |vip: &SocketAddr| TableRoute { table: LOCAL_TABLE, vip: vip.ip(), target: Target::Throw, metric: 0 };
     let wanted_throws: Vec<_> = vips.iter().map(|(vip, _)| vip).filter(|vip| vip.is_ipv4()).map(throw).collect();
     let present_throws = throws()?;

@@ -133,7 +133,7 @@ fn vips_on_one_address_leave_and_return_together(lab: &Lab) -> Result<()> {
         eventually(&format!("both to be on {dataplane}"), || {
             let status = agent.json("status")?;
             (0..2).try_for_each(|index| same(&status["vips"][index]["dataplane"], dataplane))?;
-            same(&status["ready"], &true)
+            same(&status["ready"], true)
         })?;
         vips.iter().map(|&vip| lab.connect(&node, vip)).collect::<Result<Vec<_>>>()
     };

@@ -42,6 +42,8 @@ fn client_go_leaves_a_silent_backend_without_a_relist(lab: &Lab) -> Result<()> {
 }
 
 fn a_stopped_apiserver_costs_two_connects_and_is_used_again_once_ready(lab: &Lab) -> Result<()> {
+    // A starved etcd would fail `/readyz` too.
+    lab.prioritize()?;
     let mut cluster = Cluster::start(lab, 2, &[])?;
     let agents = nodes(&cluster, &Dataplane::ALL, None)?;
     for (victim, signal) in [(0, Signal::SIGKILL), (1, Signal::SIGTERM)] {
