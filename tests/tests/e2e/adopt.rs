@@ -135,7 +135,10 @@ pub fn run(lab: &Lab) -> Result<()> {
     cluster.machines[DOWN].power_on()?;
     cluster.wait_until_whole()?;
     within(DEADLINE * 2, "nothing of ours to be left in the cluster", || same(our_objects(&cluster)?, [""; 0]))?;
-    same(cluster.machines[DOWN].sh("pgrep apiserver-lb || ls /sys/fs/bpf")?.as_str(), "")?;
+    // kubelet may create the pod's empty directories before it learns that the pod is deleted.
+    cluster.machines[DOWN]
+        .sh("! pgrep apiserver-lb && rm -rf /var/lib/apiserver-lb && rm -df /sys/fs/bpf/apiserver-lb")?;
+    is_clean(&cluster.machines[DOWN])?;
     cluster.program_a_service()?;
     cluster.machines[WORKER].sh("systemctl restart kubelet")?;
     eventually("kubelet to use haproxy again", || same(cluster.peers_of("kubelet")?, ["192.0.2.100"]))?;
