@@ -8,7 +8,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{BackendState, Dataplane};
+use crate::{
+    frontends::service::PodsState,
+    model::{BackendState, Dataplane},
+};
 
 /// What one agent says of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +19,9 @@ pub struct NodeView {
     pub version: String,
     pub ready: bool,
     pub dataplanes: BTreeSet<Dataplane>,
+    /// During an upgrade some agents say nothing of pods, and protect none.
+    #[serde(default)]
+    pub pods: PodsState,
     pub backends: BTreeMap<SocketAddr, BackendView>,
     /// The backends may have more connections than it shows.
     pub counts_incomplete: bool,
@@ -126,6 +132,8 @@ pub struct DrainProgress {
     /// These have no backend at the address. They may reach the same apiserver by another.
     unaware_nodes: usize,
     aware_nodes: usize,
+    /// On these the agent can neither count nor move the pods' connections.
+    nodes_with_hidden_pods: usize,
 }
 
 impl DrainProgress {
@@ -137,6 +145,7 @@ impl DrainProgress {
             let views = || drained.iter().filter_map(|address| node.backends.get(address));
             let connections: u64 = views().map(|view| view.connections).sum();
             progress.connections += connections;
+            progress.nodes_with_hidden_pods += usize::from(node.pods.hides_clients());
             progress.nodes_with_connections += usize::from(connections > 0);
             progress.undrained_nodes += usize::from(views().any(|view| !view.drained));
             progress.unaware_nodes += usize::from(views().next().is_none());
@@ -172,6 +181,9 @@ impl fmt::Display for DrainProgress {
         }
         if self.unknown_nodes > 0 {
             write!(f, "; nodes that are not ready or cannot say: {}", self.unknown_nodes)?;
+        }
+        if self.nodes_with_hidden_pods > 0 {
+            write!(f, "; nodes whose pods are not protected, and so not counted: {}", self.nodes_with_hidden_pods)?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@
 //! | --- | --- |
 //! | [`node`] | the order in which the other parts run, and what each is told |
 //! | [`backends`] | which addresses are backends, which get new connections, and whose connections are reset |
-//! | [`frontends`] | which dataplane serves each VIP, and whether the cluster's endpoint is intercepted |
+//! | [`frontends`] | which dataplane serves each VIP, whether an endpoint is intercepted, and when the `kubernetes` Service is steered |
 //! | [`moves`] | when a healthy connection is reset, for a drain or for interception |
 //! | [`status`] | whether the node is ready, and what it warns of |
 //! | [`journal`] | which changes reach the log and the history |

@@ -7,7 +7,11 @@ use std::{
 };
 
 use crate::{
-    frontends::{endpoint::EndpointStatus, vip::VipStatus},
+    frontends::{
+        endpoint::EndpointStatus,
+        service::{PodsState, PodsStatus},
+        vip::VipStatus,
+    },
     model::{DiscoveryMethod, Drain, DrainScope, EndpointState, Member, MemberStatus, PlanEntry, VipState},
 };
 
@@ -16,6 +20,8 @@ pub struct Status {
     pub ready: bool,
     pub vips: Vec<VipStatus>,
     pub endpoints: Vec<EndpointStatus>,
+    /// This has no part in `ready`: kubelet must not depend on netfilter.
+    pub pods: PodsStatus,
     /// These are the plan's backends, and then those that have left it but may have connections.
     pub backends: Vec<BackendStatus>,
     pub warnings: Vec<String>,
@@ -52,7 +58,9 @@ impl Status {
     /// can end at any of them.
     pub fn trusts_counts(&self, counts: &BTreeMap<SocketAddr, u64>) -> bool {
         let mut balancers = self.backends.iter().filter(|each| each.member.status == MemberStatus::KubeconfigServer);
-        self.sees_every_connection && !balancers.any(|balancer| counts.get(&balancer.entry.address) > Some(&0))
+        self.sees_every_connection
+            && self.pods.state != PodsState::Unproven
+            && !balancers.any(|balancer| counts.get(&balancer.entry.address) > Some(&0))
     }
 }
 

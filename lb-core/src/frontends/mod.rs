@@ -3,4 +3,5 @@
 pub mod endpoint;
 pub mod flow_expiry;
 pub mod interfaces;
+pub mod service;
 pub mod vip;

@@ -9,7 +9,11 @@ use tracing::{field::display, info, warn};
 use self::flaps::{Due, Flaps};
 use crate::{
     backends::pool::Pool,
-    frontends::{endpoint::EndpointStatus, vip::VipStatus},
+    frontends::{
+        endpoint::EndpointStatus,
+        service::{Obstacle, PodsState, PodsStatus},
+        vip::VipStatus,
+    },
     model::{BackendState, Dataplane, Drain, DrainScope, EndpointState, PlanEntry, Time, VipState, timestamp},
 };
 
@@ -27,7 +31,7 @@ pub enum Record {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
-    /// `backend`, `vip`, `endpoint` or `drain`.
+    /// `backend`, `vip`, `endpoint`, `pods` or `drain`.
     pub kind: &'static str,
     pub address: Option<SocketAddr>,
     pub state: String,
@@ -63,6 +67,7 @@ pub struct Journal {
     vips: BTreeMap<SocketAddr, (Dataplane, VipState, Option<String>)>,
     endpoints: Vec<EndpointStatus>,
     warnings: Vec<String>,
+    pods: Option<(PodsState, Option<Obstacle>)>,
     last_reset_error: Option<String>,
 }
 
@@ -160,6 +165,18 @@ impl Journal {
             }
         }
         self.endpoints = endpoints;
+    }
+
+    pub fn record_pods(&mut self, PodsStatus { state, service, obstacle, .. }: PodsStatus) {
+        let is_settled = matches!(state, PodsState::Protected | PodsState::Unprotected);
+        let standing = Some((state, obstacle.clone()));
+        if is_settled && self.pods != standing {
+            self.pods = standing;
+            let reason = obstacle.as_ref().map(ToString::to_string);
+            info!(reason, "pods: {state}");
+            // The history is about addresses, and there is none until the Service has been read.
+            self.records.extend(service.map(|_| Record::Change(Change::new("pods", service, state, reason))));
+        }
     }
 
     pub fn record_drains(&mut self, drains: Vec<(SocketAddr, DrainScope, Drain)>) {

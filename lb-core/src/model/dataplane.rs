@@ -12,6 +12,8 @@ pub enum Dataplane {
     Proxy,
     /// Nothing forwards: the floating VIP's connections go straight to the holder's own apiserver.
     Local,
+    /// It carries the `kubernetes` Service, and no VIP.
+    Netfilter,
 }
 
 impl Dataplane {
@@ -30,7 +32,7 @@ impl Dataplane {
             Self::Socket if vip.is_ipv6() => true,
             // The kernel would drop a translated packet for loopback as a martian.
             Self::Packet if backend.ip().is_loopback() => false,
-            Self::Socket | Self::Packet => backend.is_ipv4() == vip.is_ipv4(),
+            Self::Socket | Self::Packet | Self::Netfilter => backend.is_ipv4() == vip.is_ipv4(),
         }
     }
 }

@@ -6,6 +6,7 @@ use crate::{
     backends::{membership::BackendSource, pool::Preference},
     frontends::{
         endpoint::Interceptor,
+        service::{Mode, Obstacle},
         vip::{DataplaneChoice, Lifecycle, VipKind},
     },
     model::Seed,
@@ -24,6 +25,8 @@ pub struct NodeConfig {
     pub has_discovery: bool,
     /// There are credentials for the API, or will be.
     pub has_credentials: bool,
+    /// This is false with `--pods off`.
+    pub protects_pods: bool,
     pub dead_after: Duration,
     pub preference: Preference,
 }
@@ -38,6 +41,15 @@ impl NodeConfig {
             (false, _) => BackendSource::Off,
             (true, false) => BackendSource::CacheOnly,
             (true, true) => BackendSource::Api,
+        }
+    }
+
+    pub fn service_mode(&self) -> Mode {
+        match self.backend_source() {
+            _ if !self.protects_pods => Mode::Off,
+            BackendSource::Off => Mode::Prevented(Obstacle::DiscoveryOff),
+            BackendSource::CacheOnly => Mode::Prevented(Obstacle::NoCredentials),
+            BackendSource::Api => Mode::Auto,
         }
     }
 

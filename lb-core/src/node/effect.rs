@@ -8,7 +8,7 @@ use std::{
 use crate::{
     backends::{membership::Cache, pool},
     calico::ProvenVips,
-    frontends::{endpoint, vip},
+    frontends::{endpoint, service, vip},
     journal::Record,
     model::{Dataplane, PlanEntry, Seed, Time},
 };
@@ -22,6 +22,7 @@ pub enum Effect {
     Forget(SocketAddr),
     Dataplane(vip::Action),
     Endpoint(endpoint::Action),
+    Service(service::Action),
     /// Tell an eBPF dataplane's programs that the agent runs, and that their plan is current.
     Heartbeat(Dataplane),
 

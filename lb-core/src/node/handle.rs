@@ -53,6 +53,7 @@ impl Node {
             Input::Listed(method, addresses) => {
                 self.list_sync.handle_list(method, now);
                 self.pool.set_discovery(Some(method));
+                self.service.handle_list(&addresses, now);
                 self.tell_membership(membership::Event::Listed(addresses));
             }
             Input::ListLost => {
@@ -91,6 +92,7 @@ impl Node {
                 self.interceptor.handle_event(event, now);
                 self.tell_membership(membership::Event::Endpoints(self.interceptor.addresses()));
             }
+            Input::Service(event) => self.service.handle_event(event, now),
             Input::Floating(event) => self.handle_floating(event),
 
             Input::ResetFinished { backend, state, count, error } => {

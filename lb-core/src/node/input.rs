@@ -13,7 +13,7 @@ use crate::{
         pool::{self, Sample},
     },
     frontends::{
-        endpoint,
+        endpoint, service,
         vip::{self, Inheritance, UserId},
     },
     model::{AddressOwner, BackendState, DiscoveryMethod, Drain, Interception, Seed},
@@ -53,6 +53,7 @@ pub enum Input {
     Certificate(SocketAddr, SeenCertificate),
     Dataplane(vip::Event),
     Endpoint(endpoint::Event),
+    Service(service::Event),
     Floating(FloatingEvent),
 
     /// The result of a reset that was ordered because the backend is in `state`. With an error, some connections are left.

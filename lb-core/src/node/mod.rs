@@ -25,7 +25,7 @@ use crate::{
         pool::Pool,
         seeds::Seeds,
     },
-    frontends::{endpoint::Interceptor, vip::Lifecycle},
+    frontends::{endpoint::Interceptor, service::ServiceGuard, vip::Lifecycle},
     journal::Journal,
     model::{Dataplane, Drain, Member, PlanEntry, Seed, Time},
     moves::Disconnects,
@@ -52,6 +52,7 @@ pub struct Node {
     pool: Pool,
     lifecycle: Lifecycle,
     interceptor: Interceptor,
+    service: ServiceGuard,
     disconnects: Disconnects,
     journal: Journal,
 
@@ -111,6 +112,7 @@ impl Node {
             pool: Pool::new(config.dead_after, rng.u64(..)),
             lifecycle: config.lifecycle(rng.u64(..)),
             interceptor: config.interceptor(rng.u64(..)),
+            service: ServiceGuard::new(config.service_mode()),
             disconnects: Disconnects::new(rng.u64(..)),
             journal: Journal::default(),
             members: Vec::new(),
@@ -171,6 +173,7 @@ impl Node {
             self.pool.deadline(self.now),
             self.lifecycle.deadline(self.now),
             self.interceptor.deadline(self.now),
+            self.service.deadline(),
             self.disconnects.deadline(),
             self.journal.deadline(),
         ];

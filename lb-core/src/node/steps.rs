@@ -38,6 +38,7 @@ impl Node {
         self.startup = self.startup.max(Startup::Surveying);
         let for_backends = self.advance_backends();
         self.advance_frontends();
+        self.advance_service();
         self.advance_disconnects();
         self.outbox.effects.extend(for_backends);
         self.send_heartbeats();
@@ -140,7 +141,7 @@ impl Node {
             self.lifecycle.start(|dataplane| match dataplane {
                 Dataplane::Socket => inventory.socket,
                 Dataplane::Packet => inventory.packet,
-                Dataplane::Proxy | Dataplane::Local => Inheritance::Remnants,
+                Dataplane::Proxy | Dataplane::Local | Dataplane::Netfilter => Inheritance::Remnants,
             });
         }
         self.interceptor.set_plan(&self.plan, own_apiserver.map(|own| own.address));
@@ -152,9 +153,14 @@ impl Node {
         self.outbox.effects.extend(for_endpoints.into_iter().map(Effect::Endpoint));
     }
 
+    fn advance_service(&mut self) {
+        let own = self.members.iter().find(|member| member.own).map(|member| member.address);
+        self.outbox.effects.extend(self.service.poll(&self.plan, own, self.now).map(Effect::Service));
+    }
+
     fn advance_disconnects(&mut self) {
         // Until the dataplanes have been loaded, the connections that they will adopt cannot be seen.
-        if !self.lifecycle.has_taken_over() {
+        if !self.lifecycle.has_taken_over() || self.service.is_starting(self.now) {
             return;
         }
         // By a stale plan, a client that is reset could come back to the same backend.

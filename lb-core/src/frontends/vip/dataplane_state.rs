@@ -264,7 +264,7 @@ impl DataplaneStates {
         match dataplane {
             Dataplane::Socket => &self.socket,
             Dataplane::Packet => &self.packet,
-            Dataplane::Proxy | Dataplane::Local => &self.proxy,
+            Dataplane::Proxy | Dataplane::Local | Dataplane::Netfilter => &self.proxy,
         }
     }
 
@@ -272,7 +272,7 @@ impl DataplaneStates {
         match dataplane {
             Dataplane::Socket => &mut self.socket,
             Dataplane::Packet => &mut self.packet,
-            Dataplane::Proxy | Dataplane::Local => &mut self.proxy,
+            Dataplane::Proxy | Dataplane::Local | Dataplane::Netfilter => &mut self.proxy,
         }
     }
 }

@@ -253,7 +253,7 @@ impl Vip {
             // in doubt, and however long that apiserver has been down.
             Dataplane::Proxy => own.binding == Binding::Loopback || (own.binding == Binding::Unknown && own.expected),
             Dataplane::Socket => own.binding == Binding::Loopback && own.expected,
-            Dataplane::Packet | Dataplane::Local => false,
+            Dataplane::Packet | Dataplane::Local | Dataplane::Netfilter => false,
         }
     }
 

@@ -125,7 +125,7 @@ impl Vip {
                 context.host.has_listener_on(self.address) == Some(true) && self.listener(context) == Some(ROOT)
             }
             Dataplane::Proxy => context.dataplanes.proxy.problem(self.address) == Some(&Problem::PortTaken),
-            Dataplane::Packet | Dataplane::Local => false,
+            Dataplane::Packet | Dataplane::Local | Dataplane::Netfilter => false,
         }
     }
 
