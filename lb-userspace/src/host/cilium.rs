@@ -9,7 +9,10 @@ use anyhow::Result;
 use lb_core::frontends::vip::CiliumNeeds;
 
 use super::{cgroup::Cgroup, own::OwnObjects};
-use crate::sys::bpf::{self, AttachType};
+use crate::sys::{
+    bpf::{self, AttachType},
+    link,
+};
 
 pub const INTERFACE: &str = "cilium_host";
 
@@ -34,10 +37,9 @@ pub enum Cilium {
 impl Cilium {
     /// A hook is taken to be unused when no program but ours is on it.
     pub fn find(cgroup: Option<&Path>, own: &OwnObjects) -> Result<Self> {
-        match nix::net::if_::if_nametoindex(INTERFACE) {
-            Err(nix::errno::Errno::ENODEV) => return Ok(Self::Absent),
-            result => result?,
-        };
+        if !link::exists(INTERFACE)? {
+            return Ok(Self::Absent);
+        }
         let (cgroup, mut unused) = (Cgroup::open(cgroup)?, Vec::new());
         for hook in HOOKS {
             let attached = bpf::attached(cgroup.fd(), hook)?;

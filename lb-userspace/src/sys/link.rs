@@ -27,6 +27,16 @@ pub fn interface(index: u32) -> io::Result<Interface> {
     links(message, 0)?.pop().ok_or_else(|| io::Error::from_raw_os_error(libc::ENODEV))
 }
 
+/// Unlike `if_nametoindex`, this does not make the kernel look for a module of that name.
+pub fn exists(name: &str) -> io::Result<bool> {
+    let mut message = LinkMessage::default();
+    message.attributes.push(LinkAttribute::IfName(name.into()));
+    match links(message, 0) {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(false),
+        result => result.map(|_| true),
+    }
+}
+
 pub fn set_up(index: u32) -> io::Result<()> {
     let mut message = LinkMessage::default();
     (message.header.index, message.header.flags, message.header.change_mask) = (index, LinkFlags::Up, LinkFlags::Up);

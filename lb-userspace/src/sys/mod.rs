@@ -9,6 +9,8 @@ pub mod filter;
 pub mod link;
 pub mod netlink;
 pub mod network;
+pub mod nflog;
+pub mod nftables;
 pub mod other_ports;
 pub mod raw;
 pub mod rules;
