@@ -8,6 +8,8 @@ imagePullSecrets: []
 # The cluster's existing endpoint, whose connections then go straight to the apiservers: HOST[:PORT], a list of those,
 # or auto for the one in kube-public/cluster-info.
 intercept: ""
+# auto or off: whether the clients of the `kubernetes` Service get failover and drains too.
+pods: auto
 # Apiservers to start from, as HOST[:PORT]. Empty means those that the cluster lists at install time.
 backends: []
 # Addresses to serve, as ADDR:PORT. Empty means port 6443 of loopback.

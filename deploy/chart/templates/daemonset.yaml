@@ -70,6 +70,10 @@ spec:
             {{- with .Values.vips | default (include "apiserver-lb.calicoVip" . | splitList " " | compact) }}
             - {{ printf "--vip=%s" (join "," .) | quote }}
             {{- end }}
+            {{- /* YAML reads a bare `off` as false. */}}
+            {{- if has (toString .Values.pods) (list "off" "false") }}
+            - --pods=off
+            {{- end }}
             - --dataplane={{ .Values.dataplane }}
             - --calico-configmap={{ ternary (include "apiserver-lb.calicoMode" .) "never" $controlPlane }}
             - {{ printf "--health-addr=%s" .Values.healthAddress | quote }}

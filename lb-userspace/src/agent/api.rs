@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use lb_core::{
     calico::ProvenVips,
-    frontends::endpoint::{Event, Lookup},
+    frontends::{
+        endpoint::{Event, Lookup},
+        service::Event::Found,
+    },
     model::{Drain, PlanEntry},
     node::{Input, Topic},
 };
@@ -15,13 +18,13 @@ use tokio::{
 
 use super::message::{Inbox, Message};
 use crate::{
-    config::{CalicoMode, Config, Discovery, InterceptTarget},
+    config::{CalicoMode, Config, Discovery, InterceptTarget, Pods},
     intercept,
     kube::{
         access::{ApiAccess, changed},
         calico::keeper::Keeper,
         credentials::{CredentialSource, CurrentCredentials},
-        drains, endpoints,
+        drains, endpoints, service,
     },
 };
 
@@ -102,6 +105,9 @@ fn start_users(
     }
     if config.discovery == Discovery::Auto {
         spawn_local(endpoints::follow(access.clone(), inbox.reporter(Message::Input)));
+    }
+    if config.discovery == Discovery::Auto && config.pods == Pods::Auto {
+        spawn_local(service::follow(access.clone(), inbox.reporter(|address| Input::Service(Found(address)))));
     }
     if config.calico != CalicoMode::Never {
         let (always, report) = (config.calico == CalicoMode::Always, inbox.reporter(Message::CalicoSummary));

@@ -2,7 +2,10 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use lb_core::model::{BackendState as State, EndpointState, VipState};
+use lb_core::{
+    frontends::service::PodsState,
+    model::{BackendState as State, EndpointState, VipState},
+};
 use lb_floating::Announcement;
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
@@ -99,7 +102,7 @@ impl Metrics {
         gauge("backend_state", "1 for the state that a backend is in.", &["backend", "state"], states.collect())?;
         let connections =
             status.backends.iter().map(|backend| (vec![backend.address.to_string()], backend.connections));
-        gauge("backend_connections", "Connections through a VIP to a backend.", &["backend"], connections.collect())?;
+        gauge("backend_connections", "Clients' connections to a backend.", &["backend"], connections.collect())?;
         let incomplete = vec![(vec![], status.counts_incomplete.into())];
         gauge("counts_incomplete", "1 while some connections cannot be counted.", &[], incomplete)?;
         let drains = status.backends.iter().flat_map(|backend| {
@@ -143,6 +146,9 @@ impl Metrics {
             &["endpoint", "address"],
             older.collect(),
         )?;
+        let pods = PodsState::ALL.map(|state| (vec![state.to_string()], (state == status.pods_state()).into()));
+        gauge("pods_state", "1 for how the clients of the kubernetes Service stand.", &["state"], pods.into())?;
+
         let elected = status.floating.iter().filter(|floating| floating.announce == Announce::L2);
         let held = elected.flat_map(|floating| {
             floating.addresses().into_iter().map(|vip| (vec![vip.to_string()], floating.held.into()))

@@ -20,6 +20,13 @@ pub enum Discovery {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Pods {
+    #[default]
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum DataplaneChoice {
     #[default]
     Auto,
@@ -86,6 +93,9 @@ pub struct Flags {
     /// `auto` is the kubeconfig's server, or else the one in kube-public/cluster-info
     #[arg(long, env = "APISERVER_LB_INTERCEPT", value_name = "HOST[:PORT]|auto", value_delimiter = ',', value_parser = values::endpoint)]
     pub(super) intercept: Vec<InterceptTarget>,
+    /// Whether the clients of the `kubernetes` Service get failover and drains too [default: auto]
+    #[arg(long, env = "APISERVER_LB_PODS", ignore_case = true)]
+    pub(super) pods: Option<Pods>,
     /// Credentials for discovery. The file may appear later [default: the pod's service account, else none]
     #[arg(long, env = "APISERVER_LB_KUBECONFIG", value_name = "FILE")]
     pub(super) kubeconfig: Option<PathBuf>,

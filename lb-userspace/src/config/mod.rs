@@ -30,7 +30,9 @@ use crate::sys::network;
 pub use values::InterceptTarget;
 
 pub use self::{
-    flags::{CalicoMode, DataplaneChoice, DirFlags, Discovery, Flags, IngressHook, LogFormat, LogLevel, Settings},
+    flags::{
+        CalicoMode, DataplaneChoice, DirFlags, Discovery, Flags, IngressHook, LogFormat, LogLevel, Pods, Settings,
+    },
     floating::{Announce, FloatingConfig, Forward},
 };
 
@@ -82,6 +84,7 @@ pub struct Config {
     pub given_vips: Vec<SocketAddr>,
     pub seeds: Vec<Seed>,
     pub intercept: Vec<InterceptTarget>,
+    pub pods: Pods,
     pub kubeconfig: Option<PathBuf>,
     pub discovery: Discovery,
     pub dataplane: DataplaneChoice,
@@ -118,6 +121,7 @@ impl Config {
             given_vips: distinct(flags.vip, file.vip),
             seeds: distinct(flags.backend, file.backend),
             intercept: distinct(flags.intercept, file.intercept),
+            pods: flags.pods.or(file.pods).unwrap_or_default(),
             kubeconfig: flags.kubeconfig.or(file.kubeconfig),
             discovery: flags.discovery.or(file.discovery).unwrap_or_default(),
             dataplane: flags.dataplane.or(file.dataplane).unwrap_or_default(),
@@ -188,6 +192,7 @@ impl Config {
             seeds: self.seeds.clone(),
             has_discovery: self.discovery == Discovery::Auto,
             has_credentials: false,
+            protects_pods: self.pods == Pods::Auto,
             dead_after: self.dead_after,
             preference: Preference {
                 networks: self.prefer.iter().filter_map(network).collect(),

@@ -4,7 +4,11 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
 
 use lb_core::{
     fleet::{BackendView, NodeView},
-    frontends::{endpoint::EndpointStatus, vip::VipStatus},
+    frontends::{
+        endpoint::EndpointStatus,
+        service::{PodsState, PodsStatus},
+        vip::VipStatus,
+    },
     journal,
     model::{
         BackendReason, BackendState, Dataplane, DiscoveryMethod, Drain, DrainScope, EndpointState, MemberStatus,
@@ -25,6 +29,8 @@ pub struct Status {
     pub ready: bool,
     pub vips: Vec<Vip>,
     pub endpoints: Vec<Endpoint>,
+    /// This is None when no agent answers.
+    pub pods: Option<Pods>,
     pub backends: Vec<Backend>,
     /// The backends may have more connections than are shown.
     pub counts_incomplete: bool,
@@ -125,6 +131,37 @@ impl From<&EndpointStatus> for Endpoint {
     }
 }
 
+/// How the clients of the `kubernetes` Service stand.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pods {
+    pub state: PodsState,
+    pub service: Option<SocketAddr>,
+    /// Why they are not protected.
+    pub reason: Option<String>,
+    /// New connections go to these backends. It is empty while kube-proxy decides.
+    pub steered_to: Vec<SocketAddr>,
+}
+
+impl From<PodsStatus> for Pods {
+    fn from(PodsStatus { state, service, obstacle, steered_to }: PodsStatus) -> Self {
+        Self { state, service, reason: obstacle.map(|obstacle| obstacle.to_string()), steered_to }
+    }
+}
+
+impl fmt::Display for Pods {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.reason, self.service) {
+            (Some(reason), _) => write!(f, "not protected: {reason}")?,
+            (None, Some(service)) => write!(f, "{} (Service {service})", self.state)?,
+            (None, None) => self.state.fmt(f)?,
+        }
+        if !self.steered_to.is_empty() {
+            write!(f, "; steered to {}", Vec::from_iter(self.steered_to.iter().map(ToString::to_string)).join(", "))?;
+        }
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Backend {
     pub address: SocketAddr,
@@ -188,6 +225,10 @@ impl From<&BackendStatus> for Backend {
 }
 
 impl Status {
+    pub fn pods_state(&self) -> PodsState {
+        self.pods.as_ref().map_or(PodsState::Unprotected, |pods| pods.state)
+    }
+
     /// What `lbctl status --cluster` is told.
     pub fn summary(&self) -> NodeView {
         let view = |backend: &Backend| {
@@ -198,6 +239,7 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").into(),
             ready: self.ready,
             dataplanes: self.vips.iter().map(|vip| vip.dataplane).collect(),
+            pods: self.pods_state(),
             backends: self.backends.iter().map(view).collect(),
             counts_incomplete: self.counts_incomplete,
             stale_settings: self.agent.as_ref().is_some_and(|agent| agent.settings_problem.is_some()),
@@ -277,7 +319,7 @@ pub struct TableUse {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
     pub time: String,
-    /// `backend`, `vip`, `endpoint`, `floating` or `peer`; in the history also `agent` and `drain`.
+    /// `backend`, `vip`, `endpoint`, `pods`, `floating` or `peer`; in the history also `agent` and `drain`.
     pub kind: String,
     /// The agent has none, and nor has an endpoint whose name does not resolve. `lbctl watch` shows neither.
     pub address: Option<SocketAddr>,

@@ -126,7 +126,8 @@ fn wait(dirs: &Dirs, drained: &[SocketAddr]) -> Result<()> {
 fn has_none_left(status: &Status, drained: &[SocketAddr], progress: &mut WaitState) -> Result<bool> {
     let backends = || status.backends.iter().filter(|backend| drained.contains(&backend.address));
     let left: u64 = backends().map(|backend| backend.connections).sum();
-    progress.show(format!("connections left: {left}"));
+    let caveat = if status.pods_state().hides_clients() { "; pods are not protected, and so not counted" } else { "" };
+    progress.show(format!("connections left: {left}{caveat}"));
     let is_drained = backends().any(|backend| !backend.drains.is_empty() || backend.state == BackendState::Draining);
     let doubt = if !status.ready {
         Some("the agent is not ready, so its count is not reliable")

@@ -24,7 +24,7 @@ pub struct Filter {
     /// Only the connections to this apiserver
     #[arg(long, value_name = "HOST[:PORT]", value_parser = values::seed)]
     backend: Option<Seed>,
-    /// Only the connections through this VIP or intercepted endpoint
+    /// Only the connections through this VIP, intercepted endpoint or Service address
     #[arg(long, value_name = "ADDR:PORT", value_parser = values::vip)]
     vip: Option<SocketAddr>,
     /// Only those of a process whose name contains this

@@ -48,7 +48,7 @@ pub fn coloured(text: &str) -> String {
         return text.into();
     }
     let colour = |word: &str| match word {
-        "ready" | "serving" | "intercepted" | "yielded" | "held" | "ok" => Some(32),
+        "ready" | "serving" | "intercepted" | "yielded" | "held" | "protected" | "ok" => Some(32),
         "suspect" | "draining" | "unknown" | "unproven" | "shadowed" | "untouched" | "unattended" | "warn"
         | "warning:" => Some(33),
         "dead" | "refusing" | "unready" | "unserved" | "reset" | "FAIL" | "not" => Some(31),
@@ -83,6 +83,7 @@ pub fn status(status: &Status) -> String {
                 (None, None) => "off".into(),
             };
             lines.push(("Discovery", discovery));
+            lines.extend(status.pods.iter().map(|pods| ("Pods", pods.to_string())));
             if let Some(cgroup) = &agent.covered_cgroup {
                 lines.push(("Cgroup", cgroup.to_string()));
             }

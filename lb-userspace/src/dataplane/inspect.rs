@@ -15,6 +15,7 @@ use lb_core::model::Dataplane;
 
 use super::{
     ebpf::{links, maps::Maps, pins},
+    netfilter::SharedWatch,
     proxy::table::Shared,
     socket::Bypassed,
 };
@@ -55,6 +56,7 @@ pub(super) struct Views {
     /// The socket dataplane no longer uses these, but they still describe connections.
     pub former_maps: Vec<Arc<Maps>>,
     pub proxy: Option<Arc<Shared>>,
+    pub service: SharedWatch,
     pub cgroup: Option<CoveredCgroup>,
     pub bypassed: Option<Arc<Bypassed>>,
 }
@@ -91,20 +93,24 @@ impl Inspector {
         self.views().proxy.clone()
     }
 
+    pub(super) fn service(&self) -> SharedWatch {
+        self.views().service.clone()
+    }
+
     pub fn covered_cgroup(&self) -> Option<CoveredCgroup> {
         self.views().cgroup.clone()
     }
 
     pub fn connections(&self) -> Result<BTreeMap<SocketAddr, u64>> {
-        let mut total = BTreeMap::new();
+        let mut counts = Vec::from_iter(self.service().counts());
         if let Some(proxy) = self.proxy() {
-            total.extend(&proxy.table().counts);
+            counts.extend(proxy.table().counts.clone());
         }
         for maps in self.present_and_former_maps() {
-            for (backend, count) in maps.connections()? {
-                *total.entry(backend).or_default() += count;
-            }
+            counts.extend(maps.connections()?);
         }
+        let mut total = BTreeMap::new();
+        counts.into_iter().for_each(|(backend, count)| *total.entry(backend).or_default() += count);
         Ok(total)
     }
 
@@ -115,6 +121,7 @@ impl Inspector {
 
     pub fn flows(&self) -> Result<Vec<Flow>> {
         let mut flows = self.proxy().map(|proxy| proxy.table().flows()).unwrap_or_default();
+        flows.extend(self.service().flows());
         for maps in self.present_and_former_maps() {
             flows.extend(maps.flows()?);
         }
@@ -135,6 +142,7 @@ impl Inspector {
 
     pub fn table_use(&self) -> Vec<TableUse> {
         let mut tables: Vec<_> = self.all_maps().iter().filter_map(|maps| maps.table_use().ok()).collect();
+        tables.extend(self.service().table_use());
         if let Some(proxy) = self.proxy() {
             let used = proxy.table().connections.len() as u64;
             tables.push(TableUse { dataplane: Dataplane::Proxy, used, capacity: proxy.limit });
@@ -142,7 +150,7 @@ impl Inspector {
         tables
     }
 
-    /// Whether any connection of this node, or of a pod through a packet VIP, has lately had new data or an acknowledgement
+    /// Whether any connection of this node, or of a pod that we follow, has lately had new data or an acknowledgement
     /// from a backend. A retransmission does not count, since a backend that cannot hear us sends those too.
     pub fn has_recent_traffic(&self, backend: SocketAddr, within: Duration) -> bool {
         let since = monotonic_ns().saturating_sub(within.as_nanos() as u64);
@@ -153,5 +161,6 @@ impl Inspector {
         };
         sockets.iter().any(|socket| !socket.connecting && (socket.received_ago < within || was_acknowledged(socket)))
             || self.all_maps().iter().any(|maps| maps.heard_at(backend) > since)
+            || self.service().heard_at(backend) > Some(Duration::from_nanos(since))
     }
 }

@@ -14,7 +14,7 @@ use socket2::{Domain, Socket, Type};
 use super::{
     Environment, Scope,
     ebpf::{maps::Maps, pins},
-    packet, socket,
+    netfilter, packet, socket,
 };
 use crate::{
     host::cgroup::{Cgroup, mount_points},
@@ -115,6 +115,9 @@ pub fn remove_everything(root: &Path) -> Result<Vec<String>> {
         if count + pins::remove(root, dataplane)? > 0 {
             removed.push(format!("the {dataplane} dataplane"));
         }
+    }
+    if netfilter::remove_tables()? {
+        removed.push("the nftables table".into());
     }
     if TableRoute::remove_all().context("cannot remove a route to the floating VIP")? > 0 {
         removed.push("the floating VIP's routes".into());

@@ -1,11 +1,13 @@
-//! The three dataplanes. Each applies a layout and a plan, resets connections, and reports the result. What they
-//! should serve is decided in `lb_core::frontends::vip`.
+//! The four dataplanes. Each applies a layout and a plan, resets connections, and reports the result. What they
+//! should serve is decided in `lb_core::frontends`.
 
 pub mod ebpf;
 mod environment;
+mod inject;
 mod inspect;
 pub mod inventory;
 mod monitor;
+mod netfilter;
 pub mod packet;
 mod proxy;
 mod self_test;
@@ -17,7 +19,10 @@ use std::{collections::BTreeMap, io, net::SocketAddr, sync::mpsc};
 use futures_util::future::join_all;
 use lb_core::{
     backends::pool::Sample,
-    frontends::vip::{Action, Event},
+    frontends::{
+        service,
+        vip::{Action, Event},
+    },
     model::Dataplane,
 };
 use tokio::{sync::oneshot, task::JoinSet};
@@ -91,6 +96,7 @@ impl Dataplanes {
             (Dataplane::Socket, worker::spawn(Dataplane::Socket, SocketDriver::new(env()), report())?),
             (Dataplane::Packet, worker::spawn(Dataplane::Packet, PacketDriver::new(env()), report())?),
             (Dataplane::Proxy, worker::spawn(Dataplane::Proxy, ProxyDriver::new(env()), report())?),
+            (Dataplane::Netfilter, netfilter::spawn(environment.inspector.service(), report())?),
         ]);
         let monitor = monitor::spawn(environment.inspector.clone(), report())?;
         Ok(Self { workers: Workers(workers), monitor, environment, tasks: JoinSet::new() })
@@ -126,6 +132,10 @@ impl Dataplanes {
                 });
             }
         }
+    }
+
+    pub fn perform_for_service(&self, action: service::Action) {
+        self.workers.send(Dataplane::Netfilter, Job::Service(action));
     }
 
     fn spawn(&mut self, task: impl Future<Output = Option<Event>> + Send + 'static) {

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::sys::thread::cpu_time;
 
-pub const SAMPLED: [Dataplane; 3] = [Dataplane::Socket, Dataplane::Packet, Dataplane::Proxy];
+pub const SAMPLED: [Dataplane; 4] = [Dataplane::Socket, Dataplane::Packet, Dataplane::Proxy, Dataplane::Netfilter];
 /// With thousands of connections the looks at all of them grow rarer, so that they take at most one part in this many of
 /// a core. In between, only the connections that have lately sent something are looked at, such as a leader's.
 const CPU_SHARE_OF_FULL_LOOKS: u32 = 500;
@@ -129,6 +129,9 @@ fn keyed_samples(
 ) -> Result<Vec<(FlowKey, Sample)>> {
     if dataplane == Dataplane::Proxy {
         return Ok(inspector.proxy().map(|proxy| proxy.table().samples(only)).unwrap_or_default());
+    }
+    if dataplane == Dataplane::Netfilter {
+        return Ok(inspector.service().samples(only));
     }
     let of_maps = if dataplane == Dataplane::Socket { socket::samples } else { packet::samples };
     let mut samples = Vec::new();

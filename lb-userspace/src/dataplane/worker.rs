@@ -13,7 +13,10 @@ use std::{
 use anyhow::Result;
 use lb_core::{
     backends::pool,
-    frontends::vip::{ActionId, Applied, Event, Failure, Layout},
+    frontends::{
+        service,
+        vip::{ActionId, Applied, Event, Failure, Layout},
+    },
     model::{Dataplane, PlanEntry},
 };
 use tokio::sync::oneshot;
@@ -24,6 +27,7 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
 /// What a dataplane tells the agent.
 pub enum DataplaneReport {
     Lifecycle(Event),
+    Service(service::Event),
     /// What a client's connection shows about this backend.
     Evidence(SocketAddr, pool::Event),
     /// The socket dataplane has redirected a connect.
@@ -98,11 +102,12 @@ pub enum FlowKey {
     Cookie(u64),
     Tuple(lb_common::Tuple),
     Proxied(u64),
+    Client(SocketAddr),
 }
 
 /// Makes a dataplane's own number for a connection differ from every other dataplane's.
 pub fn sample_id(dataplane: Dataplane, number: u64) -> u64 {
-    number << 2 | dataplane as u64
+    number << 3 | dataplane as u64
 }
 
 #[derive(Debug, Default)]
@@ -171,6 +176,8 @@ pub enum Job {
         selector: FlowSelector,
         reply: oneshot::Sender<ResetOutcome>,
     },
+    /// This is only for the netfilter dataplane.
+    Service(service::Action),
     ClearPassOver(SocketAddr),
     SendKeepalives(SocketAddr),
     ForgetNetwork,
@@ -254,6 +261,8 @@ impl<D: Driver> Worker<D> {
                 self.warn_on_error("update", result);
             }
             Job::ForgetNetwork => self.driver.forget_network(),
+            Job::Service(_) => {}
+
             Job::Flush(reply) | Job::Stop { reply, .. } => drop(reply.send(())),
         }
     }

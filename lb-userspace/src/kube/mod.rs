@@ -6,5 +6,6 @@ pub mod credentials;
 pub mod drains;
 pub mod endpoints;
 pub mod lease;
+pub mod service;
 pub mod tls;
 pub mod watch;

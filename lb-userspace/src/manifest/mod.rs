@@ -110,7 +110,7 @@ mod tests {
         let all = "run --vip 127.0.0.1:443,[::1]:443 --backend cp1,[2001:db8::12]:1 --kubeconfig /k/c --discovery off \
             --dataplane ebpf --ingress-hook xdp --interface bond0 --dead-after 1500ms --calico-configmap never \
             --floating-vip 192.0.2.250:6443 --forward local --health-addr 0.0.0.0:1 --log-format json --cgroup /c \
-            --log-level debug --pin-dir /b/p --state-dir /s --intercept auto,api:443";
+            --log-level debug --pin-dir /b/p --state-dir /s --intercept auto,api:443 --pods off";
         let bgp = "run --floating-vip 192.0.2.250:6443,[2001:db8::250]:6443 --announce bgp --bgp-asn 1.2 \
             --bgp-router-id 0.0.0.7 --bgp-peer 192.0.2.1,asn=1,password-file=/p --bgp-peer 2001:db8::1,asn=2,multihop";
         let route = "run --floating-vip 192.0.2.250:6443 --announce route --route-table 7";

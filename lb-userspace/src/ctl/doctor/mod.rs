@@ -14,6 +14,7 @@ mod trial;
 use std::fmt;
 
 use anyhow::Result;
+use lb_core::frontends::service::PodsState;
 use serde::Serialize;
 
 use self::cluster::Backends;
@@ -107,6 +108,13 @@ pub async fn run(mut config: Config) -> Result<Findings> {
     }
     if let Some(status) = &installed {
         bypass::check(&config.dirs, status, &mut findings);
+        if let Some(pods) = status.pods.as_ref().filter(|pods| pods.state != PodsState::Off) {
+            findings.add(
+                if pods.state == PodsState::Protected { CheckResult::Ok } else { CheckResult::Warn },
+                "pods",
+                pods,
+            );
+        }
     }
     match config.floating.announce {
         Announce::L2 => floating::check(&config, installed.as_ref(), &mut findings).await,

@@ -64,7 +64,13 @@ impl Report {
         let agent = node.agent.as_ref();
         let state = agent.map_or("unknown", |agent| if agent.ready { "ready" } else { "not ready" });
         let dataplanes = agent.map(|agent| joined(&agent.dataplanes, ","));
-        let mut row = vec![node.name.clone(), state.into(), or_dash(agent.map(|a| &a.version)), or_dash(dataplanes)];
+        let mut row = vec![
+            node.name.clone(),
+            state.into(),
+            or_dash(agent.map(|a| &a.version)),
+            or_dash(dataplanes),
+            or_dash(agent.map(|a| a.pods)),
+        ];
         for Share { address, .. } in &self.apiservers {
             let backend = agent.and_then(|agent| agent.backends.get(address));
             row.push(or_dash(backend.map(|backend| format!("{} ({})", backend.state, backend.connections))));
@@ -80,7 +86,7 @@ fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut header = ["NODE", "AGENT", "VERSION", "DATAPLANE"].map(String::from).to_vec();
+        let mut header = ["NODE", "AGENT", "VERSION", "DATAPLANE", "PODS"].map(String::from).to_vec();
         header.extend(self.apiservers.iter().map(|share| share.address.to_string()));
         header.push("NOTE".into());
         writeln!(f, "{}", table(header, self.nodes.iter().map(|node| self.row(node))))?;

@@ -1,8 +1,8 @@
-//! What the socket and packet dataplanes share: loading, pinning, the maps, and injecting segments.
+//! What the socket and packet dataplanes share: loading, pinning and the maps.
 
 pub mod failure;
 pub mod flow_table;
-pub mod inject;
+
 pub mod instance;
 pub mod links;
 pub mod load;

@@ -7,10 +7,8 @@ use lb_common::{Exchange, PacketFlow, Tuple};
 use lb_core::{backends::pool::Sample, model::Dataplane};
 
 use crate::dataplane::{
-    ebpf::{
-        inject::{self, Injector, Segment},
-        maps::{Flows, Maps},
-    },
+    ebpf::maps::{Flows, Maps},
+    inject::{self, Injector, Segment},
     worker::{Candidate, FlowKey, FlowSelector, ResetOutcome, sample_id},
 };
 

@@ -22,7 +22,6 @@ use self::{clients::Clients, hooks::Hooks, paths::Paths, survey::Survey, sweep::
 use super::{
     ebpf::{
         failure::{During, Failure, Step},
-        inject,
         instance::Instance,
         load::Object,
         maps::Maps,
@@ -30,6 +29,7 @@ use super::{
         plan::Update,
     },
     environment::Environment,
+    inject,
     worker::{DataplaneReport, Driver, FlowSelector, ResetOutcome, Scope},
 };
 use crate::{config::IngressHook, sys::other_ports};

@@ -12,10 +12,12 @@ use lb_core::frontends::flow_expiry::{Treatment, treatment};
 
 use super::flows;
 use crate::{
-    dataplane::ebpf::{
+    dataplane::{
+        ebpf::{
+            instance::SweepTimer,
+            maps::{Flows, Maps},
+        },
         inject::Injector,
-        instance::SweepTimer,
-        maps::{Flows, Maps},
     },
     sys::{bpf::entries, monotonic_ns},
 };

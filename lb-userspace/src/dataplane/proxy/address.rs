@@ -3,7 +3,7 @@
 use std::{io, net::IpAddr};
 
 use crate::{
-    dataplane::ebpf::inject::{Injector, Segment},
+    dataplane::inject::{Injector, Segment},
     sys::{address::VipAddress, diag, network},
 };
 

@@ -9,10 +9,10 @@ use lb_core::model::Dataplane;
 use crate::{
     dataplane::{
         ebpf::{
-            inject::{Injector, Segment},
             instance::SweepTimer,
             maps::{Flows, Maps},
         },
+        inject::{Injector, Segment},
         worker::{Candidate, FlowSelector, ResetOutcome, sample_id},
     },
     sys::diag,

@@ -20,11 +20,9 @@ use socket2::{Domain, SockFilter, Socket, Type};
 use super::samples::sample;
 use crate::{
     dataplane::{
-        ebpf::{
-            inject::{Injector, Segment},
-            maps::Flows,
-        },
+        ebpf::maps::Flows,
         environment::Environment,
+        inject::{Injector, Segment},
     },
     host::cgroup::Cgroup,
     sys::{

@@ -4,6 +4,8 @@ apiserver_lb_tarball: ""
 apiserver_lb_image: localhost/apiserver-lb:0.1.0
 # An OCI archive of that image, on the machine that runs Ansible. Without one the image is pulled.
 apiserver_lb_image_archive: ""
+# This is `auto` or `off`: whether the clients of the `kubernetes` Service get failover and drains too.
+apiserver_lb_pods: auto
 # Any other flags of `apiserver-lb run`.
 apiserver_lb_extra_args: []
 # Seconds that each check may take.
