@@ -9,7 +9,7 @@ use lb_core::{
     node::Input,
 };
 
-use crate::{Condition, ENDPOINT, Machine, apiserver, machine::Happening, ms, secs};
+use crate::{Condition, ENDPOINT, Machine, SERVICE, apiserver, machine::Happening, ms, secs};
 
 const REQUEST: u32 = 600;
 const ANSWER: u32 = 700;
@@ -131,6 +131,11 @@ impl Machine {
         let load = |backend| self.carried().filter(|(.., connection)| connection.peer == backend).count() as u64;
         let chosen = through.and_then(|through| self.kernel.choose(through, load, self.now, &mut self.rng.clone()));
         let dataplane = chosen.and(through).map(|(dataplane, _)| dataplane);
+        let (chosen, dataplane) = if target == SERVICE {
+            (self.choose_for_service(), Some(Dataplane::Netfilter))
+        } else {
+            (chosen, dataplane)
+        };
         let is_blocked =
             dataplane.is_some_and(|dataplane| !is_pod && self.kernel.blocked.contains(&(target, dataplane)));
         let peer = chosen.or((target == ENDPOINT).then_some(ENDPOINT)).filter(|_| !is_blocked);
@@ -165,7 +170,7 @@ impl Machine {
     }
 
     fn report_trouble(&mut self, connection: &Connection, event: Event) {
-        if connection.dataplane.is_some() {
+        if self.is_followed(connection) {
             self.kernel.troubled_at.insert(connection.peer, self.now);
             if event == Event::ConnectionFailed || !connection.is_open {
                 self.kernel.failed_at.insert(connection.peer, self.now);
@@ -256,7 +261,7 @@ impl Machine {
 
     /// The same for those that a dataplane carries.
     pub(crate) fn carried(&self) -> impl Iterator<Item = (usize, SocketAddr, Connection)> {
-        self.connections().filter(|(.., connection)| connection.dataplane.is_some())
+        self.connections().filter(|(.., connection)| self.is_followed(connection))
     }
 
     pub(crate) fn sample(&self, number: usize, connection: &Connection) -> Sample {

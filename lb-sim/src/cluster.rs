@@ -56,6 +56,7 @@ impl Cluster {
             seeds: (0..self.control_plane.conditions.len()).map(apiserver).map(seed_of).collect(),
             has_discovery: true,
             has_credentials: true,
+            protects_pods: true,
             dead_after: secs(1),
             preference: Preference::default(),
         }

@@ -12,7 +12,7 @@ use lb_core::{
     node::Input,
 };
 
-use crate::{Condition, ENDPOINT, Machine, ResetCause, client::Connection, secs};
+use crate::{Condition, ENDPOINT, Machine, ResetCause, SERVICE, client::Connection, secs};
 
 const EXPIRY: Duration = secs(5);
 /// The agent's evidence of a fault, or of a better place, may be this old when it resets a connection.
@@ -113,7 +113,9 @@ impl Machine {
 
     pub(crate) fn check_connect(&mut self, target: SocketAddr, dataplane: Option<Dataplane>, peer: Option<SocketAddr>) {
         if let Some((ended_at, vips)) = self.history.agent_ended.clone().filter(|_| !self.is_running()) {
-            let has_expired = target != ENDPOINT || dataplane.is_none() || self.now < ended_at + EXPIRY;
+            let is_taken =
+                (target == ENDPOINT && dataplane.is_some()) || (target == SERVICE && self.steering().is_some());
+            let has_expired = !is_taken || self.now < ended_at + EXPIRY;
             self.require(has_expired, Invariant::InterceptionExpires, || format!("the agent ended at {ended_at:?}"));
             let is_served = dataplane.is_some() || !vips.contains(&target);
             self.require(is_served, Invariant::VipOutlivesAgent, || format!("nothing serves {target}"));
@@ -157,13 +159,18 @@ impl Machine {
         // Behind the balancer a client fares as it would without us, since nothing shows which apiserver it has.
         for (number, target, connection) in Vec::from_iter(self.carried().filter(|(.., it)| it.peer != ENDPOINT)) {
             let has_waited = connection.asked_at.is_some_and(|at| self.now >= at + SETTLED) && self.is_settled();
-            let has_better = self.well().any(|other| other != connection.peer)
+            let is_open_to_it = |other| target != SERVICE || self.is_known_to_be_listed(other);
+            let has_better = self.well().any(|other| other != connection.peer && is_open_to_it(other))
                 || (target == ENDPOINT && self.control_plane.serving().next().is_some() && self.is_cut_off_from_all());
             let is_stuck =
                 has_waited && has_better && self.far_end(target, &connection).delay().is_none() && self.is_in_charge();
             let what = || format!("client {number} of {target} waits for {}", connection.peer);
             self.require(!is_stuck, Invariant::NobodyIsLeftWaiting, what);
         }
+    }
+
+    fn is_known_to_be_listed(&self, backend: SocketAddr) -> bool {
+        self.config.has_credentials && self.control_plane.listed.contains(&backend)
     }
 
     fn is_cut_off_from_all(&self) -> bool {

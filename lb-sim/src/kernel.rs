@@ -8,7 +8,10 @@ use std::{
 
 use lb_common::{HEARTBEAT_LIFETIME_NS, PASS_OVER_NS, choice_key, key_after_failure};
 use lb_core::{
-    frontends::vip::{FailureKind, Inheritance, Layout, LayoutEntry, Role},
+    frontends::{
+        service::ServicePlan,
+        vip::{FailureKind, Inheritance, Layout, LayoutEntry, Role},
+    },
     model::{Dataplane, Interception, PlanEntry, Time},
     node::Inventory,
 };
@@ -23,6 +26,9 @@ pub struct Installed {
 pub struct Kernel {
     /// The eBPF dataplanes are pinned, so only the proxy leaves this with its agent.
     pub(crate) installed: BTreeMap<Dataplane, Installed>,
+    /// The netfilter dataplane's plan, and when that was last renewed.
+    pub(crate) service: Option<(ServicePlan, Time)>,
+    pub has_kube_proxy: bool,
     /// A second bpffs hides the pins.
     pub hides_pins: bool,
     /// Each change of these dataplanes fails.

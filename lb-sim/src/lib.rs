@@ -14,6 +14,7 @@ mod invariants;
 mod kernel;
 mod link;
 mod machine;
+mod service;
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -31,6 +32,9 @@ pub use machine::{Machine, Sabotage};
 pub const ENDPOINT: SocketAddr = address(100);
 pub const LOOPBACK_VIP: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6443);
 pub const ROUTED_VIP: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), 6443);
+
+/// The `kubernetes` Service.
+pub const SERVICE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 96, 0, 1)), 443);
 
 const fn address(host: u8) -> SocketAddr {
     SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, host)), 6443)

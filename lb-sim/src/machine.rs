@@ -11,14 +11,17 @@ use lb_core::{
         membership::{BackendSource, Cache},
         pool::{Event, TrafficWatch},
     },
-    frontends::endpoint::{self, Lookup},
+    frontends::{
+        endpoint::{self, Lookup},
+        service,
+    },
     model::{Dataplane, DiscoveryMethod, Drain, Seed, Time},
     node::{DrainRefusal, DrainsReport, Effect, HostInterest, HostState, Input, Node, NodeConfig, Now},
     status::Status,
 };
 
 use crate::{
-    Client, Condition, ENDPOINT, Kernel, Link, Reset, ResetCause, Violation, Workload, apiserver,
+    Client, Condition, ENDPOINT, Kernel, Link, Reset, ResetCause, SERVICE, Violation, Workload, apiserver,
     cluster::ControlPlane, invariants::History, ms, secs,
 };
 
@@ -240,6 +243,7 @@ impl Machine {
         self.tell_later(ms(1), Input::Drains(DrainsReport::Watching(self.control_plane.drains.clone())));
         if is_list_due && self.config.backend_source() == BackendSource::Api {
             self.tell_later(ms(1), Input::Listed(self.discovery, self.control_plane.listed.clone()));
+            self.tell_later(ms(1), Input::Service(service::Event::Found(Ok(SERVICE))));
         }
     }
 

@@ -6,6 +6,7 @@ mod failover;
 mod false_alarms;
 mod fleet;
 mod interception;
+mod pods;
 mod pool;
 mod random_faults;
 mod startup;

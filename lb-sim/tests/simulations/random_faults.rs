@@ -5,7 +5,7 @@ use lb_core::{
     model::{Dataplane, Disconnect, DiscoveryMethod, Drain},
     node::Input,
 };
-use lb_sim::{Cluster, Condition::*, ENDPOINT, Invariant, Machine, Sabotage, Violation, Workload, ms, secs};
+use lb_sim::{Cluster, Condition::*, ENDPOINT, Invariant, Machine, SERVICE, Sabotage, Violation, Workload, ms, secs};
 
 use crate::{Path, ready_on};
 
@@ -56,10 +56,14 @@ fn history(seed: u64, sabotage: Option<Sabotage>) -> (Vec<Violation>, usize) {
         let machine = cluster.add(path.config(&cluster));
         (machine.sabotage, machine.config.has_credentials) = (sabotage, has_credentials);
         machine.kubeconfig_server = Some(ENDPOINT);
+        machine.kernel.has_kube_proxy = seed % 3 == 0;
         machine.discovery = [DiscoveryMethod::WatchEndpointslices, DiscoveryMethod::PollEndpoints][seed as usize % 2];
         machine.start_agent();
         for workload in [Workload::Idle, Workload::Requests(secs(2)), Workload::Connects(secs(3))] {
             machine.add_client(path.target(), workload, false);
+            if machine.kernel.has_kube_proxy {
+                machine.add_client(SERVICE, workload, true);
+            }
         }
     }
     for _ in 0..25 {
