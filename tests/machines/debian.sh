@@ -5,7 +5,7 @@ set -eu
 root=$1
 shift
 packages="systemd systemd-sysv dbus containerd runc containernetworking-plugins iptables iproute2 ethtool procps kmod"
-packages="$packages bpftool busybox-static curl sudo $*"
+packages="$packages bpftool nftables busybox-static curl sudo $*"
 # These are for Ansible and kubespray.
 packages="$packages python3 openssh-server openssl conntrack iputils-ping e2fsprogs"
 mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Codename: bookworm' | head -n 1)

@@ -14,9 +14,6 @@ use serde_json::{Value, json};
 
 use crate::{Etcd, Host, Lab, Process, eventually, output, pki::Authority};
 
-/// Nothing in the lab routes it, as on a node where kube-proxy does not work yet.
-pub const SERVICE_IP: &str = "198.51.100.129";
-
 /// Whose credentials a kubeconfig holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum User {

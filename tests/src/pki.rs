@@ -67,7 +67,7 @@ impl Authority {
     pub fn serving(&self, host: &crate::Host, names_vips: bool) -> Result<Leaf> {
         let mut hosts = vec![
             "kubernetes.default.svc".into(),
-            crate::cluster::SERVICE_IP.into(),
+            crate::SERVICE.ip().to_string(),
             host.v4.to_string(),
             host.v6.to_string(),
         ];

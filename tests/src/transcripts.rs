@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use crate::{
     Agent, Cluster, Daemon, FLOATING_VIP, Floaters, Informers, KubectlProxy, LOOPBACK_VIP, Lab, Neighbour, PACKET_VIP,
-    Registry, Restriction, Router, User, eventually, has,
+    Registry, Restriction, Router, SERVICE, User, eventually, has,
 };
 
 /// Each is a command and what it printed, by the name that the manual gives it.
@@ -79,15 +79,18 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     ];
     let mut floaters = Floaters::launch(lab, &cluster.hosts(), FLOATING_VIP, Ok)?;
     let holder = floaters.settle()?;
-    let mut held = Vec::new();
+    let (mut held, mut kube_proxies) = (Vec::new(), Vec::new());
     for agent in &mut workers {
-        agent.start().and_then(|()| agent.wait_all_ready(&backends))?;
         registry.add_agent(agent, "apiserver-lb")?;
+        kube_proxies.push(cluster.kube_proxy(&agent.host, SERVICE, "nftables", &[])?);
+        agent.start().and_then(|()| agent.wait_all_ready(&backends))?;
+        agent.wait_pods("protected")?;
     }
     let [first, intercepting, on_proxy, _] = &workers;
     let pod = lab.pod(&first.host, &[])?;
     let _scheduler = first.steered(backends[0], || Informers::start(lab, &first.host, LOOPBACK_VIP))?;
     let _kubectl = KubectlProxy::start(lab, &pod, PACKET_VIP)?;
+    let _in_pod = first.steered(backends[2], || KubectlProxy::start(lab, &pod, SERVICE))?;
     for agent in &workers[1..] {
         held.extend(lab.connect_many(&agent.host, LOOPBACK_VIP, 3)?);
     }

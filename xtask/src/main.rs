@@ -108,7 +108,7 @@ fn main() -> Result<()> {
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
         Task::Test { filter, all, skip, release } => test::run_all(filter, skip, all, profile(release)),
         Task::E2e { names, checkout, release } => e2e::run_all(&names, checkout, profile(release)),
-        Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed)),
+        Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed { only_pods: false })),
         Task::Vm { kernels, filter, release } => {
             setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
             let bin_dir = shell::build_product(profile(release))?;

@@ -19,7 +19,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup cni_hooks::what_is_deleted \
     fallback::four_capabilities proxy::bytes floating::it_moves vlans::";
 /// These need conntrack for the lab's own masquerading.
-const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks:: cni::in_vm";
+const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks:: cni::in_vm pods::in_vm";
 
 const FETCH: &str = r#"
     package=$(apt-cache search --names-only "^linux-image-$2\.[0-9].*[0-9]-cloud-amd64-unsigned$" | cut -d' ' -f1 | sort -V | tail -n 1)
@@ -35,7 +35,7 @@ const ASSEMBLE: &str = r#"
     cd "$1"; mkdir -p bin sbin tools proc sys dev tmp run lb
     cp /bin/busybox bin/; for name in $(busybox --list); do [ -e "bin/$name" ] || ln -s busybox "bin/$name"; done
     ln -s ../bin/busybox sbin/modprobe
-    for tool in ip tc ss nft bpftool ethtool setpriv unshare pgrep pkill wg ipset etcd kube-apiserver kube-proxy; do
+    for tool in ip tc ss nft bpftool ethtool setpriv unshare pgrep pkill wg ipset etcd kube-apiserver kube-proxy kubectl; do
         cp "$(command -v $tool)" tools/
     done
     cp "$(command -v xtables-nft-multi)" tools/

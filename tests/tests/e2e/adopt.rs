@@ -7,7 +7,7 @@ use lb_lab::{Console, DEADLINE, Incumbent, Lab, PORT, eventually, has, in_parall
 
 use crate::{
     cluster::{Cluster, WORKER, is_clean},
-    say,
+    leader, say,
 };
 
 const ENDPOINT: &str = "api.lab.test:6443";
@@ -104,10 +104,13 @@ pub fn run(lab: &Lab) -> Result<()> {
     same(fingerprint(&cluster)?, before)?;
 
     let victim = cluster.used_by_kube_proxy()?;
+    leader::start(&cluster, victim)?;
+    let lists = leader::lists(&cluster)?;
     drop(haproxy);
     cluster.cut_power(victim)?;
     cluster.program_a_service_in_time()?;
     cluster.wait_until_missed(victim)?;
+    leader::check_and_stop(&cluster, lists)?;
     cluster.wait_for_heartbeat()?;
     same(cluster.readiness()?, readiness.as_str())?;
 

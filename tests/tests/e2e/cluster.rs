@@ -52,16 +52,16 @@ impl<'a> Cluster<'a> {
         let images = [
             ("pause", "3.10.1"),
             ("kube-proxy", old),
+            ("kube-scheduler", old),
             ("etcd", "3.5.16-0"),
             ("kube-apiserver", old),
             ("kube-controller-manager", old),
-            ("kube-scheduler", old),
         ];
         let archives = in_parallel(&images, |(name, tag)| lab.kubeadm_image(name, tag))?;
         let machines = in_parallel(&[("cp1", 11), ("cp2", 12), ("cp3", 13), ("worker", 21)], |&(name, number)| {
             let machine = SystemdMachine::boot(lab, name, number)?;
             for ((image, tag), archive) in
-                images.iter().zip(&archives).take(if name == "worker" { 2 } else { images.len() })
+                images.iter().zip(&archives).take(if name == "worker" { 3 } else { images.len() })
             {
                 machine.import(archive)?;
                 if *tag == old {
@@ -209,7 +209,7 @@ impl<'a> Cluster<'a> {
 
 /// Fails if anything of ours is left in a machine's kernel or on its disk.
 pub fn is_clean(machine: &SystemdMachine) -> Result<()> {
-    let left = "ls /sys/fs/bpf /var/lib; ip route show table all; ip rule; bpftool net show
+    let left = "ls /sys/fs/bpf /var/lib; ip route show table all; ip rule; bpftool net show; nft list tables
         for root in /sys/fs/cgroup /sys/fs/cgroup/unified; do bpftool cgroup show $root 2>&1 || true; done";
     let left = machine.sh(left)?;
     require!(

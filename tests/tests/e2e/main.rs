@@ -5,6 +5,7 @@ mod bgp;
 mod cluster;
 mod kubeadm;
 mod kubespray;
+mod leader;
 mod selinux;
 
 use std::{process::ExitCode, sync::LazyLock, time::Instant};

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use lb_lab::{
-    Agent, Cluster, Dataplane, Host, LOOPBACK_VIP, Lab, PACKET_VIP, Restriction, SERVICE_IP, User, eventually, output,
+    Agent, Cluster, Dataplane, Host, LOOPBACK_VIP, Lab, PACKET_VIP, Restriction, SERVICE, User, eventually, output,
 };
 use serde_json::{Value, json};
 
@@ -62,7 +62,7 @@ pub fn installer(cluster: &Cluster, node: &Host) -> Result<()> {
     let map = map(cluster)?;
     let server = format!(
         "--server=https://{}:{}",
-        map[HOST].as_str().unwrap_or(SERVICE_IP),
+        map[HOST].as_str().map_or(SERVICE.ip().to_string(), Into::into),
         map[PORT].as_str().unwrap_or("443")
     );
     has(
@@ -92,7 +92,7 @@ fn an_empty_map_strands_calico_until_an_agent_fills_it(lab: &Lab) -> Result<()> 
     install_calico(&cluster)?;
     set_map(&cluster, &json!({"OTHER": "kept"}))?;
     let node = lab.node("node")?;
-    has(&error_of(installer(&cluster, &node))?, SERVICE_IP)?;
+    has(&error_of(installer(&cluster, &node))?, &SERVICE.ip().to_string())?;
 
     let agent = lab
         .agent(&node, &[], &cluster.addresses())?

@@ -3,13 +3,10 @@
 use std::{
     fs,
     net::{SocketAddr, TcpStream},
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use lb_lab::{
-    Cluster, Host, Lab, PACKET_VIP, PACKET_VIP6, PORT, SERVICE_IP, StandIn, User, eventually, in_parallel, output,
-};
+use lb_lab::{Cluster, Host, Lab, PACKET_VIP, PACKET_VIP6, PORT, SERVICE, StandIn, eventually, in_parallel, output};
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -35,14 +32,14 @@ fn add_pod(lab: &Lab, node: &Host, mut config: Value) -> Result<Host> {
 }
 
 /// Each plugin, with and without its own masquerading.
-fn add_pods(lab: &Lab, node: &Host, server: &Host) -> Result<Vec<(String, Host)>> {
+pub fn add_pods(lab: &Lab, node: &Host, servers: &[Host]) -> Result<Vec<(String, Host)>> {
     let kinds = [("bridge", true), ("bridge", false), ("ptp", true), ("ptp", false)];
     let add = |(index, (plugin, masquerade)): (usize, (&str, bool))| {
         let subnets = [format!("10.{}.{index}.0/24", 100 + node.number), format!("fd00:{}:{index}::/64", node.number)];
         let ranges = subnets.each_ref().map(|subnet| json!([{"subnet": subnet}]));
         let ipam = json!({"ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]});
         let config = json!({"type": plugin, "bridge": format!("cni{index}"), "isGateway": true, "ipMasq": masquerade, "ipam": ipam});
-        if !masquerade {
+        for server in servers.iter().filter(|server| !masquerade && server.number != node.number) {
             server.sh(&format!(
                 "ip route add {} via {}; ip route add {} via {}",
                 subnets[0], node.v4, subnets[1], node.v6
@@ -57,32 +54,15 @@ fn with_kube_proxy(cluster: &Cluster, mode: &str) -> Result<()> {
     let (lab, server) = (cluster.lab, &cluster.servers[0].host);
     let (node, backends) = (lab.node(mode)?, [server.address(), server.address6()]);
     // The node's uplink is a bridge too, and all bridges pass their packets through iptables, as kubeadm demands.
-    node.sh(&format!(
-        "N4={} N6={}; {}; ip route add default via 192.0.2.1",
-        node.v4,
-        node.v6,
-        crate::shapes::BRIDGE.node
-    ))?;
-    let agent = lab.agent(&node, &[PACKET_VIP, PACKET_VIP6], &backends)?.flag("--dataplane=ebpf").started()?;
-    let status = json!({"addresses": [{"type": "InternalIP", "address": node.v4}]});
-    let object = json!({"metadata": {"name": mode}, "status": status});
-    agent.connect()?.request("POST", "/api/v1/nodes", object.to_string().as_bytes())?;
-    let mut kube_proxy = node.command("kube-proxy");
-    kube_proxy.args([format!("--proxy-mode={mode}"), format!("--hostname-override={mode}")]);
-    // With zero, it leaves conntrack's settings alone. Some of them are the whole machine's.
-    kube_proxy.args(
-        ["max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait"].map(|f| format!("--conntrack-{f}=0")),
-    );
-    kube_proxy.arg("--kubeconfig").arg(lab.kubeconfig(User::Admin, PACKET_VIP)?);
-    let _kube_proxy = lab.spawn(&format!("kube-proxy-{mode}"), kube_proxy.arg("--cluster-cidr=10.0.0.0/8"))?;
-    let service = SocketAddr::new(SERVICE_IP.parse()?, 443);
-    eventually("kube-proxy to serve the Service", || lab.connect_within(&node, service, Duration::from_secs(2)))?;
+    node.sh(&format!("N4={} N6={}; {}", node.v4, node.v6, crate::shapes::BRIDGE.node))?;
+    let _agent = lab.agent(&node, &[PACKET_VIP, PACKET_VIP6], &backends)?.flag("--dataplane=ebpf").started()?;
+    let _kube_proxy = cluster.kube_proxy(&node, SERVICE, mode, &[])?;
 
-    let mut clients = add_pods(lab, &node, server)?;
+    let mut clients = add_pods(lab, &node, &cluster.hosts())?;
     clients.push(("the host".into(), node.clone()));
     let mut held = Vec::new();
     for (name, client) in &clients {
-        for to in [backends[0], backends[1], service, PACKET_VIP, PACKET_VIP6] {
+        for to in [backends[0], backends[1], SERVICE, PACKET_VIP, PACKET_VIP6] {
             let mut connection = lab.connect(client, to).with_context(|| format!("{name} to {to}"))?;
             connection.get("/api/v1/namespaces").with_context(|| format!("{name} to {to}"))?;
             held.push(connection);

@@ -259,7 +259,7 @@ fn the_plain_manifest_cures_calico_where_only_a_worker_lacks_ebpf(lab: &Lab) -> 
     eventually("its Node", || cluster.kubectl("label node control-plane node-role.kubernetes.io/control-plane="))?;
     calico::install_calico(&cluster)?;
     calico::set_map(&cluster, &json!({}))?;
-    has(&error_of(calico::installer(&cluster, &worker.host))?, lb_lab::SERVICE_IP)?;
+    has(&error_of(calico::installer(&cluster, &worker.host))?, &lb_lab::SERVICE.ip().to_string())?;
 
     let cgroup = format!("{{path: {},", lab.cgroup.display());
     let confined =

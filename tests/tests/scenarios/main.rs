@@ -42,6 +42,8 @@ mod other_programs;
 mod packet_fallback;
 mod packets;
 mod playbooks;
+mod pods;
+mod pods_limits;
 mod proxy;
 mod reload;
 mod resets;
@@ -83,6 +85,8 @@ fn main() -> ExitCode {
         inventories::ALL,
         kubelet::ALL,
         maintenance::ALL,
+        pods::ALL,
+        pods_limits::ALL,
         drains::ALL,
         translation::ALL,
         bgp::ALL,

@@ -16,7 +16,11 @@ pub struct Contestant<'a> {
 impl<'a> Contestant<'a> {
     /// A new node that connects straight to `address`.
     pub fn plain(lab: &Lab, name: &str, address: SocketAddr) -> Result<Self> {
-        Ok(Self { name: name.into(), host: lab.node("node")?, address, agent: None, incumbent: None })
+        Ok(Self::on_host(name, lab.node("node")?, address))
+    }
+
+    pub fn on_host(name: &str, host: Host, address: SocketAddr) -> Self {
+        Self { name: name.into(), host, address, agent: None, incumbent: None }
     }
 
     pub fn ours(name: impl ToString, agent: Agent<'a>, backends: &[SocketAddr]) -> Result<Self> {

@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use super::{
     contestant::Contestant,
     health::{self, Fault},
+    pods,
     table::Table,
     timeline,
 };
@@ -28,7 +29,7 @@ pub struct Run<'a> {
     pub table: Table,
 }
 
-pub fn run(lab: &Lab, rounds: usize, leader_rounds: usize) -> Result<()> {
+pub fn run(lab: &Lab, rounds: usize, leader_rounds: usize, pod_rounds: usize) -> Result<()> {
     let mut run = Run { lab, cluster: Cluster::start(lab, 3, &[])?, table: Table::default() };
     for _ in 0..rounds {
         run.silence()?;
@@ -41,6 +42,9 @@ pub fn run(lab: &Lab, rounds: usize, leader_rounds: usize) -> Result<()> {
         health::fail_new_connections(&mut run)?;
     }
     health::leaders(&mut run, leader_rounds)?;
+    if pod_rounds > 0 {
+        println!("\n{}", pods::failover(&mut run.cluster, pod_rounds)?);
+    }
     if rounds > 0 {
         run.rolling_restart()?;
         std::fs::write(crate::shell::root().join("docs/failover.svg"), timeline::draw(&run.table))?;

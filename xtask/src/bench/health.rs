@@ -39,7 +39,7 @@ impl fmt::Display for Fault {
 
 impl Fault {
     /// Runs `watch` while the fault lasts, and returns when the apiserver is ready and listed again.
-    fn during<T>(self, cluster: &mut Cluster, watch: impl FnOnce(Instant) -> Result<T>) -> Result<T> {
+    pub fn during<T>(self, cluster: &mut Cluster, watch: impl FnOnce(Instant) -> Result<T>) -> Result<T> {
         let (lab, server) = (cluster.lab, &mut cluster.servers[0]);
         let dropped_frames = match self {
             Self::Frozen => server.signal(Signal::SIGSTOP).map(|()| None)?,

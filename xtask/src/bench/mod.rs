@@ -11,6 +11,7 @@ mod floating;
 mod health;
 mod keepalived;
 mod large_node;
+mod pods;
 mod programs;
 mod speed;
 mod table;
@@ -29,7 +30,11 @@ use crate::{
 #[derive(Subcommand)]
 pub enum Bench {
     /// Latency, throughput and CPU beside a direct connection, nginx, haproxy and nftables. This is the default
-    Speed,
+    Speed {
+        /// Measure only what protecting the Service costs the pods' other traffic
+        #[arg(long)]
+        only_pods: bool,
+    },
     /// What clients see when an apiserver fails, beside nginx and haproxy
     Failover {
         #[arg(long, default_value = "3")]
@@ -37,6 +42,9 @@ pub enum Bench {
         /// How often a leading kube-scheduler meets each fault
         #[arg(long, default_value = "10")]
         leader_rounds: usize,
+        /// The same for one in a pod, which dials the `kubernetes` Service
+        #[arg(long, default_value = "10")]
+        pod_rounds: usize,
     },
     /// How soon the floating VIP moves, and its throughput beside nftables
     Floating,
@@ -66,8 +74,10 @@ pub enum Bench {
 pub fn bench(which: Bench) -> Result<()> {
     const NEEDS: &[Need] = &[Need::Lab, Need::Scenarios];
     match which {
-        Bench::Speed => in_lab(NEEDS, speed::run),
-        Bench::Failover { rounds, leader_rounds } => in_lab(NEEDS, |lab| failover::run(lab, rounds, leader_rounds)),
+        Bench::Speed { only_pods } => in_lab(NEEDS, |lab| speed::run(lab, only_pods)),
+        Bench::Failover { rounds, leader_rounds, pod_rounds } => {
+            in_lab(NEEDS, |lab| failover::run(lab, rounds, leader_rounds, pod_rounds))
+        }
         Bench::Floating => in_lab(NEEDS, floating::run),
         Bench::Keepalived => in_lab(NEEDS, keepalived::run),
         Bench::Bgp => in_lab(NEEDS, bgp::run),

@@ -20,6 +20,7 @@ use serde_json::json;
 use super::{
     chart,
     contestant::Contestant,
+    pods::Worker,
     programs,
     table::{markdown, number, quantile},
 };
@@ -172,9 +173,7 @@ pub fn bulk(lab: &Lab, contestant: &Contestant) -> Result<[f64; 2]> {
     Ok([gigabytes / seconds, (cpu_time(lab)? - cpu_before) / gigabytes])
 }
 
-fn plain_tcp(lab: &Lab) -> Result<()> {
-    let server = stand_in(lab, &lab.host("stand-in", 10)?)?;
-    let field = Field::new(lab, &server.host)?;
+fn latencies(field: &Field) -> Result<[Measure; 2]> {
     let [open] = field.measure(["Round trip, µs"], 401, |c| {
         let stream = TcpStream::connect(c.address)?;
         stream.set_nodelay(true)?;
@@ -182,6 +181,13 @@ fn plain_tcp(lab: &Lab) -> Result<()> {
     })?;
     let [new] = field
         .measure(["Connect + round trip, µs"], 401, |c| micros(100, || round_trip(&TcpStream::connect(c.address)?)))?;
+    Ok([open, new])
+}
+
+fn plain_tcp(lab: &Lab) -> Result<()> {
+    let server = stand_in(lab, &lab.host("stand-in", 10)?)?;
+    let field = Field::new(lab, &server.host)?;
+    let [open, new] = latencies(&field)?;
     let [throughput, cpu] = field.measure(BULK, 301, |c| bulk(lab, c))?;
     let measures = [open, new, throughput, cpu];
     field.print(&measures);
@@ -210,8 +216,44 @@ fn real_work(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-pub fn run(lab: &Lab) -> Result<()> {
-    lab.switch.enter(programs::run)?;
-    plain_tcp(lab)?;
-    real_work(lab)
+/// Pods talk to a server that is no apiserver, through nodes that run kube-proxy. The agent's hooks cover its node's pod.
+fn other_pod_traffic(lab: &Lab) -> Result<()> {
+    let (mut cluster, server) = (Cluster::prepare(lab, 0, &[])?, stand_in(lab, &lab.host("other", 9)?)?);
+    cluster.add_on(lab.host("cp", 19)?, &[])?;
+    let cluster = cluster.started()?;
+    let hooked = lab.cgroup.join("pods");
+    fs::create_dir(&hooked)?;
+    let names = [
+        ("without us", None),
+        ("without us again", None),
+        ("with `--pods off`", Some("off")),
+        ("with us", Some("auto")),
+    ];
+    let (mut workers, mut field) = (Vec::new(), Field(Vec::new()));
+    for (name, pods) in names {
+        let mut worker = Worker::new(&cluster, name, "iptables", pods.is_some())?;
+        let cgroup = pods.map_or(lab.cgroup.join("lab"), |pods| hooked.join(pods));
+        fs::create_dir_all(&cgroup)?;
+        join(&cgroup)?;
+        if let Some((agent, pods)) = worker.agent.as_mut().zip(pods) {
+            agent.cgroup.clone_from(&cgroup);
+            agent.flags.push(format!("--pods={pods}"));
+            agent.start()?;
+            agent.wait_pods(if pods == "off" { "off" } else { "protected" })?;
+        }
+        join(&lab.cgroup.join("lab"))?;
+        field.0.push((Contestant::on_host(name, worker.pod.clone(), server.host.address()), cgroup));
+        workers.push(worker);
+    }
+    field.print(&latencies(&field)?);
+    Ok(())
+}
+
+pub fn run(lab: &Lab, only_pods: bool) -> Result<()> {
+    if !only_pods {
+        lab.switch.enter(programs::run)?;
+        plain_tcp(lab)?;
+        real_work(lab)?;
+    }
+    other_pod_traffic(lab)
 }
