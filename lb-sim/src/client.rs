@@ -131,11 +131,9 @@ impl Machine {
         let load = |backend| self.carried().filter(|(.., connection)| connection.peer == backend).count() as u64;
         let chosen = through.and_then(|through| self.kernel.choose(through, load, self.now, &mut self.rng.clone()));
         let dataplane = chosen.and(through).map(|(dataplane, _)| dataplane);
-        let (chosen, dataplane) = if target == SERVICE {
-            (self.choose_for_service(), Some(Dataplane::Netfilter))
-        } else {
-            (chosen, dataplane)
-        };
+        let translated =
+            (chosen.is_none() && (target == SERVICE || !is_pod)).then(|| self.choose_in_netfilter(target)).flatten();
+        let (chosen, dataplane) = (chosen.or(translated), translated.map(|_| Dataplane::Netfilter).or(dataplane));
         let is_blocked =
             dataplane.is_some_and(|dataplane| !is_pod && self.kernel.blocked.contains(&(target, dataplane)));
         let peer = chosen.or((target == ENDPOINT).then_some(ENDPOINT)).filter(|_| !is_blocked);
@@ -150,7 +148,7 @@ impl Machine {
             Connection { id, dataplane, peer, apiserver, is_open: true, asked_at: None, sent: 0, received: 0 };
         match self.far_end(target, &connection) {
             Condition::Closed | Condition::Broken | Condition::Foreign => {
-                self.report_trouble(&connection, Event::ConnectionFailed);
+                self.report_trouble(target, &connection, Event::ConnectionFailed);
                 return self.fail_connect(number);
             }
             Condition::Silent | Condition::Overloaded => connection.is_open = false,
@@ -169,8 +167,8 @@ impl Machine {
         }
     }
 
-    fn report_trouble(&mut self, connection: &Connection, event: Event) {
-        if self.is_followed(connection) {
+    fn report_trouble(&mut self, target: SocketAddr, connection: &Connection, event: Event) {
+        if self.is_followed(target, connection) {
             self.kernel.troubled_at.insert(connection.peer, self.now);
             if event == Event::ConnectionFailed || !connection.is_open {
                 self.kernel.failed_at.insert(connection.peer, self.now);
@@ -234,7 +232,7 @@ impl Machine {
         }
         let (waited, far_end) = (self.now - asked_at, self.far_end(target, &connection));
         if far_end == Condition::Silent || !connection.is_open {
-            self.report_trouble(&connection, Event::ConnectionTrouble);
+            self.report_trouble(target, &connection, Event::ConnectionTrouble);
         }
         // Except on the socket dataplane, a later SYN may go to another backend.
         let is_rerouted = connection.dataplane != Some(Dataplane::Socket) || far_end != Condition::Silent;
@@ -261,7 +259,7 @@ impl Machine {
 
     /// The same for those that a dataplane carries.
     pub(crate) fn carried(&self) -> impl Iterator<Item = (usize, SocketAddr, Connection)> {
-        self.connections().filter(|(.., connection)| self.is_followed(connection))
+        self.connections().filter(|(_, target, connection)| self.is_followed(*target, connection))
     }
 
     pub(crate) fn sample(&self, number: usize, connection: &Connection) -> Sample {

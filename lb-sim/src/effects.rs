@@ -45,7 +45,7 @@ impl Machine {
             Effect::Forget(backend) => self.perform_for_backend(backend, pool::Action::CloseProbeConnection),
             Effect::Dataplane(action) => self.perform_for_dataplane(action),
             Effect::Endpoint(action) => self.perform_for_endpoint(action),
-            Effect::Service(action) => self.perform_for_service(action),
+            Effect::Netfilter(apply) => self.apply_netfilter(apply),
             Effect::Heartbeat(dataplane) => {
                 self.kernel.installed.entry(dataplane).and_modify(|installed| installed.heartbeat_at = self.now);
             }
@@ -55,7 +55,8 @@ impl Machine {
                 self.tell_later(ms(1), Input::Sampled(backend, Some(samples)));
             }
             Effect::Disconnect(_, ids) => {
-                _ = self.reset(ResetCause::Drain, |machine, _, _, it| ids.contains(&it.id) && machine.can_reset(it))
+                _ = self
+                    .reset(ResetCause::Drain, |machine, _, to, it| ids.contains(&it.id) && machine.can_reset(to, it))
             }
             Effect::FindConnectedBackends => {
                 let connected = self.carried().map(|(.., connection)| connection.peer).collect();
@@ -130,10 +131,11 @@ impl Machine {
                 let sample = machine.sample(number, connection);
                 machine.agent.as_ref().is_some_and(|agent| agent.traffic.awaits_answer(&sample, machine.now))
             };
-            let is_ours = machine.can_reset(connection) && connection.peer == backend;
+            let is_ours = machine.can_reset(target, connection) && connection.peer == backend;
             is_ours && endpoint.is_none_or(|endpoint| endpoint == target) && (!only_waiting || awaits_answer())
         });
-        let is_left = self.carried().any(|(.., it)| it.peer == backend && endpoint.is_none() && !self.can_reset(&it));
+        let is_left =
+            self.carried().any(|(_, to, it)| it.peer == backend && endpoint.is_none() && !self.can_reset(to, &it));
         let error = is_left.then(|| "the Service lists no better backend".into());
         self.tell_later(ms(1), Input::ResetFinished { backend, state, count, error });
     }

@@ -113,8 +113,7 @@ impl Machine {
 
     pub(crate) fn check_connect(&mut self, target: SocketAddr, dataplane: Option<Dataplane>, peer: Option<SocketAddr>) {
         if let Some((ended_at, vips)) = self.history.agent_ended.clone().filter(|_| !self.is_running()) {
-            let is_taken =
-                (target == ENDPOINT && dataplane.is_some()) || (target == SERVICE && self.steering().is_some());
+            let is_taken = (target == ENDPOINT && dataplane.is_some()) || self.steering(target).is_some();
             let has_expired = !is_taken || self.now < ended_at + EXPIRY;
             self.require(has_expired, Invariant::InterceptionExpires, || format!("the agent ended at {ended_at:?}"));
             let is_served = dataplane.is_some() || !vips.contains(&target);

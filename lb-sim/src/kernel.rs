@@ -9,7 +9,7 @@ use std::{
 use lb_common::{HEARTBEAT_LIFETIME_NS, PASS_OVER_NS, choice_key, key_after_failure};
 use lb_core::{
     frontends::{
-        service::ServicePlan,
+        netfilter::Plan,
         vip::{FailureKind, Inheritance, Layout, LayoutEntry, Role},
     },
     model::{Dataplane, Interception, PlanEntry, Time},
@@ -26,8 +26,9 @@ pub struct Installed {
 pub struct Kernel {
     /// The eBPF dataplanes are pinned, so only the proxy leaves this with its agent.
     pub(crate) installed: BTreeMap<Dataplane, Installed>,
-    /// The netfilter dataplane's plan, and when that was last renewed.
-    pub(crate) service: Option<(ServicePlan, Time)>,
+    /// The netfilter dataplane's plans, and when they were last renewed.
+    pub(crate) netfilter: (Vec<Plan>, Time),
+    pub has_nftables: bool,
     pub has_kube_proxy: bool,
     /// A second bpffs hides the pins.
     pub hides_pins: bool,

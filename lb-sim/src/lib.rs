@@ -14,7 +14,7 @@ mod invariants;
 mod kernel;
 mod link;
 mod machine;
-mod service;
+mod netfilter;
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},

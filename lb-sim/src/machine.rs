@@ -11,10 +11,7 @@ use lb_core::{
         membership::{BackendSource, Cache},
         pool::{Event, TrafficWatch},
     },
-    frontends::{
-        endpoint::{self, Lookup},
-        service,
-    },
+    frontends::endpoint::{self, Lookup},
     model::{Dataplane, DiscoveryMethod, Drain, Seed, Time},
     node::{DrainRefusal, DrainsReport, Effect, HostInterest, HostState, Input, Node, NodeConfig, Now},
     status::Status,
@@ -243,7 +240,7 @@ impl Machine {
         self.tell_later(ms(1), Input::Drains(DrainsReport::Watching(self.control_plane.drains.clone())));
         if is_list_due && self.config.backend_source() == BackendSource::Api {
             self.tell_later(ms(1), Input::Listed(self.discovery, self.control_plane.listed.clone()));
-            self.tell_later(ms(1), Input::Service(service::Event::Found(Ok(SERVICE))));
+            self.tell_later(ms(1), Input::Service(Ok(SERVICE)));
         }
     }
 

@@ -3,5 +3,6 @@
 pub mod endpoint;
 pub mod flow_expiry;
 pub mod interfaces;
+pub mod netfilter;
 pub mod service;
 pub mod vip;

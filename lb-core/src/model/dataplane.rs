@@ -12,7 +12,7 @@ pub enum Dataplane {
     Proxy,
     /// Nothing forwards: the floating VIP's connections go straight to the holder's own apiserver.
     Local,
-    /// It carries the `kubernetes` Service, and no VIP.
+    /// It carries the `kubernetes` Service and some intercepted endpoints, but no VIP.
     Netfilter,
 }
 

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     backends::{membership::Cache, pool},
     calico::ProvenVips,
-    frontends::{endpoint, service, vip},
+    frontends::{endpoint, netfilter, vip},
     journal::Record,
     model::{Dataplane, PlanEntry, Seed, Time},
 };
@@ -22,7 +22,7 @@ pub enum Effect {
     Forget(SocketAddr),
     Dataplane(vip::Action),
     Endpoint(endpoint::Action),
-    Service(service::Action),
+    Netfilter(netfilter::Apply),
     /// Tell an eBPF dataplane's programs that the agent runs, and that their plan is current.
     Heartbeat(Dataplane),
 

@@ -92,7 +92,8 @@ impl Node {
                 self.interceptor.handle_event(event, now);
                 self.tell_membership(membership::Event::Endpoints(self.interceptor.addresses()));
             }
-            Input::Service(event) => self.service.handle_event(event, now),
+            Input::Service(address) => self.service.handle_address(address),
+            Input::Netfilter(event) => self.netfilter.handle_event(event, now),
             Input::Floating(event) => self.handle_floating(event),
 
             Input::ResetFinished { backend, state, count, error } => {

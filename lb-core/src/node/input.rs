@@ -13,7 +13,7 @@ use crate::{
         pool::{self, Sample},
     },
     frontends::{
-        endpoint, service,
+        endpoint, netfilter,
         vip::{self, Inheritance, UserId},
     },
     model::{AddressOwner, BackendState, DiscoveryMethod, Drain, Interception, Seed},
@@ -53,7 +53,9 @@ pub enum Input {
     Certificate(SocketAddr, SeenCertificate),
     Dataplane(vip::Event),
     Endpoint(endpoint::Event),
-    Service(service::Event),
+    Netfilter(netfilter::Event),
+    /// The address of the `kubernetes` Service, or why it cannot be read.
+    Service(Result<SocketAddr, String>),
     Floating(FloatingEvent),
 
     /// The result of a reset that was ordered because the backend is in `state`. With an error, some connections are left.

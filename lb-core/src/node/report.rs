@@ -27,7 +27,7 @@ impl Node {
             warnings: self.warnings(&vips),
             vips,
             endpoints,
-            pods: self.service.status(self.now),
+            pods: self.service.status(&self.netfilter, self.now),
             backends: self.plan.iter().cloned().chain(self.pool.removed(self.now)).filter_map(backend).collect(),
             sees_every_connection: self.lifecycle.sees_every_connection(),
             can_pin: self.seen.inventory.as_ref().is_some_and(|inventory| inventory.unpinnable_dir.is_none()),
@@ -64,7 +64,7 @@ impl Node {
             let vips = self.lifecycle.status();
             self.journal.record_endpoints(self.interceptor.status());
             self.journal.record_vips(&vips);
-            self.journal.record_pods(self.service.status(self.now));
+            self.journal.record_pods(self.service.status(&self.netfilter, self.now));
             self.journal.record_warnings(self.warnings(&vips));
             self.report_running(&vips);
             if let Some(proven) = ProvenVips::of(&vips) {

@@ -5,7 +5,11 @@ use std::{net::SocketAddr, time::Duration};
 use super::{Effect, HostInterest, Node, Topic};
 use crate::{
     backends::{membership, pool},
-    frontends::vip::{HostView, Inheritance},
+    frontends::{
+        netfilter::START_PATIENCE,
+        service::PodsState,
+        vip::{HostView, Inheritance},
+    },
     model::{Dataplane, MemberStatus, PlanEntry, Time},
 };
 
@@ -38,7 +42,7 @@ impl Node {
         self.startup = self.startup.max(Startup::Surveying);
         let for_backends = self.advance_backends();
         self.advance_frontends();
-        self.advance_service();
+        self.advance_netfilter();
         self.advance_disconnects();
         self.outbox.effects.extend(for_backends);
         self.send_heartbeats();
@@ -153,14 +157,17 @@ impl Node {
         self.outbox.effects.extend(for_endpoints.into_iter().map(Effect::Endpoint));
     }
 
-    fn advance_service(&mut self) {
+    fn advance_netfilter(&mut self) {
         let own = self.members.iter().find(|member| member.own).map(|member| member.address);
-        self.outbox.effects.extend(self.service.poll(&self.plan, own, self.now).map(Effect::Service));
+        let plans = Vec::from_iter(self.service.update_plan(&self.plan, own, self.now));
+        self.outbox.effects.extend(self.netfilter.poll(plans, self.now).map(Effect::Netfilter));
     }
 
     fn advance_disconnects(&mut self) {
         // Until the dataplanes have been loaded, the connections that they will adopt cannot be seen.
-        if !self.lifecycle.has_taken_over() || self.service.is_starting(self.now) {
+        let is_finding_pods =
+            self.now < START_PATIENCE && self.service.status(&self.netfilter, self.now).state == PodsState::Unproven;
+        if !self.lifecycle.has_taken_over() || is_finding_pods {
             return;
         }
         // By a stale plan, a client that is reset could come back to the same backend.

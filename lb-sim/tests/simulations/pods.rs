@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use lb_core::{
-    frontends::service::{Obstacle, PodsState},
+    frontends::{
+        netfilter::Failure,
+        service::{Obstacle, PodsState},
+    },
     model::{Disconnect, Drain},
 };
 use lb_sim::{Cluster, Condition, Machine, SERVICE, Workload, apiserver, ms, secs};
@@ -15,7 +18,7 @@ fn cluster_with_pods(workload: Workload, seed: u64) -> Cluster {
     cluster.run(secs(15));
     (0..20).for_each(|_| _ = cluster.machines[0].add_client(SERVICE, workload, true));
     cluster.run(ms(5000 + seed * 7919 % 15_000));
-    assert!(on_first(&cluster.machines[0]) > 0 && cluster.machines[0].steering().is_none(), "seed {seed}");
+    assert!(on_first(&cluster.machines[0]) > 0 && cluster.machines[0].steering(SERVICE).is_none(), "seed {seed}");
     cluster
 }
 
@@ -56,7 +59,10 @@ fn idle_pods_sit_out_a_stall_and_leave_a_dead_apiserver_without_a_relist() {
         cluster.run(secs(3));
         cluster.set(0, Condition::Up);
         cluster.run(secs(60));
-        assert!(cluster.machines[0].resets.is_empty() && cluster.machines[0].steering().is_none(), "seed {seed}");
+        assert!(
+            cluster.machines[0].resets.is_empty() && cluster.machines[0].steering(SERVICE).is_none(),
+            "seed {seed}"
+        );
         cluster.set(0, Condition::Silent);
         cluster.run(secs(8));
         assert_eq!(on_first(&cluster.machines[0]), 0, "seed {seed}");
@@ -70,7 +76,7 @@ fn a_drain_moves_pods_only_when_told_to() {
     cluster.set_drain(0, Some(Drain::default()));
     cluster.run(secs(60));
     assert_eq!(on_first(&cluster.machines[0]), before);
-    assert_eq!(cluster.machines[0].steering().map(|plan| plan.avoided.clone()), Some(vec![apiserver(0)]));
+    assert_eq!(cluster.machines[0].steering(SERVICE).map(|plan| plan.avoided().collect()), Some(vec![apiserver(0)]));
     cluster.set_drain(0, Some(Drain { disconnect: Some(Disconnect::for_fleet(1, 1)), ..Drain::default() }));
     cluster.run(secs(60));
     assert_eq!((on_first(&cluster.machines[0]), cluster.machines[0].resets.len()), (0, before));
@@ -81,13 +87,13 @@ fn nothing_is_steered_with_no_good_backend_or_no_agent() {
     let mut cluster = cluster_with_pods(Workload::Requests(secs(1)), 2);
     (0..3).for_each(|index| cluster.set(index, Condition::Silent));
     cluster.run(secs(20));
-    assert!(cluster.machines[0].steering().is_none() && cluster.machines[0].resets.is_empty());
+    assert!(cluster.machines[0].steering(SERVICE).is_none() && cluster.machines[0].resets.is_empty());
     cluster.set(1, Condition::Up);
     cluster.run(secs(30));
-    assert!(cluster.machines[0].steering().is_some());
+    assert!(cluster.machines[0].steering(SERVICE).is_some());
     cluster.machines[0].hang_agent();
     cluster.run(secs(5));
-    assert!(cluster.machines[0].steering().is_none());
+    assert!(cluster.machines[0].steering(SERVICE).is_none());
 }
 
 #[test]
@@ -95,7 +101,10 @@ fn the_status_says_why_pods_are_not_protected_and_the_node_stays_ready() {
     let mut cluster = Cluster::new(3, 3);
     cluster.add(cluster.config()).start_agent();
     cluster.run(secs(5));
-    assert_eq!(standing(&cluster.machines[0]), (PodsState::Unprotected, Some(Obstacle::NotTranslated)));
+    assert_eq!(
+        standing(&cluster.machines[0]),
+        (PodsState::Unprotected, Some(Obstacle::Dataplane(Failure::NotTranslated)))
+    );
     assert!(cluster.machines[0].status().is_some_and(|status| status.ready));
     cluster.machines[0].kernel.has_kube_proxy = true;
     cluster.run(secs(10));
@@ -110,4 +119,17 @@ fn the_status_says_why_pods_are_not_protected_and_the_node_stays_ready() {
         cluster.run(secs(2));
         assert_eq!(standing(&cluster.machines[0]), expected);
     }
+}
+
+#[test]
+fn while_kube_proxy_restores_its_rules_no_count_is_trusted_and_pods_are_still_moved() {
+    let mut cluster = cluster_with_pods(Workload::Idle, 4);
+    cluster.machines[0].kernel.has_kube_proxy = false;
+    cluster.run(secs(30));
+    assert!(cluster.machines[0].status().is_some_and(|status| !status.trusts_counts(&Default::default())));
+    cluster.set(0, Condition::Silent);
+    cluster.run(secs(8));
+    assert_eq!(on_first(&cluster.machines[0]), 0);
+    cluster.run(secs(30));
+    assert_eq!(standing(&cluster.machines[0]).0, PodsState::Unprotected);
 }

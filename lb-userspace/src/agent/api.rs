@@ -4,10 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use lb_core::{
     calico::ProvenVips,
-    frontends::{
-        endpoint::{Event, Lookup},
-        service::Event::Found,
-    },
+    frontends::endpoint::{Event, Lookup},
     model::{Drain, PlanEntry},
     node::{Input, Topic},
 };
@@ -107,7 +104,7 @@ fn start_users(
         spawn_local(endpoints::follow(access.clone(), inbox.reporter(Message::Input)));
     }
     if config.discovery == Discovery::Auto && config.pods == Pods::Auto {
-        spawn_local(service::follow(access.clone(), inbox.reporter(|address| Input::Service(Found(address)))));
+        spawn_local(service::follow(access.clone(), inbox.reporter(Input::Service)));
     }
     if config.calico != CalicoMode::Never {
         let (always, report) = (config.calico == CalicoMode::Always, inbox.reporter(Message::CalicoSummary));

@@ -26,7 +26,7 @@ impl Agent {
             Effect::Forget(backend) => self.probers.forget(backend),
             Effect::Dataplane(action) => self.dataplanes.perform(action),
             Effect::Endpoint(action) => self.perform_for_endpoint(action),
-            Effect::Service(action) => self.dataplanes.perform_for_service(action),
+            Effect::Netfilter(apply) => self.dataplanes.apply_netfilter(apply),
             Effect::Heartbeat(dataplane) => self.dataplanes.send_heartbeat(dataplane),
             Effect::Sample(backend) => {
                 let samples = self.dataplanes.sample(backend);

@@ -100,7 +100,7 @@ impl Agent {
             Message::Dataplane(DataplaneReport::ListenerStarted) => self.tell(Input::ListenerStarted),
             Message::Dataplane(DataplaneReport::Evidence(backend, event)) => self.tell(Input::Backend(backend, event)),
             Message::Dataplane(DataplaneReport::Lifecycle(event)) => self.tell(Input::Dataplane(event)),
-            Message::Dataplane(DataplaneReport::Service(event)) => self.tell(Input::Service(event)),
+            Message::Dataplane(DataplaneReport::Netfilter(event)) => self.tell(Input::Netfilter(event)),
             Message::Probe(backend, report) => {
                 let input = self.probers.handle_report(backend, report, self.started.elapsed());
                 self.tell(input);

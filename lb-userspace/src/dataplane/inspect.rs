@@ -56,7 +56,7 @@ pub(super) struct Views {
     /// The socket dataplane no longer uses these, but they still describe connections.
     pub former_maps: Vec<Arc<Maps>>,
     pub proxy: Option<Arc<Shared>>,
-    pub service: SharedWatch,
+    pub netfilter: SharedWatch,
     pub cgroup: Option<CoveredCgroup>,
     pub bypassed: Option<Arc<Bypassed>>,
 }
@@ -93,8 +93,8 @@ impl Inspector {
         self.views().proxy.clone()
     }
 
-    pub(super) fn service(&self) -> SharedWatch {
-        self.views().service.clone()
+    pub(super) fn netfilter(&self) -> SharedWatch {
+        self.views().netfilter.clone()
     }
 
     pub fn covered_cgroup(&self) -> Option<CoveredCgroup> {
@@ -102,7 +102,7 @@ impl Inspector {
     }
 
     pub fn connections(&self) -> Result<BTreeMap<SocketAddr, u64>> {
-        let mut counts = Vec::from_iter(self.service().counts());
+        let mut counts = Vec::from_iter(self.netfilter().backends().into_iter().map(|backend| (backend, 1)));
         if let Some(proxy) = self.proxy() {
             counts.extend(proxy.table().counts.clone());
         }
@@ -121,7 +121,7 @@ impl Inspector {
 
     pub fn flows(&self) -> Result<Vec<Flow>> {
         let mut flows = self.proxy().map(|proxy| proxy.table().flows()).unwrap_or_default();
-        flows.extend(self.service().flows());
+        flows.extend(self.netfilter().flows());
         for maps in self.present_and_former_maps() {
             flows.extend(maps.flows()?);
         }
@@ -142,7 +142,7 @@ impl Inspector {
 
     pub fn table_use(&self) -> Vec<TableUse> {
         let mut tables: Vec<_> = self.all_maps().iter().filter_map(|maps| maps.table_use().ok()).collect();
-        tables.extend(self.service().table_use());
+        tables.extend(self.netfilter().table_use());
         if let Some(proxy) = self.proxy() {
             let used = proxy.table().connections.len() as u64;
             tables.push(TableUse { dataplane: Dataplane::Proxy, used, capacity: proxy.limit });
@@ -161,6 +161,6 @@ impl Inspector {
         };
         sockets.iter().any(|socket| !socket.connecting && (socket.received_ago < within || was_acknowledged(socket)))
             || self.all_maps().iter().any(|maps| maps.heard_at(backend) > since)
-            || self.service().heard_at(backend) > Some(Duration::from_nanos(since))
+            || self.netfilter().heard_at(backend) > Some(Duration::from_nanos(since))
     }
 }

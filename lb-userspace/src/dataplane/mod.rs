@@ -20,7 +20,7 @@ use futures_util::future::join_all;
 use lb_core::{
     backends::pool::Sample,
     frontends::{
-        service,
+        netfilter::Apply,
         vip::{Action, Event},
     },
     model::Dataplane,
@@ -96,7 +96,7 @@ impl Dataplanes {
             (Dataplane::Socket, worker::spawn(Dataplane::Socket, SocketDriver::new(env()), report())?),
             (Dataplane::Packet, worker::spawn(Dataplane::Packet, PacketDriver::new(env()), report())?),
             (Dataplane::Proxy, worker::spawn(Dataplane::Proxy, ProxyDriver::new(env()), report())?),
-            (Dataplane::Netfilter, netfilter::spawn(environment.inspector.service(), report())?),
+            (Dataplane::Netfilter, netfilter::spawn(environment.inspector.netfilter(), report())?),
         ]);
         let monitor = monitor::spawn(environment.inspector.clone(), report())?;
         Ok(Self { workers: Workers(workers), monitor, environment, tasks: JoinSet::new() })
@@ -134,8 +134,8 @@ impl Dataplanes {
         }
     }
 
-    pub fn perform_for_service(&self, action: service::Action) {
-        self.workers.send(Dataplane::Netfilter, Job::Service(action));
+    pub fn apply_netfilter(&self, apply: Apply) {
+        self.workers.send(Dataplane::Netfilter, Job::Netfilter(apply));
     }
 
     fn spawn(&mut self, task: impl Future<Output = Option<Event>> + Send + 'static) {

@@ -131,7 +131,7 @@ fn keyed_samples(
         return Ok(inspector.proxy().map(|proxy| proxy.table().samples(only)).unwrap_or_default());
     }
     if dataplane == Dataplane::Netfilter {
-        return Ok(inspector.service().samples(only));
+        return Ok(inspector.netfilter().samples(only));
     }
     let of_maps = if dataplane == Dataplane::Socket { socket::samples } else { packet::samples };
     let mut samples = Vec::new();

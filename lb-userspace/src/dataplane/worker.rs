@@ -14,7 +14,7 @@ use anyhow::Result;
 use lb_core::{
     backends::pool,
     frontends::{
-        service,
+        netfilter,
         vip::{ActionId, Applied, Event, Failure, Layout},
     },
     model::{Dataplane, PlanEntry},
@@ -27,7 +27,7 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
 /// What a dataplane tells the agent.
 pub enum DataplaneReport {
     Lifecycle(Event),
-    Service(service::Event),
+    Netfilter(netfilter::Event),
     /// What a client's connection shows about this backend.
     Evidence(SocketAddr, pool::Event),
     /// The socket dataplane has redirected a connect.
@@ -177,7 +177,7 @@ pub enum Job {
         reply: oneshot::Sender<ResetOutcome>,
     },
     /// This is only for the netfilter dataplane.
-    Service(service::Action),
+    Netfilter(netfilter::Apply),
     ClearPassOver(SocketAddr),
     SendKeepalives(SocketAddr),
     ForgetNetwork,
@@ -261,7 +261,7 @@ impl<D: Driver> Worker<D> {
                 self.warn_on_error("update", result);
             }
             Job::ForgetNetwork => self.driver.forget_network(),
-            Job::Service(_) => {}
+            Job::Netfilter(_) => {}
 
             Job::Flush(reply) | Job::Stop { reply, .. } => drop(reply.send(())),
         }

@@ -21,7 +21,7 @@ const GATHERING: Duration = Duration::from_millis(20);
 const BUFFER_LEN: usize = 2 << 20;
 
 pub struct Logged {
-    pub prefix: Vec<u8>,
+    pub prefix: String,
     /// This starts at the IP header.
     pub headers: Vec<u8>,
 }
@@ -50,7 +50,13 @@ impl Log {
         // A timeout of zero would mean none.
         SockRef::from(&self.0.socket).set_read_timeout(Some(timeout.max(Duration::from_millis(1))))?;
         let mut buffer = Vec::with_capacity(16 << 10);
-        super::tolerate(self.0.socket.recv(&mut buffer, 0).map(drop), &[libc::EAGAIN, libc::EINTR])?;
+        if let Err(error) = super::tolerate(self.0.socket.recv(&mut buffer, 0).map(drop), &[libc::EAGAIN, libc::EINTR])
+        {
+            // After an overflow the kernel goes on losing packets, without saying so, until the queue has been empty.
+            let _ = (0..BUFFER_LEN / 1024)
+                .try_for_each(|_| self.0.socket.recv(&mut &mut [0u8; 1][..], libc::MSG_DONTWAIT).map(drop));
+            return Err(error);
+        }
         Ok(parse(&buffer).into_iter().filter_map(logged).collect())
     }
 }
@@ -61,7 +67,7 @@ fn logged(payload: NetlinkPayload<NetfilterMessage>) -> Option<Logged> {
     let (mut prefix, mut headers) = (None, None);
     for attribute in attributes {
         match attribute {
-            PacketNla::Prefix(text) => prefix = Some(text.into_bytes()),
+            PacketNla::Prefix(text) => prefix = text.into_string().ok(),
             PacketNla::Payload(bytes) => headers = Some(bytes),
             _ => {}
         }

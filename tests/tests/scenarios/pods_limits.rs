@@ -70,11 +70,25 @@ fn steering_ends_with_the_agent_and_outlasts_a_flush_of_the_ruleset(lab: &Lab) -
         let Worker { mut agent, kube_proxy } = Worker::start(&cluster, mode)?;
         let (node, pod) = (agent.host.clone(), lab.pod(&agent.host, &[&hosts[0], &hosts[1]])?);
         let mut held = cluster.connect_to_each(&pod, SERVICE)?;
-        agent.lbctl(&format!("drain {}", cluster.address(0)))?;
 
-        // A firewall manager may load what it has saved, or start afresh.
-        node.sh("saved=$(nft list table ip apiserver-lb); echo \"delete table ip apiserver-lb; $saved\" | nft -f -")?;
-        eventually("the saved table to steer", || same(reached(lab, &pod, SERVICE)?, [12]))?;
+        // A firewall manager may load what it once saved, or start afresh.
+        let save = |name| {
+            node.sh(&format!(
+                "(echo delete table ip apiserver-lb; nft list table ip apiserver-lb) > {}/{mode}-{name}",
+                lab.dir.display()
+            ))
+        };
+        let load = |name| node.sh(&format!("nft -f {}/{mode}-{name}", lab.dir.display()));
+        save("idle")?;
+        agent.lbctl(&format!("drain {}", cluster.address(0)))?;
+        same(reached(lab, &pod, SERVICE)?, [12])?;
+        save("steering")?;
+        agent.lbctl(&format!("undrain {}", cluster.address(0)))?;
+        load("steering")?;
+        lab.connect_until(&pod, SERVICE, &hosts[0])?;
+        agent.lbctl(&format!("drain {}", cluster.address(0)))?;
+        load("idle")?;
+        eventually("the steering to be back", || same(reached(lab, &pod, SERVICE)?, [12]))?;
         node.sh("nft flush table ip apiserver-lb")?;
         eventually("the table to be filled again", || same(reached(lab, &pod, SERVICE)?, [12]))?;
         drop(kube_proxy);
@@ -91,7 +105,7 @@ fn steering_ends_with_the_agent_and_outlasts_a_flush_of_the_ruleset(lab: &Lab) -
             eventually("the agent to steer", || same(reached(lab, &pod, SERVICE)?, [12]))?;
             agent.process()?.signal(signal)?;
             let attended = node.sh("nft -j list set ip apiserver-lb attended")?;
-            has(&attended, "\"timeout\": 5")?;
+            has(&attended, "\"timeout\": 4")?;
             lab.connect_until(&pod, SERVICE, &hosts[0])?;
             agent.process()?.signal(Signal::SIGCONT)?;
         }

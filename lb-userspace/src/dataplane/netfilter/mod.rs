@@ -1,31 +1,26 @@
-//! The netfilter dataplane, which serves the `kubernetes` Service beside kube-proxy. What it should do is decided in
-//! `lb_core::frontends::service`.
+//! The netfilter dataplane. It serves the `kubernetes` Service beside kube-proxy, and intercepted endpoints where the
+//! connect hook cannot. What it should do is decided in `lb_core::frontends::netfilter`.
 
 mod rules;
 mod segments;
+mod table;
 mod trial;
+mod views;
 mod watch;
 
-use std::{io, net::SocketAddr, sync::mpsc, thread, time::Duration};
+use std::{collections::BTreeMap, io, net::SocketAddr, sync::mpsc, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use lb_core::{
-    frontends::service::{Action, Event, Obstacle, Outcome, ServicePlan},
+    frontends::netfilter::{Apply, Event, Failure, Plan, Target, Watching},
     model::Time,
 };
-use netlink_sys::protocols::NETLINK_NETFILTER;
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 pub use self::watch::SharedWatch;
-use self::{rules::Steering, trial::Trial, watch::Watch};
-use super::{
-    inject::{self, Segment},
-    worker::{DataplaneReport, Job, Reporter},
-};
-use crate::sys::{conntrack, monotonic_ns, netlink::Connection, nflog::Log, nftables::Family};
-
-/// A table whose heartbeats have not shown in the log for this long is replaced.
-const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(3);
+use self::{rules::Section, table::Written, trial::Trial};
+use super::worker::{DataplaneReport, Job, Reporter};
+use crate::sys::{monotonic_ns, nflog::Log, nftables::Family};
 
 fn now() -> Time {
     Duration::from_nanos(monotonic_ns())
@@ -33,60 +28,30 @@ fn now() -> Time {
 
 pub fn spawn(watch: SharedWatch, report: Reporter) -> io::Result<mpsc::Sender<Job>> {
     let (sender, jobs) = mpsc::channel();
-    let worker = Worker {
-        watch,
-        report,
-        sockets: None,
-        has_log: false,
-        installed: None,
-        bypassed_by: None,
-        may_have_table: true,
-    };
+    let tables = Family::ALL.map(|family| (family, None)).into();
+    let worker = Worker { watch, report, trial: None, has_log: false, tables, bypassed_by: None };
     thread::Builder::new().name("netfilter-worker".into()).spawn(move || worker.run(jobs))?;
     Ok(sender)
 }
 
 /// Removes our table of either family, and returns whether there was one.
 pub fn remove_tables() -> Result<bool> {
-    let families = families_with_table();
-    for &family in &families {
-        let mut change = rules::table(family).change();
-        change.delete_table();
-        change
-            .commit(&Connection::open(NETLINK_NETFILTER)?)
-            .context("cannot remove the nftables table apiserver-lb")?;
-    }
-    Ok(!families.is_empty())
+    let present: Vec<_> = Family::ALL.map(rules::table).into_iter().filter(|&it| table::exists(it)).collect();
+    present.iter().copied().try_for_each(table::remove).map(|()| !present.is_empty())
 }
 
-fn families_with_table() -> Vec<Family> {
-    // Our table keeps conntrack's module loaded. Without that, asking would only load the module of nftables.
-    let Some(netfilter) = conntrack::count().and_then(|_| Connection::open(NETLINK_NETFILTER).ok()) else {
-        return Vec::new();
-    };
-    [Family::Ipv4, Family::Ipv6].into_iter().filter(|&family| rules::table(family).exists(&netfilter)).collect()
-}
-
-struct Sockets {
-    nftables: Connection,
-    trial: Trial,
-}
-
-struct Installed {
-    service: SocketAddr,
-    steering: Steering,
-    at: Time,
+fn refusal(error: anyhow::Error) -> Failure {
+    Failure::Kernel(format!("{error:#}"))
 }
 
 struct Worker {
     watch: SharedWatch,
     report: Reporter,
-    sockets: Option<Sockets>,
+    trial: Option<Trial>,
     /// A thread reads the log. The table belongs to the process that does.
     has_log: bool,
-    installed: Option<Installed>,
-    /// An earlier agent may have left one.
-    may_have_table: bool,
+    /// The families that may have a table. With None it is an earlier agent's, or in an unknown state.
+    tables: BTreeMap<Family, Option<Written>>,
     bypassed_by: Option<&'static str>,
 }
 
@@ -94,20 +59,14 @@ impl Worker {
     fn run(mut self, jobs: mpsc::Receiver<Job>) {
         for job in jobs {
             match job {
-                Job::Service(Action::Apply { plan, check }) => {
-                    let outcome = self
-                        .apply(&plan, check)
-                        .unwrap_or_else(|error| Outcome::Impossible(Obstacle::Kernel(format!("{error:#}"))));
-                    if let Outcome::Impossible(_) = outcome {
-                        self.remove();
-                    }
-                    (self.report)(DataplaneReport::Service(Event::Applied(outcome)));
+                Job::Netfilter(apply) => {
+                    let results = self.apply(&apply);
+                    (self.report)(DataplaneReport::Netfilter(Event::Applied(results)));
                 }
-                Job::Service(Action::Remove) => self.remove(),
                 Job::Reset { selector, reply } => drop(reply.send(self.watch.reset(&selector))),
                 Job::SendKeepalives(backend) => {
                     if let Err(error) = self.watch.send_keepalives(backend) {
-                        debug!(%backend, "cannot send keepalives to the Service's clients: {error:#}");
+                        debug!(%backend, "cannot send keepalives on the netfilter dataplane: {error:#}");
                     }
                 }
                 // The table stays at a stop, so that steering lasts through a restart.
@@ -121,61 +80,67 @@ impl Worker {
         }
     }
 
-    fn remove(&mut self) {
-        (*self.watch.lock(), self.installed) = (None, None);
+    fn apply(&mut self, Apply { plans, check }: &Apply) -> Vec<(SocketAddr, Result<Watching, Failure>)> {
+        self.watch.keep_only(plans);
+        let mut failures = BTreeMap::new();
+        for plan in plans.iter().filter(|plan| plan.target == Target::Service) {
+            if check.contains(&plan.address) || !self.watch.has(plan.address) {
+                let checked = self.check_service(plan).unwrap_or_else(|error| Some(refusal(error)));
+                failures.extend(checked.map(|failure| (plan.address, failure)));
+            }
+        }
+        // An address that is followed stays in the table when its check fails.
+        let served: Vec<_> =
+            plans.iter().filter(|plan| self.watch.has(plan.address) || !failures.contains_key(&plan.address)).collect();
+        for family in Family::ALL {
+            let is_of_family = |plan: &&Plan| Family::of(plan.address) == family;
+            let served: Vec<_> = served.iter().copied().filter(is_of_family).collect();
+            if !plans.iter().any(|plan| is_of_family(&plan)) {
+                self.remove(family);
+            } else if !served.is_empty()
+                && let Err(failure) = self.serve(family, &served).map_err(refusal)
+            {
+                failures.extend(served.iter().map(|plan| (plan.address, failure.clone())));
+            }
+        }
+        let mut result = |plan: &Plan| {
+            failures.remove(&plan.address).map_or(Ok(()), Err)?;
+            if plan.target == Target::Endpoint && check.contains(&plan.address) {
+                self.trial().and_then(|trial| trial.check_endpoint(plan)).map_err(refusal)?;
+            }
+            let bypassed_by = self.bypassed_by.filter(|_| plan.target == Target::Service);
+            Ok(Watching { is_complete: self.watch.advance(plan.address), bypassed_by })
+        };
+        plans.iter().map(|plan| (plan.address, result(plan))).collect()
+    }
+
+    fn trial(&mut self) -> Result<&mut Trial> {
+        let trial = self.trial.take().map_or_else(Trial::new, Ok)?;
+        Ok(self.trial.insert(trial))
+    }
+
+    fn check_service(&mut self, plan: &Plan) -> Result<Option<Failure>> {
+        self.bypassed_by = trial::translating_cni()?;
+        let is_translated = self.trial()?.is_translated(plan)?;
+        Ok((!is_translated).then(|| self.bypassed_by.map_or(Failure::NotTranslated, Failure::TranslatedBy)))
+    }
+
+    fn remove(&mut self, family: Family) {
         let is_ours = || self.has_log || Log::bind(rules::LOG_GROUP).is_ok();
-        if std::mem::take(&mut self.may_have_table)
-            && !families_with_table().is_empty()
+        if self.tables.remove(&family).is_some()
+            && table::exists(rules::table(family))
             && is_ours()
-            && let Err(error) = remove_tables()
+            && let Err(error) = table::remove(rules::table(family))
         {
             warn!("{error:#}");
         }
     }
 
-    fn apply(&mut self, plan: &ServicePlan, check: bool) -> Result<Outcome> {
-        if self.installed.as_ref().is_some_and(|installed| installed.service != plan.address) {
-            self.remove();
-        }
-        let mut sockets = match self.sockets.take() {
-            Some(sockets) => sockets,
-            None => Sockets { trial: Trial::new()?, nftables: Connection::open(NETLINK_NETFILTER)? },
-        };
-        let outcome = self.apply_with(&mut sockets, plan, check)?;
-        self.sockets = Some(sockets);
-        Ok(outcome)
-    }
-
-    fn apply_with(&mut self, sockets: &mut Sockets, plan: &ServicePlan, check: bool) -> Result<Outcome> {
-        if check || self.installed.is_none() {
-            self.bypassed_by = trial::translating_cni()?;
-            if !sockets.trial.is_translated(plan)? {
-                return Ok(Outcome::Impossible(
-                    self.bypassed_by.map_or(Obstacle::NotTranslated, Obstacle::TranslatedBy),
-                ));
-            }
-            self.start_watching(plan)?;
-        }
-        self.watch.with(|watch| watch.connections.plan.clone_from(plan));
-        let steering = if plan.steers() { self.steering(&mut sockets.trial, plan)? } else { Steering::default() };
-
-        if self.installed.is_some() && !self.is_table_alive(sockets, plan.address)? {
-            info!("the nftables table apiserver-lb has been removed or changed, and is put back");
-            self.installed = None;
-        }
-        self.write(sockets, plan.address, steering)?;
-        let is_complete = self.watch.with(|watch| {
-            self.watch.advance(watch);
-            watch.heartbeat_at.is_some() && watch.connections.is_complete()
-        });
-        Ok(Outcome::Watching { is_complete: is_complete == Some(true), bypassed_by: self.bypassed_by })
-    }
-
-    fn start_watching(&mut self, plan: &ServicePlan) -> Result<()> {
+    fn serve(&mut self, family: Family, plans: &[&Plan]) -> Result<()> {
         if !self.has_log {
             let what = || {
                 format!(
-                    "cannot read netfilter's log group {}, which needs the module nfnetlink_log and no other reader",
+                    "cannot read netfilter's log group {}, which needs the capability NET_ADMIN, the module nfnetlink_log and no other reader",
                     rules::LOG_GROUP
                 )
             };
@@ -183,56 +148,24 @@ impl Worker {
             thread::Builder::new().name("netfilter-log".into()).spawn(move || watch.read(&log))?;
             self.has_log = true;
         }
-        if self.installed.is_none() {
-            *self.watch.lock() = Some(Watch::new(plan.clone(), self.report.clone())?);
-        }
+        let sections = plans.iter().map(|plan| self.section(plan)).collect::<Result<_>>()?;
+        let (before, watch) = (self.tables.insert(family, None).flatten(), self.watch.clone());
+        let Trial { injector, nftables, .. } = self.trial()?;
+        let written = table::update(family, sections, before, nftables, injector, &watch)?;
+        self.tables.insert(family, Some(written));
         Ok(())
     }
 
-    fn steering(&self, trial: &mut Trial, plan: &ServicePlan) -> Result<Steering> {
-        for client in self.watch.with(|watch| watch.connections.clients.unknown()).unwrap_or_default() {
-            let is_masqueraded = trial.is_masqueraded(client, plan)?;
-            self.watch.with(|watch| watch.connections.clients.record(client, is_masqueraded, now()));
+    fn section(&mut self, plan: &Plan) -> Result<Section> {
+        let (watch, address) = (self.watch.clone(), plan.address);
+        watch.follow(plan, &self.report)?;
+        if plan.avoided().next().is_none() {
+            return Ok(Section::new(plan, BTreeMap::new()));
         }
-        Ok(Steering::new(plan, self.watch.with(|watch| watch.connections.clients.known()).unwrap_or_default()))
-    }
-
-    /// Sends a heartbeat. Our rule drops it, but so might another's, and so it must show in the log too.
-    fn is_table_alive(&self, sockets: &mut Sockets, service: SocketAddr) -> Result<bool> {
-        let seen_at = self.watch.with(|watch| watch.heartbeat_at).flatten().or(self.installed.as_ref().map(|it| it.at));
-        Ok(send_heartbeat(sockets, service)? && seen_at.is_some_and(|at| now() < at + HEARTBEAT_PATIENCE))
-    }
-
-    fn write(&mut self, sockets: &mut Sockets, service: SocketAddr, steering: Steering) -> Result<()> {
-        if self.installed.as_ref().is_some_and(|installed| installed.steering == steering) {
-            return Ok(());
+        for client in watch.with(address, |watch| watch.connections.clients.start_trials(now())).unwrap_or_default() {
+            let is_masqueraded = self.trial()?.is_masqueraded(client, plan);
+            watch.with(address, |watch| watch.connections.clients.record(client, is_masqueraded, now()));
         }
-        let mut change = rules::table(Family::of(service)).change();
-        if self.installed.is_none() {
-            rules::install(&mut change, service);
-        }
-        steering.write(&mut change, Family::of(service));
-        self.may_have_table = true;
-        change.commit(&sockets.nftables).context(
-"cannot write the nftables table apiserver-lb, which needs the modules nf_tables, nft_chain_nat, nft_ct, nft_log, \
- nft_masq, nft_nat and nft_numgen",
-)?;
-        if self.installed.is_none() {
-            self.watch.with(|watch| {
-                watch.heartbeat_at = None;
-                watch.connections.handle_gap();
-            });
-            send_heartbeat(sockets, service)?;
-        }
-        self.installed = Some(Installed { service, steering, at: now() });
-        Ok(())
-    }
-}
-
-/// Returns whether netfilter dropped it.
-fn send_heartbeat(sockets: &mut Sockets, service: SocketAddr) -> Result<bool> {
-    match sockets.trial.injector.send(service, rules::heartbeat_address(service), Segment::Reset { seq: 0 }) {
-        Err(error) if inject::was_dropped(&error) => Ok(true),
-        result => result.map(|()| false),
+        Ok(Section::new(plan, watch.with(address, |watch| watch.connections.clients.known()).unwrap_or_default()))
     }
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice, TcpHeaderSlice};
-use lb_core::frontends::service::connections::{Kind, Segment};
+use lb_core::frontends::netfilter::connections::{Kind, Segment};
 
 /// Returns the source, the destination, the length of the payload, and as much of that as there is.
 fn parse_ip(headers: &[u8]) -> Option<(IpAddr, IpAddr, usize, &[u8])> {

@@ -1,7 +1,7 @@
-//! Feeds [`Connections`] from the log and from conntrack, and carries out what it asks for.
+//! Feeds each address's [`Connections`] from the log and from conntrack, and carries out what they ask for.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map},
     io,
     net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -11,10 +11,9 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use lb_core::{
-    backends::pool::Sample,
-    frontends::service::{
-        Event, ServicePlan,
-        connections::{Action, Connection, Connections, Injection, MOST_CONNECTIONS, Translation},
+    frontends::netfilter::{
+        Event, Plan, Target,
+        connections::{Action, Connection, Connections, Injection, Translation},
     },
     model::{Dataplane, Time},
 };
@@ -22,10 +21,9 @@ use tracing::debug;
 
 use super::{now, rules, segments};
 use crate::{
-    control::schema::{Flow, TableUse},
     dataplane::{
         inject::{Injector, Segment},
-        worker::{Candidate, DataplaneReport, FlowKey, FlowSelector, Reporter, ResetOutcome, sample_id},
+        worker::{Candidate, DataplaneReport, FlowSelector, Reporter, ResetOutcome, sample_id},
     },
     sys::{
         conntrack::{Conntrack, Entry, Phase},
@@ -41,16 +39,16 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Watch {
     pub connections: Connections,
-    /// When the log last showed that the table is in place.
+    /// When the log last showed that the address's rules are in place.
     pub heartbeat_at: Option<Time>,
     conntrack: Conntrack,
     injector: Injector,
     report: Reporter,
 }
 
-/// This holds None while no table is in place.
+/// The watches by the address that their clients dial.
 #[derive(Clone, Default)]
-pub struct SharedWatch(Arc<Mutex<Option<Watch>>>);
+pub struct SharedWatch(Arc<Mutex<BTreeMap<SocketAddr, Watch>>>);
 
 fn translation(entry: Entry) -> Option<Translation> {
     let Entry { source, server: backend, dialled, phase, .. } = entry;
@@ -62,40 +60,33 @@ fn translation(entry: Entry) -> Option<Translation> {
 }
 
 impl Watch {
-    pub fn new(plan: ServicePlan, report: Reporter) -> io::Result<Self> {
-        let (conntrack, injector) = (Conntrack::open()?, Injector::default());
-        Ok(Self { connections: Connections::new(plan), heartbeat_at: None, conntrack, injector, report })
-    }
-
-    fn handle_logged(&mut self, Logged { prefix, headers }: &Logged, now: Time) {
-        if prefix == rules::HEARTBEAT.as_bytes() {
-            self.heartbeat_at = Some(now);
-        } else if let Some(segment) = segments::parse(headers, prefix == rules::FROM_CLIENT.as_bytes()) {
-            self.connections.handle_segment(&segment, now);
-        }
+    /// The rules have only now come into force.
+    pub fn restart(&mut self) {
+        self.heartbeat_at = None;
+        self.connections.handle_gap();
     }
 
     fn perform(&mut self, action: Action, shared: &SharedWatch) -> Result<()> {
-        let service = self.connections.plan.address;
+        let dialled = self.connections.plan.address;
         match action {
             Action::List => {
                 let shared = shared.clone();
-                let listing = thread::Builder::new().name("conntrack".into()).spawn(move || shared.list(service));
+                let listing = thread::Builder::new().name("conntrack".into()).spawn(move || shared.list(dialled));
                 listing.inspect_err(|_| self.connections.handle_gap())?;
             }
             Action::LookUp(client) => {
-                let entry = self.conntrack.get(client, service)?;
+                let entry = self.conntrack.get(client, dialled)?;
                 self.connections.handle_lookup(client, entry.and_then(translation), now());
             }
             Action::Inject(client, Injection::Reset { seq }) => {
-                self.injector.send(service, client, Segment::Reset { seq })?
+                self.injector.send(dialled, client, Segment::Reset { seq })?
             }
             Action::Inject(client, Injection::Keepalive { seq, ack }) => {
-                self.injector.send(service, client, Segment::Keepalive { seq, ack })?
+                self.injector.send(dialled, client, Segment::Keepalive { seq, ack })?
             }
-            Action::Untranslate(client) => self.conntrack.delete(client, service)?,
+            Action::Untranslate(client) => self.conntrack.delete(client, dialled)?,
             Action::Report(backend, event) => (self.report)(DataplaneReport::Evidence(backend, event)),
-            Action::ReportNewClient => (self.report)(DataplaneReport::Service(Event::NewClient)),
+            Action::ReportNewClient => (self.report)(DataplaneReport::Netfilter(Event::NewClient)),
         }
         Ok(())
     }
@@ -105,141 +96,130 @@ impl Watch {
         let results: Vec<_> = actions.into_iter().map(|action| self.perform(action, shared)).collect();
         results.into_iter().collect()
     }
+
+    /// Does everything that is due, and returns the next deadline.
+    fn advance(&mut self, shared: &SharedWatch) -> Time {
+        // A listing must not come before the rules do, or it would miss what begins in between.
+        while self.heartbeat_at.is_some() {
+            let actions = self.connections.poll(now());
+            if actions.is_empty() {
+                return self.connections.deadline();
+            }
+            if let Err(error) = self.perform_all(actions, shared) {
+                debug!("cannot follow a connection to {}: {error:#}", self.connections.plan.address);
+            }
+        }
+        Time::MAX
+    }
+
+    fn reset(&mut self, selector: &FlowSelector, shared: &SharedWatch) -> ResetOutcome {
+        let (plan, connections) = (self.connections.plan.clone(), &mut self.connections);
+        let is_chosen = |&(_, backend, it): &(_, _, &Connection)| {
+            let id = sample_id(Dataplane::Netfilter, it.id);
+            selector.has_connection(&Candidate { vip: plan.address, backend, id, is_connecting: it.is_connecting() })
+        };
+        let chosen: Vec<_> = connections.iter().filter(is_chosen).map(|(client, ..)| client).collect();
+        let has_better =
+            plan.target == Target::Endpoint || selector.backend().is_some_and(|backend| plan.has_better_than(backend));
+        if !chosen.is_empty() && !has_better {
+            return ResetOutcome { count: 0, error: Some(anyhow!("the Service lists no better backend")) };
+        }
+        let resets: Vec<_> = chosen.into_iter().map(|client| connections.reset(client, now())).collect();
+        let count = resets.iter().filter(|actions| !actions.is_empty()).count() as u64;
+        ResetOutcome { count, error: self.perform_all(resets.concat(), shared).err() }
+    }
 }
 
 impl SharedWatch {
-    pub(super) fn lock(&self) -> MutexGuard<'_, Option<Watch>> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, BTreeMap<SocketAddr, Watch>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Watch) -> T) -> Option<T> {
-        self.lock().as_mut().map(work)
+    pub(super) fn with<T>(&self, address: SocketAddr, work: impl FnOnce(&mut Watch) -> T) -> Option<T> {
+        self.lock().get_mut(&address).map(work)
+    }
+
+    pub(super) fn has(&self, address: SocketAddr) -> bool {
+        self.lock().contains_key(&address)
+    }
+
+    pub(super) fn keep_only(&self, plans: &[Plan]) {
+        self.lock().retain(|&address, _| plans.iter().any(|plan| plan.address == address));
+    }
+
+    pub(super) fn follow(&self, plan: &Plan, report: &Reporter) -> io::Result<()> {
+        match self.lock().entry(plan.address) {
+            btree_map::Entry::Occupied(watch) => watch.into_mut().connections.plan.clone_from(plan),
+            btree_map::Entry::Vacant(place) => {
+                let (connections, conntrack) =
+                    (Connections::new(plan.clone(), fastrand::u64(..1 << 60)), Conntrack::open()?);
+                place.insert(Watch {
+                    connections,
+                    heartbeat_at: None,
+                    conntrack,
+                    injector: Injector::default(),
+                    report: report.clone(),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what is due for an address, and returns whether all of its connections are known.
+    pub(super) fn advance(&self, address: SocketAddr) -> bool {
+        let is_complete = |watch: &mut Watch| {
+            watch.advance(self);
+            watch.heartbeat_at.is_some() && watch.connections.is_complete()
+        };
+        self.with(address, is_complete).unwrap_or(false)
+    }
+
+    fn handle_logged(&self, Logged { prefix, headers }: &Logged) -> Option<()> {
+        let (word, address) = prefix.split_once(' ')?;
+        self.with(address.parse().ok()?, |watch| match segments::parse(headers, word == rules::FROM_CLIENT) {
+            _ if word == rules::HEARTBEAT => watch.heartbeat_at = Some(now()),
+            Some(segment) => watch.connections.handle_segment(&segment, now()),
+            None => {}
+        })
     }
 
     /// This runs for as long as the process does.
     pub(super) fn read(&self, log: &Log) {
-        let (mut deadline, mut rested_at, mut cpu_before) = (Time::ZERO, now(), cpu_time());
+        let (mut wait, mut rested_at, mut cpu_before) = (LONGEST_WAIT, now(), cpu_time());
         loop {
-            let received = log.receive(deadline.saturating_sub(now()).min(LONGEST_WAIT));
-            deadline = self
-                .with(|watch| {
-                    let now = now();
-                    match received {
-                        Ok(packets) => packets.iter().for_each(|logged| watch.handle_logged(logged, now)),
-                        // The log has overflowed, which only our rules can make it do.
-                        Err(_) => {
-                            watch.heartbeat_at = Some(now);
-                            watch.connections.handle_gap();
-                        }
-                    }
-                    self.advance(watch)
-                })
-                .unwrap_or(Time::MAX);
+            match log.receive(wait) {
+                Ok(packets) => packets.iter().for_each(|logged| _ = self.handle_logged(logged)),
+                // The log has overflowed, which only our rules can make it do.
+                Err(_) => self.lock().values_mut().for_each(|watch| {
+                    watch.heartbeat_at = Some(now());
+                    watch.connections.handle_gap();
+                }),
+            }
+            let deadline = self.lock().values_mut().map(|watch| watch.advance(self)).min();
             let used = cpu_time().saturating_sub(cpu_before);
             if used >= CPU_BETWEEN_RESTS {
                 thread::sleep((rested_at + used * CPU_SHARE).saturating_sub(now()));
                 (rested_at, cpu_before) = (now(), cpu_time());
             }
+            wait = deadline.map_or(LONGEST_WAIT, |at| at.saturating_sub(now()).min(LONGEST_WAIT));
         }
     }
 
-    /// Does everything that is due, and returns the next deadline.
-    pub(super) fn advance(&self, watch: &mut Watch) -> Time {
-        loop {
-            let actions = watch.connections.poll(now());
-            if actions.is_empty() {
-                return watch.connections.deadline();
-            }
-            if let Err(error) = watch.perform_all(actions, self) {
-                debug!("cannot follow a connection of the Service: {error:#}");
-            }
-        }
-    }
-
-    fn list(&self, service: SocketAddr) {
-        let entries = Conntrack::open().and_then(|conntrack| conntrack.list(service));
+    fn list(&self, dialled: SocketAddr) {
+        let entries = Conntrack::open().and_then(|conntrack| conntrack.list(dialled));
         let entries = entries.inspect_err(|error| debug!("cannot list conntrack's table: {error}")).ok();
         let open = |entry: Entry| Some((entry.client, translation(entry)?));
         let listed = entries.map(|entries| entries.into_iter().filter_map(open).collect());
-        self.with(|watch| watch.connections.handle_listing(listed, now()));
+        self.with(dialled, |watch| watch.connections.handle_listing(listed, now()));
     }
 
     pub(super) fn reset(&self, selector: &FlowSelector) -> ResetOutcome {
-        let reset = |watch: &mut Watch| {
-            let (vip, connections) = (watch.connections.plan.address, &mut watch.connections);
-            let is_chosen = |&(_, backend, it): &(_, _, &Connection)| {
-                let id = sample_id(Dataplane::Netfilter, it.id);
-                selector.has_connection(&Candidate { vip, backend, id, is_connecting: it.is_connecting() })
-            };
-            let chosen: Vec<_> = connections.iter().filter(is_chosen).map(|(client, ..)| client).collect();
-            if !chosen.is_empty()
-                && !selector.backend().is_some_and(|backend| connections.plan.has_better_than(backend))
-            {
-                return ResetOutcome { count: 0, error: Some(anyhow!("the Service lists no better backend")) };
-            }
-            let resets: Vec<_> = chosen.into_iter().map(|client| connections.reset(client, now())).collect();
-            let count = resets.iter().filter(|actions| !actions.is_empty()).count() as u64;
-            ResetOutcome { count, error: watch.perform_all(resets.concat(), self).err() }
-        };
-        self.with(reset).unwrap_or_default()
+        let mut total = ResetOutcome::default();
+        self.lock().values_mut().for_each(|watch| total.merge(watch.reset(selector, self)));
+        total
     }
 
     pub(super) fn send_keepalives(&self, backend: SocketAddr) -> Result<()> {
-        self.with(|watch| watch.perform_all(watch.connections.keepalives(backend), self)).unwrap_or(Ok(()))
-    }
-
-    pub fn counts(&self) -> BTreeMap<SocketAddr, u64> {
-        let mut counts = BTreeMap::new();
-        self.with(|watch| {
-            watch.connections.iter().for_each(|(_, backend, _)| *counts.entry(backend).or_default() += 1)
-        });
-        counts
-    }
-
-    pub fn table_use(&self) -> Option<TableUse> {
-        let used = self.with(|watch| watch.connections.iter().count() as u64)?;
-        Some(TableUse { dataplane: Dataplane::Netfilter, used, capacity: MOST_CONNECTIONS as u64 })
-    }
-
-    pub fn heard_at(&self, backend: SocketAddr) -> Option<Time> {
-        self.with(|watch| watch.connections.heard_at(backend))?
-    }
-
-    pub fn flows(&self) -> Vec<Flow> {
-        let flow = |service, (client, backend, it): (_, _, &Connection)| Flow {
-            dataplane: Dataplane::Netfilter,
-            client,
-            vip: Some(service),
-            backend,
-            source: it.source.unwrap_or(client),
-            state: if it.is_connecting() {
-                "connecting"
-            } else if it.is_closing() {
-                "closing"
-            } else {
-                "established"
-            }
-            .into(),
-            age_seconds: it.opened_at.map(|at| now().saturating_sub(at).as_secs()),
-        };
-        let all = |Watch { connections, .. }: &mut Watch| {
-            connections.iter().map(|it| flow(connections.plan.address, it)).collect()
-        };
-        self.with(all).unwrap_or_default()
-    }
-
-    pub(in crate::dataplane) fn samples(&self, only: Option<&[FlowKey]>) -> Vec<(FlowKey, Sample)> {
-        let sample = |(client, backend, it): (_, _, &Connection)| {
-            let sample = Sample { id: sample_id(Dataplane::Netfilter, it.id), ..it.sample(backend) };
-            (!it.is_connecting()).then_some((FlowKey::Client(client), sample))
-        };
-        let all = |Watch { connections, .. }: &mut Watch| {
-            let find = |key: &FlowKey| if let FlowKey::Client(client) = key { connections.get(*client) } else { None };
-            match only {
-                Some(keys) => keys.iter().filter_map(find).filter_map(sample).collect(),
-                None => connections.iter().filter_map(sample).collect(),
-            }
-        };
-        self.with(all).unwrap_or_default()
+        self.lock().values_mut().try_for_each(|watch| watch.perform_all(watch.connections.keepalives(backend), self))
     }
 }

@@ -23,13 +23,15 @@ use netlink_packet_netfilter::{
 pub use self::rule::Rule;
 use super::netlink::Connection;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
     Ipv4,
     Ipv6,
 }
 
 impl Family {
+    pub const ALL: [Self; 2] = [Self::Ipv4, Self::Ipv6];
+
     pub fn of(address: SocketAddr) -> Self {
         if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }
     }

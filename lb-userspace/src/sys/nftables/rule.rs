@@ -151,14 +151,34 @@ impl Rule {
     /// `ct status ! confirmed`, which holds for a connection's first segment until that has passed every hook.
     pub fn unconfirmed(self) -> Self {
         const IPS_CONFIRMED: u32 = 1 << 3;
+        self.load_status(IPS_CONFIRMED).equals([0; 4])
+    }
+
+    fn load_status(self, bit: u32) -> Self {
         let mask = Expressions::Bitwise(vec![
             Bitwise::SourceRegister(VALUE),
             Bitwise::DestinationRegister(VALUE),
             Bitwise::Length(4),
-            Bitwise::Mask(DataAttribute::Value(IPS_CONFIRMED.to_ne_bytes().into())),
+            Bitwise::Mask(DataAttribute::Value(bit.to_ne_bytes().into())),
             Bitwise::Xor(DataAttribute::Value(vec![0; 4])),
         ]);
-        self.load_conntrack(libc::NFT_CT_STATUS).and(mask).equals([0; 4])
+        self.load_conntrack(libc::NFT_CT_STATUS).and(mask)
+    }
+
+    /// `ct status dnat`
+    pub fn translated(self) -> Self {
+        const IPS_DST_NAT: u32 = 1 << 5;
+        self.load_status(IPS_DST_NAT).compare(Operator::NotEqual, [0; 4])
+    }
+
+    /// `meta mark 0`
+    pub fn unmarked(self) -> Self {
+        self.load_meta(MetaKey::Mark).equals([0; 4])
+    }
+
+    /// `meta skuid != 4294967295`, which holds for whatever a socket of this node sends.
+    pub fn sent_here(self) -> Self {
+        self.load_meta(MetaKey::SocketUserId).compare(Operator::NotEqual, [0xff; 4])
     }
 
     /// `numgen random mod COUNT 0`

@@ -22,8 +22,11 @@ fn segment(is_from_client: bool, kind: Kind, seq: u32, ack: Option<u32>, payload
 }
 
 fn listed(connections: Vec<(SocketAddr, Translation)>) -> Connections {
-    let plan = ServicePlan { address: at(SERVICE), good: vec![at(BACKEND), at(OTHER)], avoided: vec![], own: None };
-    let mut all = Connections::new(plan);
+    let backends = vec![at(BACKEND), at(OTHER)];
+    let mut all = Connections::new(
+        Plan { address: at(SERVICE), target: Target::Service, good: backends.clone(), backends, own: None },
+        0,
+    );
     assert_eq!(all.poll(ms(0)), [Action::List]);
     all.handle_listing(Some(connections), ms(0));
     all
@@ -89,7 +92,7 @@ fn a_connect_that_a_filter_drops_is_neither_counted_nor_a_sign() {
         assert_eq!((all.poll(ms(second + 200)), all.iter().count()), (vec![Action::LookUp(at(CLIENT))], 0));
         all.handle_lookup(at(CLIENT), None, ms(second + 200));
     }
-    assert_eq!((all.poll(ms(4000)), all.deadline()), (vec![], Time::MAX));
+    assert_eq!((all.poll(ms(20_000)), all.deadline()), (vec![], Time::MAX));
 }
 
 #[test]
@@ -138,4 +141,21 @@ fn lost_segments_lead_to_one_listing_after_a_pause() {
     assert_eq!(all.poll(MIN_LISTING_GAP), [Action::List]);
     all.handle_listing(Some(vec![(at(CLIENT), translation(CLIENT))]), MIN_LISTING_GAP);
     assert_eq!((all.is_complete(), all.iter().count()), (true, 1));
+}
+
+#[test]
+fn one_client_cannot_crowd_out_another() {
+    let greedy = (1..10_000).map(|port| SocketAddr::from(([10, 244, 0, 1], port)));
+    let all = listed(greedy.chain([at(CLIENT)]).map(|client| (client, translation(CLIENT))).collect());
+    assert!(all.get(at(CLIENT)).is_some() && all.iter().count() < MOST_OF_ONE_CLIENT + 10 && !all.is_complete());
+}
+
+#[test]
+fn nothing_is_learnt_from_a_steered_connection_or_an_unknown_backend() {
+    for (good, backends) in [(vec![at(BACKEND)], vec![at(BACKEND), at(OTHER)]), (vec![at(OTHER)], vec![at(OTHER)])] {
+        let mut all = listed(vec![]);
+        (all.plan.good, all.plan.backends) = (good, backends);
+        all.handle_listing(Some(vec![(at(CLIENT), translation(CLIENT))]), ms(0));
+        assert_eq!([0, 1000, 10_000].map(|now| all.clients.start_trials(ms(now)).len()), [1, 0, 1]);
+    }
 }

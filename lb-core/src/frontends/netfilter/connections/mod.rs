@@ -1,4 +1,4 @@
-//! The Service's connections, as the headers of their segments and conntrack show them.
+//! The connections to one address, as the headers of their segments and conntrack show them.
 //!
 //! Listing conntrack's table takes time in proportion to all of the node's traffic. So that is done only at the start,
 //! and when segments have been lost. Otherwise a connection is found by its first segment, and looked up by itself.
@@ -17,19 +17,22 @@ use self::{
     reset::Reset,
     stream::{SHORTEST_RETRANSMISSION, Sign, Stream},
 };
-use super::{ServicePlan, clients::Clients};
+use super::{Plan, Target, clients::Clients};
 use crate::{
     backends::pool::{Event, Sample},
-    model::Time,
+    model::{Time, back_off},
 };
 
 pub const MOST_CONNECTIONS: usize = 32_768;
+/// No pod can take the room that the others need.
+const MOST_OF_ONE_CLIENT: usize = 4096;
 /// A connection that has ended by then is never looked up, and a connect that is still pending is a sign of trouble.
 const FIRST_LOOKUP: Duration = Duration::from_millis(200);
 /// A client can vanish without a last segment. A pending connect also does when it gives up.
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(60);
 const CONNECT_MEMORY: Duration = Duration::from_secs(10);
 const MIN_LISTING_GAP: Duration = Duration::from_secs(5);
+const MAX_LISTING_GAP: Duration = Duration::from_secs(40);
 const MIN_REPORT_GAP: Duration = Duration::from_millis(100);
 
 /// What conntrack knows of a connection that is open or opening.
@@ -41,7 +44,7 @@ pub struct Translation {
     pub is_connecting: bool,
 }
 
-/// A segment for a client, as if the Service had sent it.
+/// A segment for a client, as if the address that it dialled had sent it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Injection {
     Reset { seq: u32 },
@@ -117,13 +120,15 @@ struct BackendTimes {
 }
 
 pub struct Connections {
-    pub plan: ServicePlan,
+    pub plan: Plan,
     pub clients: Clients,
-    /// All lead to the Service's one address, so the client's tells them apart.
+    /// All were made to one address, so the client's tells them apart.
     open: BTreeMap<SocketAddr, Connection>,
     backends: BTreeMap<SocketAddr, BackendTimes>,
     knowledge: Knowledge,
     may_list_at: Time,
+    /// This many listings have followed each other closely.
+    listings: u32,
     /// No connection has anything to do before this.
     next_due: Time,
     opened: u64,
@@ -131,7 +136,8 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(plan: ServicePlan) -> Self {
+    /// The connections' ids count up from `first_id`.
+    pub fn new(plan: Plan, first_id: u64) -> Self {
         Self {
             plan,
             clients: Clients::default(),
@@ -140,7 +146,8 @@ impl Connections {
             knowledge: Knowledge::HasGap,
             may_list_at: Time::ZERO,
             next_due: Time::MAX,
-            opened: 0,
+            opened: first_id,
+            listings: 0,
             actions: Vec::new(),
         }
     }
@@ -169,7 +176,8 @@ impl Connections {
     }
 
     fn add(&mut self, client: SocketAddr, exchange: Exchange, now: Time) {
-        if self.open.len() >= MOST_CONNECTIONS {
+        let of_client = SocketAddr::new(client.ip(), 0)..=SocketAddr::new(client.ip(), u16::MAX);
+        if self.open.len() >= MOST_CONNECTIONS || self.open.range(of_client).nth(MOST_OF_ONE_CLIENT).is_some() {
             return self.handle_gap();
         }
         self.opened += 1;
@@ -185,7 +193,7 @@ impl Connections {
         };
         self.next_due = self.next_due.min(connection.deadline());
         self.open.insert(client, connection);
-        if self.clients.record(client.ip(), None, now) && self.plan.steers() {
+        if self.clients.record(client.ip(), None, now) && self.plan.target == Target::Service && self.plan.steers() {
             self.actions.push(Action::ReportNewClient);
         }
     }
@@ -273,9 +281,10 @@ impl Connections {
         }
         let is_new = connection.source.replace(source).is_none();
         // A connection to this node is never masqueraded, and a port may have been changed only to avoid a clash.
-        let is_plain = source == client && Some(backend) != self.plan.own;
+        let is_plain = source == client && Some(backend) != self.plan.own && self.plan.backends.contains(&backend);
         let is_masqueraded = if source.ip() == client.ip() { is_plain.then_some(false) } else { Some(true) };
-        self.clients.record(client.ip(), is_masqueraded.filter(|_| is_new), now);
+        // What we steer shows only our own guess.
+        self.clients.record(client.ip(), is_masqueraded.filter(|_| is_new && !self.plan.steers()), now);
         if is_new && self.plan.has_better_than(backend) {
             // If the backend's connections have been reset, this one was missed.
             self.actions.push(Action::Report(backend, Event::ResetFailed));
@@ -304,7 +313,9 @@ impl Connections {
     /// Returns everything that is due. Call it after each event, and at [`Connections::deadline`].
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         if self.knowledge == Knowledge::HasGap && self.may_list_at <= now {
-            (self.knowledge, self.may_list_at) = (Knowledge::Listing, now + MIN_LISTING_GAP);
+            self.listings = if now < self.may_list_at + MAX_LISTING_GAP { self.listings.saturating_add(1) } else { 1 };
+            self.may_list_at = now + back_off(self.listings, MIN_LISTING_GAP, MAX_LISTING_GAP);
+            self.knowledge = Knowledge::Listing;
             self.actions.push(Action::List);
         }
         if self.next_due <= now {
