@@ -9,8 +9,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    coverage::KubeletState,
     frontends::service::PodsState,
-    model::{BackendState, Dataplane},
+    model::{BackendState, Dataplane, EndpointState},
 };
 
 /// What one agent says of itself.
@@ -19,9 +20,15 @@ pub struct NodeView {
     pub version: String,
     pub ready: bool,
     pub dataplanes: BTreeSet<Dataplane>,
-    /// During an upgrade some agents say nothing of pods, and protect none.
-    #[serde(default)]
     pub pods: PodsState,
+    pub kubelet: KubeletState,
+    /// Why kubelet is not protected.
+    pub kubelet_reason: Option<String>,
+    pub is_control_plane: bool,
+    /// These count the connections of the host's processes.
+    pub protected_clients: usize,
+    pub unprotected_clients: usize,
+    pub endpoints: Vec<(String, EndpointState)>,
     pub backends: BTreeMap<SocketAddr, BackendView>,
     /// The backends may have more connections than it shows.
     pub counts_incomplete: bool,
@@ -42,6 +49,7 @@ pub struct BackendView {
 pub enum Oddity {
     Unknown,
     NotReady,
+    Unprotected,
     Backends,
     Dataplane,
     Settings,
@@ -53,6 +61,7 @@ impl fmt::Display for Oddity {
         f.write_str(match self {
             Self::Unknown => "cannot be asked",
             Self::NotReady => "has no working path",
+            Self::Unprotected => "its kubelet is not protected",
             Self::Backends => "uses other backends than most",
             Self::Dataplane => "has another dataplane than most",
             Self::Settings => "its settings file is not in force",
@@ -62,6 +71,11 @@ impl fmt::Display for Oddity {
 }
 
 impl NodeView {
+    /// A control plane's own kubelet is meant to use its own apiserver.
+    pub fn lacks_protection(&self) -> bool {
+        self.kubelet != KubeletState::Protected && !self.is_control_plane
+    }
+
     /// A suspicion lasts only moments, and a retired apiserver is known only to the older nodes, so neither is odd.
     fn backends_in_use(&self) -> Vec<SocketAddr> {
         let is_used = |view: &BackendView| matches!(view.state, BackendState::Ready | BackendState::Suspect);
@@ -93,6 +107,7 @@ pub fn oddities(nodes: &[Option<&NodeView>]) -> Vec<Vec<Oddity>> {
         let Some(node) = node else { return vec![Oddity::Unknown] };
         let findings = [
             (Oddity::NotReady, !node.ready),
+            (Oddity::Unprotected, node.lacks_protection()),
             (Oddity::Backends, Some(node.backends_in_use()) != backends),
             (Oddity::Dataplane, Some(node.is_on_ebpf()) != is_on_ebpf),
             (Oddity::Settings, node.stale_settings),
@@ -201,7 +216,14 @@ mod tests {
         let backends =
             (1..).zip(states).map(|(host, &state)| (at(host), BackendView { state, connections: 1, drained: false }));
         let (version, dataplanes) = (version.into(), dataplanes.iter().copied().collect());
-        NodeView { version, ready: true, dataplanes, backends: backends.collect(), ..NodeView::default() }
+        NodeView {
+            version,
+            ready: true,
+            kubelet: KubeletState::Protected,
+            dataplanes,
+            backends: backends.collect(),
+            ..NodeView::default()
+        }
     }
 
     #[test]
@@ -213,13 +235,21 @@ mod tests {
             node("2", &[Socket, Packet], &[Ready, Suspect, Dead]),
             node("1", &[Proxy], &[Ready, Ready]),
             NodeView { ready: false, ..node("2", &[Socket], &[Dead, Dead]) },
+            NodeView { kubelet: KubeletState::Unknown, ..node("2", &[Socket], &[Ready, Ready]) },
+            NodeView {
+                kubelet: KubeletState::Unprotected,
+                is_control_plane: true,
+                ..node("2", &[Socket], &[Ready, Ready])
+            },
         ];
         let views: Vec<_> = nodes.iter().map(Some).chain([None]).collect();
-        let expected: [&[_]; 5] = [
+        let expected: [&[_]; 7] = [
             &[],
             &[],
             &[Oddity::Dataplane, Oddity::Version],
             &[Oddity::NotReady, Oddity::Backends],
+            &[Oddity::Unprotected],
+            &[],
             &[Oddity::Unknown],
         ];
         assert_eq!(oddities(&views), expected);

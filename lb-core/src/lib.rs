@@ -12,20 +12,22 @@
 //! | [`backends`] | which addresses are backends, which get new connections, and whose connections are reset |
 //! | [`frontends`] | which dataplane serves each VIP, whether an endpoint is intercepted, and when the `kubernetes` Service is steered |
 //! | [`moves`] | when a healthy connection is reset, for a drain or for interception |
+//! | [`coverage`] | which of the node's clients are protected, and which endpoints they dial |
 //! | [`status`] | whether the node is ready, and what it warns of |
 //! | [`journal`] | which changes reach the log and the history |
 //! | [`calico`] | what to write in Calico's ConfigMap |
 //! | [`fleet`] | for `lbctl`: which nodes are the odd ones, and whether a drain for the whole cluster is safe |
-//! | [`uninstall`] | for `lbctl`: how long `helm uninstall` waits for a node |
+//! | [`hooks`] | for `lbctl`: how long `helm uninstall` waits for a node |
 #![forbid(unsafe_code)]
 
 pub mod backends;
 pub mod calico;
+pub mod coverage;
 pub mod fleet;
 pub mod frontends;
+pub mod hooks;
 pub mod journal;
 pub mod model;
 pub mod moves;
 pub mod node;
 pub mod status;
-pub mod uninstall;

@@ -7,6 +7,7 @@ use std::{
 };
 
 use crate::{
+    coverage::Coverage,
     frontends::{
         endpoint::EndpointStatus,
         service::{PodsState, PodsStatus},
@@ -22,6 +23,7 @@ pub struct Status {
     pub endpoints: Vec<EndpointStatus>,
     /// This has no part in `ready`: kubelet must not depend on netfilter.
     pub pods: PodsStatus,
+    pub clients: Coverage,
     /// These are the plan's backends, and then those that have left it but may have connections.
     pub backends: Vec<BackendStatus>,
     pub warnings: Vec<String>,
@@ -65,8 +67,10 @@ impl Status {
 }
 
 /// An endpoint that is left alone works, but one that is undecided may yet be intercepted.
-pub fn is_ready(vips: &[VipStatus], endpoints: &[EndpointStatus]) -> bool {
-    vips.iter().all(|vip| vip.ready) && endpoints.iter().all(|endpoint| endpoint.state != EndpointState::Unproven)
+pub fn is_ready(vips: &[VipStatus], endpoints: &[EndpointStatus], plan: &[PlanEntry]) -> bool {
+    plan.iter().any(PlanEntry::works)
+        && vips.iter().all(|vip| vip.ready)
+        && endpoints.iter().all(|endpoint| endpoint.state != EndpointState::Unproven)
 }
 
 pub fn certificate_warning(
@@ -78,7 +82,7 @@ pub fn certificate_warning(
     let usable = plan.iter().filter(|entry| entry.weight > 0 && vip.dataplane.can_forward(vip.address, entry.address));
     let seen = usable.filter_map(|entry| certificates.get_key_value(&entry.address));
     let (lacking, naming): (Vec<_>, Vec<_>) = seen.partition(|(_, certificate)| certificate.unnamed.contains(&ip));
-    if lacking.is_empty() || !vip.installed || vip.state == VipState::Yielded || vip.is_optional {
+    if lacking.is_empty() || !vip.installed || vip.state == VipState::Yielded {
         return None;
     }
     let lacking: Vec<_> = lacking.iter().map(|(backend, _)| backend.to_string()).collect();

@@ -5,6 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use lb_common::Exchange;
 use lb_core::{
     backends::pool::{Event, Sample},
+    coverage::{self, Role, Survey},
     model::{Dataplane, Time},
     node::Input,
 };
@@ -260,6 +261,20 @@ impl Machine {
     /// The same for those that a dataplane carries.
     pub(crate) fn carried(&self) -> impl Iterator<Item = (usize, SocketAddr, Connection)> {
         self.connections().filter(|(_, target, connection)| self.is_followed(*target, connection))
+    }
+
+    /// The first client is kubelet.
+    pub(crate) fn survey(&self) -> Survey {
+        let client = |(number, dialled, connection): (usize, SocketAddr, Connection)| coverage::Client {
+            name: number.to_string(),
+            role: if number == 0 { Role::Kubelet } else { Role::Other },
+            address: SocketAddr::new(dialled.ip(), connection.id as u16),
+            dialled,
+            carried_to: self.is_followed(dialled, &connection).then_some(connection.peer),
+            is_server: false,
+        };
+        let of_host = self.connections().filter(|(number, _, it)| it.is_open && !self.clients[*number].is_pod);
+        Survey { clients: of_host.map(client).collect(), has_kubelet: !self.clients.is_empty() }
     }
 
     pub(crate) fn sample(&self, number: usize, connection: &Connection) -> Sample {

@@ -4,6 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use lb_core::{
     backends::{membership::Locality, pool},
+    coverage::finder::Shown,
     frontends::{
         endpoint::{self, Certificate, Handshake, Progress},
         vip::{self, Applied, Failure, FailureKind, Layout, Problem, Role, SelfTest, SelfTestOutcome},
@@ -61,6 +62,14 @@ impl Machine {
             Effect::FindConnectedBackends => {
                 let connected = self.carried().map(|(.., connection)| connection.peer).collect();
                 self.tell_later(ms(1), Input::ConnectedBackends(Some(connected)));
+            }
+            Effect::Survey(_) => self.tell_later(ms(1), Input::Surveyed(Ok(self.survey()))),
+            Effect::Identify(address) => {
+                let answers = self.links.get(&address).is_some_and(|link| link.condition.serves());
+                self.tell_later(
+                    ms(2),
+                    Input::Identified(address, answers.then(|| Shown { fingerprint: 1, host: "api".into() })),
+                );
             }
             Effect::SaveCache(cache) => {
                 self.disk = cache;
@@ -224,7 +233,7 @@ impl Machine {
 
     fn perform_for_endpoint(&mut self, action: endpoint::Action) {
         let event = match action {
-            endpoint::Action::Handshake { endpoint, host, server, .. } => {
+            endpoint::Action::Handshake { host, server, .. } => {
                 let shown = Certificate {
                     fingerprint: 1,
                     names_endpoint: true,
@@ -234,7 +243,7 @@ impl Machine {
                 let answers = |condition: Condition| condition.serves() || condition == Condition::Unready;
                 let result =
                     if answers(self.links[&server].condition) { Handshake::Shown(shown) } else { Handshake::NoAnswer };
-                endpoint::Event::HandshakeEnded { endpoint, host, server, result }
+                endpoint::Event::HandshakeEnded { host, server, result }
             }
             endpoint::Action::ProbeEndpoint { address } => {
                 endpoint::Event::EndpointProbed { address, has_passed: self.links[&ENDPOINT].condition.serves() }

@@ -14,7 +14,7 @@ use lb_core::{
     frontends::endpoint::{self, Lookup},
     model::{Dataplane, DiscoveryMethod, Drain, Seed, Time},
     node::{DrainRefusal, DrainsReport, Effect, HostInterest, HostState, Input, Node, NodeConfig, Now},
-    status::Status,
+    status::{SeenCertificate, Status},
 };
 
 use crate::{
@@ -68,6 +68,7 @@ pub struct Machine {
     pub own_apiserver: Option<usize>,
     pub discovery: DiscoveryMethod,
     pub kubeconfig_server: Option<SocketAddr>,
+    pub has_cluster_info: bool,
     pub sabotage: Option<Sabotage>,
     pub clients: Vec<Client>,
     pub now: Time,
@@ -103,6 +104,7 @@ impl Machine {
             own_apiserver: None,
             discovery: DiscoveryMethod::WatchEndpointslices,
             kubeconfig_server: None,
+            has_cluster_info: true,
             sabotage: None,
             clients: Vec::new(),
             now,
@@ -140,12 +142,19 @@ impl Machine {
         self.agent = Some(Agent { node, started_at: self.now, is_hung: false, traffic, interest: None, synced: None });
         let connected = self.carried().map(|(.., connection)| connection.peer).collect();
         self.tell_later(ms(5), Input::Inventory(self.kernel.inventory(connected)));
+        for backend in (0..self.control_plane.conditions.len()).map(apiserver) {
+            self.tell_later(
+                ms(50),
+                Input::Certificate(backend, SeenCertificate { fingerprint: 1, unnamed: Vec::new() }),
+            );
+        }
         if self.config.has_credentials {
             self.tell_later(ms(2), Input::Credentials(self.kubeconfig_server.map(seed_of)));
         }
         if !self.config.endpoints.is_empty() {
             let lookup =
                 Lookup::Found { host: "api".into(), port: ENDPOINT.port(), addresses: vec![ENDPOINT], is_named: true };
+            let lookup = if self.has_cluster_info { lookup } else { Lookup::Failed("there is none".into()) };
             self.tell_later(ms(3), Input::Endpoint(endpoint::Event::LookedUp { endpoint: 0, lookup }));
         }
         self.perform_effects();

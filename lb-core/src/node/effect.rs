@@ -8,6 +8,7 @@ use std::{
 use crate::{
     backends::{membership::Cache, pool},
     calico::ProvenVips,
+    coverage::Ports,
     frontends::{endpoint, netfilter, vip},
     journal::Record,
     model::{Dataplane, PlanEntry, Seed, Time},
@@ -30,6 +31,10 @@ pub enum Effect {
     /// Reset the connections to a drained backend whose samples have these ids.
     Disconnect(SocketAddr, Vec<u64>),
     FindConnectedBackends,
+    /// List the host's connections to these ports, and all of kubelet's and kube-proxy's.
+    Survey(Ports),
+    /// Read the certificate at an address that one of those two dials.
+    Identify(SocketAddr),
     SaveCache(Cache),
 
     /// Resolve these names from now on, and no others.

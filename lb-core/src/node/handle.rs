@@ -94,6 +94,8 @@ impl Node {
             }
             Input::Service(address) => self.service.handle_address(address),
             Input::Netfilter(event) => self.netfilter.handle_event(event, now),
+            Input::Surveyed(survey) => self.handle_survey(survey),
+            Input::Identified(address, shown) => self.handle_shown(address, shown),
             Input::Floating(event) => self.handle_floating(event),
 
             Input::ResetFinished { backend, state, count, error } => {
@@ -132,8 +134,7 @@ impl Node {
         self.pool.set_dead_after(dead_after);
         self.interceptor.set_dead_after(dead_after);
         self.pool.set_preference(preference.clone());
-        self.lifecycle.set_local_vips(&local_vips, local_vip_kind, self.now);
-        self.interceptor.set_vips(local_vips.clone());
+
         self.config = NodeConfig { local_vips, local_vip_kind, seeds, dead_after, preference, ..self.config.clone() };
         self.tell_membership(membership::Event::Vips(self.config.vips()));
         self.update_seeds();
@@ -143,7 +144,12 @@ impl Node {
         let Inventory { planned, connected, mut intercepted, .. } = inventory.clone();
         self.tell_membership(membership::Event::Inherited { planned, connected });
         // The connect hook has a VIP that tc cannot serve in the same way as an endpoint.
-        intercepted.retain(|each| !each.outlives_agent && !self.config.vips().contains(&each.address));
+        let is_default =
+            |address: SocketAddr| address.ip().is_loopback() && self.config.local_vip_kind != vip::VipKind::NodeLocal;
+        intercepted.retain(|each| {
+            !each.outlives_agent && (!self.config.vips().contains(&each.address) || is_default(each.address))
+        });
+        intercepted.iter().for_each(|each| self.clients.finder.inherit(each.address, self.now));
         self.interceptor.inherit(intercepted);
         self.seen.inventory = Some(inventory);
     }

@@ -12,6 +12,7 @@ use crate::{
         membership::Locality,
         pool::{self, Sample},
     },
+    coverage::{Survey, finder::Shown},
     frontends::{
         endpoint, netfilter,
         vip::{self, Inheritance, UserId},
@@ -54,6 +55,9 @@ pub enum Input {
     Dataplane(vip::Event),
     Endpoint(endpoint::Event),
     Netfilter(netfilter::Event),
+    /// The result of a survey, or why there is none.
+    Surveyed(Result<Survey, String>),
+    Identified(SocketAddr, Option<Shown>),
     /// The address of the `kubernetes` Service, or why it cannot be read.
     Service(Result<SocketAddr, String>),
     Floating(FloatingEvent),

@@ -3,6 +3,7 @@
 //! The driver calls [`Node::handle`] with whatever has happened, and carries out each [`Node::poll_effect`] in order. It
 //! sends [`Input::Timeout`] at [`Node::poll_timeout`]. It keeps no state that a decision depends on.
 
+mod clients;
 mod config;
 mod effect;
 mod handle;
@@ -12,12 +13,12 @@ mod steps;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
+use self::{clients::Clients, effect::Outbox, steps::Startup};
 pub use self::{
     config::NodeConfig,
     effect::{Effect, HostInterest, Shutdown},
     input::{DrainsReport, FloatingEvent, HostState, Input, Inventory, Topic},
 };
-use self::{effect::Outbox, steps::Startup};
 use crate::{
     backends::{
         discovery::ListSync,
@@ -25,7 +26,12 @@ use crate::{
         pool::Pool,
         seeds::Seeds,
     },
-    frontends::{endpoint::Interceptor, netfilter::Netfilter, service::Service, vip::Lifecycle},
+    frontends::{
+        endpoint::Interceptor,
+        netfilter::Netfilter,
+        service::Service,
+        vip::{Lifecycle, VipKind},
+    },
     journal::Journal,
     model::{Dataplane, Drain, Member, PlanEntry, Seed, Time},
     moves::Disconnects,
@@ -54,12 +60,15 @@ pub struct Node {
     interceptor: Interceptor,
     service: Service,
     netfilter: Netfilter,
+    clients: Clients,
     disconnects: Disconnects,
     journal: Journal,
 
     /// The pool was last given these members, and the dataplanes this plan.
     members: Vec<Member>,
     plan: Vec<PlanEntry>,
+    /// The lifecycle was last given these.
+    local_vips: (Vec<SocketAddr>, VipKind),
     seen: Seen,
     heartbeat_at: Time,
     saves_in_flight: usize,
@@ -115,10 +124,12 @@ impl Node {
             interceptor: config.interceptor(rng.u64(..)),
             service: Service::new(config.service_mode()),
             netfilter: Netfilter::default(),
+            clients: Clients::default(),
             disconnects: Disconnects::new(rng.u64(..)),
             journal: Journal::default(),
             members: Vec::new(),
             plan: Vec::new(),
+            local_vips: (config.local_vips.clone(), config.local_vip_kind),
             seen: Seen { is_announcer_ready: config.floating_vips.is_empty(), ..Seen::default() },
             heartbeat_at: now.uptime,
             saves_in_flight: 0,
@@ -176,6 +187,8 @@ impl Node {
             self.lifecycle.deadline(self.now),
             self.interceptor.deadline(self.now),
             self.netfilter.deadline(self.now),
+            (self.startup == Startup::Done).then_some(self.clients.survey_at),
+            self.clients.finder.deadline(self.now),
             self.disconnects.deadline(),
             self.journal.deadline(),
         ];

@@ -4,7 +4,7 @@ use super::{Effect, Node, steps::Startup};
 use crate::{
     backends::membership::BackendSource,
     calico::ProvenVips,
-    frontends::vip::VipStatus,
+    frontends::vip::{VipKind, VipStatus},
     model::{PlanEntry, VipState},
     status::{self, BackendStatus, Status},
 };
@@ -23,7 +23,8 @@ impl Node {
         };
         let follows_api = self.config.backend_source() == BackendSource::Api;
         Status {
-            ready: self.seen.is_announcer_ready && status::is_ready(&vips, &endpoints),
+            ready: self.seen.is_announcer_ready && status::is_ready(&vips, &endpoints, &self.plan),
+            clients: self.coverage(&endpoints),
             warnings: self.warnings(&vips),
             vips,
             endpoints,
@@ -39,10 +40,21 @@ impl Node {
     }
 
     fn warnings(&self, vips: &[VipStatus]) -> Vec<String> {
-        let of_certificates =
-            vips.iter().filter_map(|vip| status::certificate_warning(vip, &self.plan, &self.seen.certificates));
+        // Beside an endpoint, a default VIP is only there to be had.
+        let is_meant = |vip: &&VipStatus| {
+            self.config.endpoints.is_empty()
+                || self.config.local_vip_kind == VipKind::NodeLocal
+                || !vip.address.ip().is_loopback()
+        };
+        let of_certificates = vips
+            .iter()
+            .filter(is_meant)
+            .filter_map(|vip| status::certificate_warning(vip, &self.plan, &self.seen.certificates));
         let mut warnings: Vec<_> = of_certificates.collect();
         warnings.dedup();
+        warnings.extend(self.interceptor.silent_endpoints().map(|address| {
+            format!("the endpoint {address} has never answered: see that --intercept has the right address and port")
+        }));
         warnings.extend(self.seen.warnings.values().flatten().cloned());
         warnings.extend(self.former_drains().keys().map(|backend| {
             format!("the drain of {backend} is where an earlier release stored it: run `lbctl migrate-drains`")

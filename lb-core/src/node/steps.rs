@@ -1,16 +1,16 @@
 //! What a node does after every input, and in which order.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use super::{Effect, HostInterest, Node, Topic};
 use crate::{
     backends::{membership, pool},
     frontends::{
-        netfilter::START_PATIENCE,
+        netfilter::{Plan, START_PATIENCE},
         service::PodsState,
         vip::{HostView, Inheritance},
     },
-    model::{Dataplane, MemberStatus, PlanEntry, Time},
+    model::{Dataplane, HookState, MemberStatus, PlanEntry, Time},
 };
 
 /// The start waits this long for the credentials and the first probes, since forwarding needs neither.
@@ -41,11 +41,15 @@ impl Node {
         }
         self.startup = self.startup.max(Startup::Surveying);
         let for_backends = self.advance_backends();
+        self.advance_evidence();
         self.advance_frontends();
         self.advance_netfilter();
         self.advance_disconnects();
         self.outbox.effects.extend(for_backends);
         self.send_heartbeats();
+        if self.startup == Startup::Done {
+            self.advance_surveys();
+        }
         self.report();
     }
 
@@ -149,17 +153,48 @@ impl Node {
             });
         }
         self.interceptor.set_plan(&self.plan, own_apiserver.map(|own| own.address));
-        self.interceptor.set_hooks(self.lifecycle.hooks());
+        self.interceptor.set_hooks(self.hooks());
         let for_endpoints = self.interceptor.poll(self.now);
         self.lifecycle.set_interceptions(self.interceptor.interceptions());
         self.outbox.effects.extend(self.lifecycle.poll(self.now).into_iter().map(Effect::Dataplane));
-        self.interceptor.set_hooks(self.lifecycle.hooks());
+        self.interceptor.set_hooks(self.hooks());
         self.outbox.effects.extend(for_endpoints.into_iter().map(Effect::Endpoint));
+    }
+
+    /// The plan by which netfilter intercepts an endpoint, where the connect hook cannot.
+    fn netfilter_plan(&self, address: SocketAddr, hook: Option<&HookState>) -> Option<Plan> {
+        let interception = self.interceptor.interceptions().iter().find(|each| each.address == address)?;
+        Plan::for_endpoint(interception, &self.plan).filter(|_| matches!(hook, Some(HookState::Unavailable(_))))
+    }
+
+    /// How each interception stands, on whichever dataplane has it.
+    fn hooks(&self) -> BTreeMap<SocketAddr, HookState> {
+        let mut hooks = self.lifecycle.hooks();
+        for (&address, hook) in &mut hooks {
+            let HookState::Unavailable(why) = &*hook else { continue };
+            *hook = match self.netfilter_plan(address, Some(hook)).map(|_| self.netfilter.standing(address, self.now)) {
+                Some(Ok(true)) => HookState::Proven,
+                Some(Ok(false)) => HookState::Unproven,
+                Some(Err(failure)) => HookState::Unavailable(format!("{why}; and in netfilter: {failure}")),
+                None => {
+                    HookState::Unavailable(format!("{why}; netfilter can take neither loopback nor another family"))
+                }
+            };
+        }
+        hooks
     }
 
     fn advance_netfilter(&mut self) {
         let own = self.members.iter().find(|member| member.own).map(|member| member.address);
-        let plans = Vec::from_iter(self.service.update_plan(&self.plan, own, self.now));
+        let (mut plans, hooks) =
+            (Vec::from_iter(self.service.update_plan(&self.plan, own, self.now)), self.lifecycle.hooks());
+        for address in
+            self.interceptor.addresses().into_iter().filter(|&address| self.service.address() != Some(address))
+        {
+            // The connections that netfilter has sent to a backend must still be moved when it takes no new ones.
+            let retired = || self.netfilter.follows(address).then(|| Plan::only_following(address));
+            plans.extend(self.netfilter_plan(address, hooks.get(&address)).or_else(retired));
+        }
         self.outbox.effects.extend(self.netfilter.poll(plans, self.now).map(Effect::Netfilter));
     }
 

@@ -1,6 +1,7 @@
 //! The simulations. All but those in `pool` run whole nodes.
 #![cfg(test)]
 
+mod coverage;
 mod drains;
 mod failover;
 mod false_alarms;

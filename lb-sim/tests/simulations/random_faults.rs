@@ -1,7 +1,7 @@
 //! The invariants under random faults of the apiservers, the network, the kernel and the agent itself.
 
 use lb_core::{
-    frontends::vip::FailureKind,
+    frontends::vip::{DataplaneChoice, FailureKind},
     model::{Dataplane, Disconnect, DiscoveryMethod, Drain},
     node::Input,
 };
@@ -57,6 +57,9 @@ fn history(seed: u64, sabotage: Option<Sabotage>) -> (Vec<Violation>, usize) {
         (machine.sabotage, machine.config.has_credentials) = (sabotage, has_credentials);
         machine.kubeconfig_server = Some(ENDPOINT);
         machine.kernel.has_kube_proxy = seed % 3 == 0;
+        if seed % 4 == 3 && path == Path::Intercepted {
+            (machine.config.dataplane, machine.kernel.has_nftables) = (DataplaneChoice::Proxy, true);
+        }
         machine.discovery = [DiscoveryMethod::WatchEndpointslices, DiscoveryMethod::PollEndpoints][seed as usize % 2];
         machine.start_agent();
         for workload in [Workload::Idle, Workload::Requests(secs(2)), Workload::Connects(secs(3))] {

@@ -1,6 +1,9 @@
 //! What goes into the interceptor, and what it asks to be done.
 
-use std::net::SocketAddr;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use crate::{backends::pool::Sample, model::BackendState};
 
@@ -17,6 +20,17 @@ pub enum Lookup {
         /// The operator or the node's kubeconfig names it. `cluster-info` may name what no client of this node dials.
         is_named: bool,
     },
+}
+
+/// What the node itself shows about its endpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Evidence {
+    /// `auto` stands for these too. The name that clients dial is None for an inherited one that has not answered yet.
+    pub found: BTreeMap<SocketAddr, Option<String>>,
+    pub kubelet_dials: BTreeSet<SocketAddr>,
+    /// The cluster lists this address and no other.
+    pub only_listed: Option<SocketAddr>,
+    pub is_control_plane: bool,
 }
 
 /// What a server shows to a client that dials the endpoint's host.
@@ -69,7 +83,6 @@ pub enum Event {
     },
     /// The result of [`Action::Handshake`].
     HandshakeEnded {
-        endpoint: usize,
         host: String,
         server: SocketAddr,
         result: Handshake,
@@ -92,7 +105,6 @@ pub enum Event {
 pub enum Action {
     /// Read the certificate that a backend or the endpoint itself shows for `host`, without being intercepted.
     Handshake {
-        endpoint: usize,
         host: String,
         server: SocketAddr,
         /// This is set for the endpoint itself, which must show the same as these backends for any other name too.

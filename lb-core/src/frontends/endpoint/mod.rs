@@ -1,7 +1,7 @@
 //! The interceptor decides whether connections to the cluster's existing endpoint go straight to the backends.
 //!
-//! The endpoint works without us, so in any doubt it is left alone. The lifecycle puts the decisions into the connect
-//! hook, and says whether that works.
+//! The endpoint works without us, so in any doubt it is left alone. The connect hook or netfilter carries the decisions
+//! out, and says whether that works.
 
 mod adoption;
 mod certificates;
@@ -27,12 +27,16 @@ use self::{
 use crate::model::{BackendReason, Dataplane, EndpointState, HookState, Interception, PlanEntry, Time};
 
 pub use self::{
-    event::{Action, Certificate, Connection, Event, Handshake, Lookup, Progress},
+    event::{Action, Certificate, Connection, Event, Evidence, Handshake, Lookup, Progress},
     status::{EndpointStatus, Reason},
 };
 
+const AUTO: &str = "auto";
+
 pub struct Interceptor {
+    /// The values of `--intercept` come first, and then what `auto` has found by evidence.
     endpoints: Vec<TrackedEndpoint>,
+    evidence: Evidence,
     /// These are the node-local VIPs.
     vips: Vec<SocketAddr>,
     plan: Vec<PlanEntry>,
@@ -51,7 +55,8 @@ pub struct Interceptor {
 }
 
 struct TrackedEndpoint {
-    given: String,
+    /// This is None for one that was found by evidence.
+    given: Option<String>,
     lookup: Lookup,
     certificates: Certificates,
 }
@@ -75,10 +80,14 @@ enum Verdict {
 
 impl Interceptor {
     pub fn new(given: Vec<String>, vips: Vec<SocketAddr>, dead_after: Duration, seed: u64) -> Self {
-        let endpoint =
-            |given| TrackedEndpoint { given, lookup: Lookup::Pending, certificates: Certificates::default() };
+        let endpoint = |given| TrackedEndpoint {
+            given: Some(given),
+            lookup: Lookup::Pending,
+            certificates: Certificates::default(),
+        };
         Self {
             endpoints: given.into_iter().map(endpoint).collect(),
+            evidence: Evidence::default(),
             vips,
             plan: Vec::new(),
             own_apiserver: None,
@@ -109,6 +118,24 @@ impl Interceptor {
         self.vips = vips;
     }
 
+    pub fn set_evidence(&mut self, mut evidence: Evidence) {
+        let given = || self.endpoints.iter().filter(|endpoint| endpoint.given.is_some());
+        let is_auto = given().any(|endpoint| endpoint.given.as_deref() == Some(AUTO));
+        evidence.found.retain(|address, _| is_auto && !given().any(|endpoint| endpoint.addresses().contains(address)));
+        let lookup = |(&address, host): (&SocketAddr, &Option<String>)| {
+            Some(Lookup::Found { host: host.clone()?, port: address.port(), addresses: vec![address], is_named: false })
+        };
+        let mut lookups: Vec<_> = evidence.found.iter().filter_map(lookup).collect();
+        self.endpoints.retain(|known| known.given.is_some() || lookups.contains(&known.lookup));
+        lookups.retain(|lookup| self.endpoints.iter().all(|known| known.lookup != *lookup));
+        self.endpoints.extend(lookups.into_iter().map(|lookup| TrackedEndpoint {
+            given: None,
+            lookup,
+            certificates: Certificates::default(),
+        }));
+        self.evidence = evidence;
+    }
+
     pub fn set_served_here(&mut self, addresses: BTreeSet<IpAddr>) {
         self.served_here = addresses;
     }
@@ -124,7 +151,7 @@ impl Interceptor {
     /// Every address that an endpoint is known to have, in the order in which they were given.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         let mut all = Vec::new();
-        for &address in self.endpoints.iter().flat_map(TrackedEndpoint::addresses) {
+        for &address in self.endpoints.iter().flat_map(TrackedEndpoint::addresses).chain(self.evidence.found.keys()) {
             if !all.contains(&address) {
                 all.push(address);
             }
@@ -145,11 +172,14 @@ impl Interceptor {
                 }
                 endpoint.lookup = lookup;
             }
-            Event::HandshakeEnded { endpoint, host, server, result } => {
-                let current = self.endpoints.get_mut(endpoint).filter(|known| host_of(&known.lookup) == Some(&host));
-                let Some(TrackedEndpoint { certificates, .. }) = current else { return };
-                certificates.record(server, result, &mut self.rng, now);
-                certificates.match_with(self.plan.iter().filter(|entry| entry.weight > 0).map(|entry| entry.address));
+            Event::HandshakeEnded { host, server, result } => {
+                for TrackedEndpoint { certificates, .. } in
+                    self.endpoints.iter_mut().filter(|known| host_of(&known.lookup) == Some(&host))
+                {
+                    certificates.record(server, result.clone(), &mut self.rng, now);
+                    certificates
+                        .match_with(self.plan.iter().filter(|entry| entry.weight > 0).map(|entry| entry.address));
+                }
             }
             Event::CertificateChanged(backend) => {
                 self.endpoints.iter_mut().for_each(|endpoint| endpoint.certificates.forget(backend));
@@ -185,21 +215,30 @@ impl Interceptor {
     }
 
     fn is_one_of_several_apiservers(&self, address: SocketAddr) -> bool {
-        self.plan.len() > 1 && self.plan.iter().any(|entry| entry.address == address)
+        self.plan.len() > 1
+            && self.plan.iter().any(|entry| entry.address == address)
+            && self.evidence.only_listed != Some(address)
+    }
+
+    /// A connection straight to an apiserver may be left from an earlier hook, so kubelet's word needs a second.
+    fn is_named(&self, address: SocketAddr) -> bool {
+        self.having(address).any(|endpoint| {
+            endpoint.is_named() || (endpoint.given.is_some() && self.evidence.kubelet_dials == [address].into())
+        })
     }
 
     /// Why an address is left alone, whatever the certificates say.
     fn obstacle(&self, address: SocketAddr) -> Option<Reason> {
         if self.vips.contains(&address) {
             Some(Reason::Vip)
-        } else if address.ip().is_loopback() {
-            Some(Reason::Loopback)
+        } else if address.ip().is_loopback() && self.evidence.is_control_plane {
+            Some(Reason::LoopbackOfControlPlane)
         } else if self.own_apiserver == Some(address) {
             // An apiserver that binds only this address calls itself there, and that must never reach a peer.
             Some(Reason::OwnApiserver)
-        } else if self.served_here.contains(&address.ip()) {
+        } else if self.served_here.contains(&address.ip()) && !address.ip().is_loopback() {
             Some(Reason::ServedHere)
-        } else if self.is_one_of_several_apiservers(address) && !self.having(address).any(TrackedEndpoint::is_named) {
+        } else if self.is_one_of_several_apiservers(address) && !self.is_named(address) {
             Some(Reason::OneOfSeveral)
         } else if self.addresses().iter().skip(self.capacity()).any(|&late| late == address) {
             Some(Reason::TooMany { limit: self.capacity() })
@@ -220,6 +259,10 @@ impl Interceptor {
         }
         let mut backends =
             self.backends(|entry| is_ready(entry) && Dataplane::Socket.can_forward(address, entry.address));
+        // Where the apiservers advertise their balancer, that is no place to send its own clients.
+        if self.evidence.only_listed == Some(address) && backends.iter().any(|&other| other != address) {
+            backends.retain(|&other| other != address);
+        }
         if self.having(address).next().is_none() {
             return Verdict::Pending;
         }
@@ -231,6 +274,12 @@ impl Interceptor {
             let is_supervisor = certificates.certificate(address).is_some_and(|shown| shown.is_of_supervisor);
             let reason = match certificates.balancer(address) {
                 Balancer::Unchecked => return Verdict::Pending,
+                // A port of loopback that nothing has yet may be meant for this node's own apiserver.
+                Balancer::Silent
+                    if address.ip().is_loopback() && !self.interceptions.iter().any(|each| each.address == address) =>
+                {
+                    return Verdict::Leave(Reason::NeverAnswered);
+                }
                 Balancer::RoutesByName(name) => return Verdict::Leave(Reason::RoutesByName(name)),
                 _ if is_supervisor && self.is_one_of_several_apiservers(address) => {
                     return Verdict::Leave(Reason::Supervisor);
@@ -291,7 +340,7 @@ impl Interceptor {
             let handshake = |server| {
                 let others = || working.iter().copied().filter(|&backend| backend != server).collect();
                 let backends = addresses.contains(&server).then(others);
-                Action::Handshake { endpoint: index, host: host.clone(), server, backends }
+                Action::Handshake { host: host.clone(), server, backends }
             };
             self.actions.extend(due.into_iter().map(handshake));
         }
@@ -309,8 +358,10 @@ impl Interceptor {
             };
             self.decided.extend(decision);
         }
-        // An endpoint that has not been found yet may be the one that an earlier agent intercepted.
-        if self.endpoints.iter().any(|endpoint| host_of(&endpoint.lookup).is_none()) {
+        // A name that has not been resolved yet may be the one that an earlier agent intercepted. For `auto`, the evidence
+        // says how long such an address is kept.
+        let is_unresolved = |it: &TrackedEndpoint| host_of(&it.lookup).is_none() && it.given.as_deref() != Some(AUTO);
+        if self.endpoints.iter().any(is_unresolved) {
             self.decided.extend(before.into_iter().filter(|old| !addresses.contains(&old.address)));
         }
         let (mut next, usable) = (self.decided.clone(), self.backends(may_be_ready));
@@ -331,9 +382,26 @@ impl Interceptor {
         handshakes.chain(moves.chain(give_backs).filter(|&at| at > now)).min()
     }
 
+    /// Whether `auto` has found its endpoint by evidence, while `cluster-info` is missing or names one apiserver.
+    fn is_superseded(&self, endpoint: &TrackedEndpoint) -> bool {
+        let is_no_endpoint =
+            |&address: &SocketAddr| self.is_one_of_several_apiservers(address) && !self.is_named(address);
+        endpoint.given.as_deref() == Some(AUTO)
+            && !self.evidence.found.is_empty()
+            && endpoint.addresses().iter().all(is_no_endpoint)
+    }
+
+    /// These are intercepted, although nothing shows that they are endpoints.
+    pub fn silent_endpoints(&self) -> impl Iterator<Item = SocketAddr> {
+        let is_silent = |&address: &SocketAddr| {
+            self.having(address).any(|it| it.certificates.balancer(address) == Balancer::Silent)
+        };
+        self.interceptions.iter().map(|each| each.address).filter(is_silent)
+    }
+
     pub fn status(&self) -> Vec<EndpointStatus> {
         let mut rows = Vec::new();
-        for TrackedEndpoint { given, lookup, .. } in &self.endpoints {
+        for TrackedEndpoint { given, lookup, .. } in self.endpoints.iter().filter(|it| !self.is_superseded(it)) {
             let (state, reason) = match lookup {
                 Lookup::Pending => (EndpointState::Unproven, None),
                 Lookup::Failed(why) => (EndpointState::Untouched, Some(Reason::NotFound(why.clone()))),
@@ -345,25 +413,27 @@ impl Interceptor {
                 }
             };
             rows.push(EndpointStatus {
-                endpoint: given.clone(),
+                endpoint: given.clone().unwrap_or_default(),
                 address: None,
                 state,
                 reason,
                 older_connections: None,
             });
         }
-        let addresses = self.addresses();
         let inherited =
-            self.interceptions.iter().map(|each| each.address).filter(|address| !addresses.contains(address));
+            self.interceptions.iter().map(|each| each.address).filter(|&address| self.having(address).next().is_none());
         rows.extend(inherited.map(|address| self.status_of(address.to_string(), address)));
         rows
     }
 
     fn status_of(&self, endpoint: String, address: SocketAddr) -> EndpointStatus {
         let (state, reason) = match (self.verdict(address), self.hooks.get(&address)) {
-            (Verdict::Leave(reason @ (Reason::Vip | Reason::OwnApiserver | Reason::ServedHere)), _) => {
-                (EndpointState::Yielded, Some(reason))
-            }
+            (
+                Verdict::Leave(
+                    reason @ (Reason::Vip | Reason::OwnApiserver | Reason::LoopbackOfControlPlane | Reason::ServedHere),
+                ),
+                _,
+            ) => (EndpointState::Yielded, Some(reason)),
             (Verdict::Leave(reason), _) => (EndpointState::Untouched, Some(reason)),
             (_, Some(HookState::Unavailable(why))) => (EndpointState::Untouched, Some(Reason::NoHook(why.clone()))),
             (_, Some(HookState::Unattended(why))) => (EndpointState::Unattended, Some(Reason::NoHook(why.clone()))),

@@ -21,7 +21,8 @@ pub struct EndpointStatus {
 pub enum Reason {
     NotFound(String),
     Vip,
-    Loopback,
+    LoopbackOfControlPlane,
+    NeverAnswered,
     OwnApiserver,
     ServedHere,
     OneOfSeveral,
@@ -41,7 +42,10 @@ impl fmt::Display for Reason {
         match self {
             Self::NotFound(why) | Self::NoHook(why) => f.write_str(why),
             Self::Vip => f.write_str("it is one of this node's VIPs"),
-            Self::Loopback => f.write_str("it is on loopback: serve it with --vip instead"),
+            Self::LoopbackOfControlPlane => {
+                f.write_str("on a control-plane node, loopback may lead to its own apiserver")
+            }
+            Self::NeverAnswered => f.write_str("no balancer has answered there"),
             Self::OwnApiserver => f.write_str("it is this node's own apiserver"),
             Self::ServedHere => f.write_str("this node serves it, and its own checks of it must be able to fail"),
             Self::OneOfSeveral => f.write_str(

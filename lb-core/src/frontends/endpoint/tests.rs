@@ -53,7 +53,7 @@ impl Harness {
 
     fn before_lookup(seed: u64) -> Self {
         let mut interceptor =
-            Interceptor::new(vec!["auto".into()], vec![([127, 0, 0, 1], 6443).into()], ms(1000), seed);
+            Interceptor::new(vec!["api".into()], vec![([127, 0, 0, 1], 6443).into()], ms(1000), seed);
         interceptor.set_plan(&[at(11), at(12)].map(PlanEntry::ready), None);
         let servers = [(at(11), shown(1, true)), (at(12), shown(2, true)), (at(ENDPOINT), shown(1, true))].into();
         let (hook, now) = (HookState::Proven, Time::ZERO);
@@ -103,9 +103,9 @@ impl Harness {
             Action::GiveBack { backend, only_waiting, .. } => {
                 return self.given_back.push((self.now, backend, only_waiting));
             }
-            Action::Handshake { endpoint, host, server, .. } => {
+            Action::Handshake { host, server, .. } => {
                 let result = self.servers.get(&server).cloned().unwrap_or(Handshake::NoAnswer);
-                Event::HandshakeEnded { endpoint, host, server, result }
+                Event::HandshakeEnded { host, server, result }
             }
             Action::ListConnections { address } => {
                 Event::Listed { address, connections: Some(self.connections.clone()) }
@@ -172,12 +172,15 @@ fn some_addresses_are_never_intercepted() {
     node.interceptor.set_plan(&[at(11), at(12)].map(PlanEntry::ready), Some(at(11)));
     for (address, reason) in [
         (([127, 0, 0, 1], 6443).into(), Reason::Vip),
-        (([127, 0, 0, 1], 8443).into(), Reason::Loopback),
+        (([127, 0, 0, 1], 8443).into(), Reason::NeverAnswered),
         (at(11), Reason::OwnApiserver),
     ] {
         node.look_up(&[address]);
         assert_eq!((node.run(ms(1)).backends(), node.reason()), (vec![], Some(reason)));
     }
+    node.interceptor.set_evidence(Evidence { is_control_plane: true, ..Evidence::default() });
+    node.look_up(&[([127, 0, 0, 1], 6444).into()]);
+    assert_eq!(node.run(ms(1)).reason(), Some(Reason::LoopbackOfControlPlane));
     node.look_up(&Vec::from_iter((100..110).map(at)));
     assert_eq!(node.run(ms(1)).interceptor.interceptions().len(), MAX_ENDPOINTS);
     assert_eq!(node.interceptor.status()[9].reason, Some(Reason::TooMany { limit: MAX_ENDPOINTS }));

@@ -122,7 +122,11 @@ impl Netfilter {
         self.served.retain(|&address, _| wanted.iter().any(|plan| plan.address == address));
         for plan in wanted {
             let new = || Served { plan: plan.clone(), state: State::New, check_at: now };
-            self.served.entry(plan.address).or_insert_with(new).plan.clone_from(&plan);
+            let served = self.served.entry(plan.address).or_insert_with(new);
+            if served.plan.good.is_empty() {
+                served.check_at = served.check_at.min(now);
+            }
+            served.plan.clone_from(&plan);
         }
         let is_due = self.apply_at.take_if(|at| *at <= now).is_some();
         let plans: Vec<_> =
@@ -163,6 +167,10 @@ impl Netfilter {
             Some(State::Working(at, watching)) => Ok(watching.is_complete && now < *at + STEERING_LIFETIME),
             Some(State::New | State::Failing(_)) | None => Ok(false),
         }
+    }
+
+    pub fn follows(&self, address: SocketAddr) -> bool {
+        self.served.get(&address).is_some_and(|served| matches!(served.state, State::Working(..) | State::Failing(_)))
     }
 
     /// The backends that new connections to the address are being sent to, if any.

@@ -76,6 +76,10 @@ impl Plan {
         Self::new(*address, Target::Endpoint, entries, |entry| entry.tier.min(tier(entry)))
     }
 
+    pub fn only_following(endpoint: SocketAddr) -> Self {
+        Self { address: endpoint, target: Target::Endpoint, backends: Vec::new(), good: Vec::new(), own: None }
+    }
+
     /// kube-proxy may choose these, and they are worse than the good ones.
     pub fn avoided(&self) -> impl Iterator<Item = SocketAddr> {
         self.backends.iter().copied().filter(|&backend| self.target == Target::Service && self.has_better_than(backend))

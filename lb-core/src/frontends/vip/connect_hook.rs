@@ -34,7 +34,7 @@ impl ConnectHook {
     /// A reason to keep off the hook that is known without trying it.
     fn blocker(&self, context: &Context) -> Option<String> {
         if context.choice == DataplaneChoice::Proxy {
-            Some("it needs eBPF, which --dataplane proxy rules out".into())
+            Some("--dataplane proxy rules out the connect hook".into())
         } else if context.dataplanes.socket.is_hidden() {
             Some(Cause::HiddenPins.to_string())
         } else {

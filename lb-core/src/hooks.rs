@@ -1,5 +1,5 @@
-//! Decides how long `helm uninstall` waits for the nodes. One that is down must not block it, and one that is merely
-//! slow must not be passed over.
+//! Decides how long `helm uninstall` and `helm test` wait for the nodes. One that is down must not block them, and one
+//! that is merely slow must not be passed over.
 
 use std::{collections::BTreeMap, time::Duration};
 
