@@ -7,7 +7,7 @@ use kube::config::Kubeconfig;
 use lb_core::model::Seed;
 
 use crate::{
-    config::{Config, DataplaneChoice, Discovery, InterceptTarget, values},
+    config::{Config, Discovery, InterceptTarget, values},
     floating::bgp::password,
     host::resolver,
     intercept,
@@ -24,9 +24,7 @@ pub async fn refusals(config: &Config, has_other_means: bool) -> Vec<String> {
     if config.seeds.is_empty() && !(discovers && (has_cache || has_other_means)) {
         refusals.extend(why_no_backend_is_found(config).await.map(|why| format!("{why}: {GIVE_BACKENDS}")));
     }
-    if !config.intercept.is_empty() && config.dataplane == DataplaneChoice::Proxy {
-        refusals.push("--intercept needs eBPF: leave out either it or --dataplane proxy".into());
-    }
+
     if config.intercept.contains(&InterceptTarget::Auto) && config.kubeconfig.is_none() && !has_other_means {
         refusals.push(format!("--intercept {}", intercept::NO_CREDENTIALS));
     }

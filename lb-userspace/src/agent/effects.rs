@@ -41,6 +41,8 @@ impl Agent {
                     Input::ConnectedBackends(blocking(move || inspector.connected_backends()).await.ok())
                 });
             }
+            Effect::Survey(ports) => drop(tokio::spawn(self.survey(ports))),
+            Effect::Identify(address) => self.identify(address),
             Effect::SaveCache(cache) => self.save(cache),
             Effect::Resolve(names) => self.resolvers.follow_only(names, &self.inbox),
             Effect::WatchHost(interest) => self.host.watch(interest),

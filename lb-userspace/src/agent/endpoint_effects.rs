@@ -4,6 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use lb_core::{
     backends::pool::Identity,
+    coverage::Ports,
     frontends::endpoint::{Action, Event},
     node::Input,
 };
@@ -11,21 +12,38 @@ use tracing::{debug, info, warn};
 
 use super::{Agent, metrics::Metrics};
 use crate::{
-    dataplane::socket::preexisting_connections,
+    dataplane::{socket::preexisting_connections, survey},
     intercept,
     probe::readyz::{self, Prober},
     sys::thread::blocking,
 };
 
 impl Agent {
+    /// The future ends when the loop has been sent the result.
+    pub(super) fn survey(&self, ports: Ports) -> impl Future<Output = ()> + use<> {
+        let (inspector, inbox) = (self.dataplanes.environment.inspector.clone(), self.inbox.clone());
+        async move {
+            inbox.send(Input::Surveyed(
+                blocking(move || survey::take(&ports, &inspector)).await.map_err(|error| format!("{error:#}")),
+            ))
+        }
+    }
+
+    pub(super) fn identify(&self, address: SocketAddr) {
+        let credentials = self.api.credentials.borrow().clone();
+        self.inbox.spawn(async move {
+            Input::Identified(address, intercept::identify(address, credentials.as_deref()).await)
+        });
+    }
+
     pub(super) fn perform_for_endpoint(&self, action: Action) {
         debug!(?action, "intercept");
         match action {
-            Action::Handshake { endpoint, host, server, backends } => {
+            Action::Handshake { host, server, backends } => {
                 let credentials = self.api.credentials.borrow().clone();
                 self.inbox.spawn(async move {
                     let result = intercept::handshake(&host, server, backends.as_deref(), credentials.as_deref()).await;
-                    Input::Endpoint(Event::HandshakeEnded { endpoint, host, server, result })
+                    Input::Endpoint(Event::HandshakeEnded { host, server, result })
                 });
             }
             Action::ProbeEndpoint { address } => {

@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, convert::Infallible, fmt::Display, net::SocketAddr, time::Duration};
 
+use anyhow::anyhow;
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{Request, Response, StatusCode, body::Incoming, header, server::conn::http1, service::service_fn};
@@ -23,6 +24,8 @@ use crate::{
 /// Past this many, the oldest client makes way, so that slow ones cannot lock kubelet's probe out.
 const MOST_CLIENTS: usize = 64;
 const IO_TIMEOUT: Duration = Duration::from_secs(5);
+/// The chart names its DaemonSet in this.
+const INSTANCE_VARIABLE: &str = "APISERVER_LB_INSTANCE";
 
 pub async fn serve(address: SocketAddr, queries: Queries) {
     let mut failed = false;
@@ -66,6 +69,11 @@ async fn respond(request: Request<Incoming>, queries: Queries) -> Result<Respons
     let (result, content_type) = match request.uri().path() {
         "/healthz" => (queries.ping().await.map(|()| (StatusCode::OK, "ok\n".into())), PLAIN),
         "/readyz" => (queries.quick_status().await.map(|status| readiness(&status)), PLAIN),
+        // The probe of a pod whose agent waits for the node reaches the agent that has it.
+        path if let Some(instance) = path.strip_prefix("/readyz/") => match std::env::var(INSTANCE_VARIABLE) {
+            Ok(own) if own == instance => (queries.quick_status().await.map(|status| readiness(&status)), PLAIN),
+            _ => (Err(anyhow!("another agent serves this node, and this pod's waits for it to stop")), PLAIN),
+        },
         "/metrics" => (queries.metrics().await.map(|text| (StatusCode::OK, text)), prometheus::TEXT_FORMAT),
         "/summary" => (
             queries.status().await.map(|status| (StatusCode::OK, json!(status.summary()).to_string())),

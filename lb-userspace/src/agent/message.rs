@@ -31,6 +31,8 @@ pub enum Query {
     Status(oneshot::Sender<StatusDraft>),
     /// This is answered once the dataplanes have done what they have been asked so far.
     Flush(oneshot::Sender<()>),
+    /// This is answered once the node has been sent a new survey of its clients.
+    Survey(oneshot::Sender<()>),
     HandOver(oneshot::Sender<()>),
     Drain {
         backend: SocketAddr,

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use lb_core::{
+    coverage::KubeletState,
     frontends::service::PodsState,
     model::{BackendState as State, EndpointState, VipState},
 };
@@ -145,6 +146,26 @@ impl Metrics {
             "Connections from before the hook that have not been moved.",
             &["endpoint", "address"],
             older.collect(),
+        )?;
+        let clients = status.clients.iter().flat_map(|it| [(true, it.protected), (false, it.unprotected.len())]);
+        let clients = clients.map(|(is_protected, count)| (vec![is_protected.to_string()], count as u64));
+        gauge(
+            "clients",
+            "Connections of the host's processes to the API, by whether they have failover.",
+            &["protected"],
+            clients.collect(),
+        )?;
+        let kubelet = status.clients.iter().map(|it| {
+            (
+                vec![if it.is_control_plane { "control-plane" } else { "worker" }.into()],
+                (it.kubelet == KubeletState::Protected).into(),
+            )
+        });
+        gauge(
+            "kubelet_protected",
+            "1 while all of kubelet's connections to the API have failover.",
+            &["role"],
+            kubelet.collect(),
         )?;
         let pods = PodsState::ALL.map(|state| (vec![state.to_string()], (state == status.pods_state()).into()));
         gauge("pods_state", "1 for how the clients of the kubernetes Service stand.", &["state"], pods.into())?;

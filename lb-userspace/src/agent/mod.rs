@@ -131,6 +131,13 @@ impl Agent {
                     reply.send(())
                 });
             }
+            Query::Survey(reply) => {
+                let surveyed = self.survey(self.node.api_ports());
+                tokio::spawn(async move {
+                    surveyed.await;
+                    reply.send(())
+                });
+            }
             Query::HandOver(reply) => {
                 self.floating.iter().for_each(FloatingVip::hand_over);
                 let _ = reply.send(());

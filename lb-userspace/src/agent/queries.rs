@@ -47,6 +47,11 @@ impl Queries {
     }
 
     pub async fn status(&self) -> Result<Status> {
+        let _ = timeout(FRESHNESS_TIMEOUT, self.ask(Query::Survey)).await;
+        self.status_by_last_survey().await
+    }
+
+    async fn status_by_last_survey(&self) -> Result<Status> {
         let _ = timeout(FRESHNESS_TIMEOUT, self.host.poll_now()).await;
         let (draft, inspector) = (self.ask(Query::Status).await?, self.inspector.clone());
         // The loop starts its effects before it takes another message, so the dataplanes then have this status's plan.
@@ -75,7 +80,7 @@ impl Queries {
     }
 
     pub async fn metrics(&self) -> Result<String> {
-        let (status, Self { inspector, metrics, .. }) = (self.status().await?, self.clone());
+        let (status, Self { inspector, metrics, .. }) = (self.status_by_last_survey().await?, self.clone());
         blocking(move || Ok(metrics.render(&status, &inspector.table_use(), &inspector.counters())?)).await
     }
 }

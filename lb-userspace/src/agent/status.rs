@@ -56,6 +56,7 @@ impl Agent {
             vips: of_node.vips.iter().map(vip).collect(),
             endpoints: of_node.endpoints.iter().map(endpoint).collect(),
             pods: Some(of_node.pods.clone().into()),
+            clients: Some(of_node.clients.clone().into()),
             backends: of_node.backends.iter().map(backend).collect(),
             floating: self.floating.as_ref().and_then(|floating| floating.status.clone()),
             warnings: of_node.warnings.clone(),

@@ -90,7 +90,7 @@ pub struct Flags {
     #[arg(long, env = "APISERVER_LB_BACKEND", value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = values::seed)]
     pub(super) backend: Vec<Seed>,
     /// The cluster's existing endpoint, whose connections then go straight to the apiservers; repeatable, or with commas.
-    /// `auto` is the kubeconfig's server, or else the one in kube-public/cluster-info
+    /// `auto` is what this node's kubelet and kube-proxy dial
     #[arg(long, env = "APISERVER_LB_INTERCEPT", value_name = "HOST[:PORT]|auto", value_delimiter = ',', value_parser = values::endpoint)]
     pub(super) intercept: Vec<InterceptTarget>,
     /// Whether the clients of the `kubernetes` Service get failover and drains too [default: auto]

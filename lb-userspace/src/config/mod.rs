@@ -156,16 +156,20 @@ impl Config {
 
     /// Whether clients are meant to use a VIP. Beside `--intercept`, the default ones are only there to be had.
     pub fn expects_clients_on(&self, vip: SocketAddr) -> bool {
-        self.floating.vips.contains(&vip) || self.local_vip_kind() != vip::VipKind::Optional
+        self.floating.vips.contains(&vip) || !self.given_vips.is_empty() || self.intercept.is_empty()
     }
 
     fn local_vip_kind(&self) -> vip::VipKind {
         if !self.given_vips.is_empty() {
             vip::VipKind::NodeLocal
+        } else if self.kubeconfig.is_none()
+            && has_service_account()
+            && self.intercept.iter().all(|it| it.given().is_none())
+        {
+            // `auto` is the chart's default, and so does not show that no client uses the VIP.
+            vip::VipKind::Unnamed
         } else if !self.intercept.is_empty() {
             vip::VipKind::Optional
-        } else if self.kubeconfig.is_none() && has_service_account() {
-            vip::VipKind::Unnamed
         } else {
             vip::VipKind::NodeLocal
         }

@@ -14,7 +14,7 @@ const DEFAULT_PORT: u16 = 6443;
 /// One value of `--intercept`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum InterceptTarget {
-    /// The kubeconfig's server, or without one the server in `kube-public/cluster-info`.
+    /// Whatever kubelet and kube-proxy dial, and the server of the kubeconfig or else of `kube-public/cluster-info`.
     Auto,
     Given(Seed),
 }

@@ -108,7 +108,11 @@ impl Floating {
     pub fn lines(&self) -> Vec<(SocketAddr, String, String)> {
         let line = |address: SocketAddr| match self.routes.iter().find(|route| route.address == address.ip()) {
             Some(Route { state, reason, .. }) => {
-                let how = if self.announce == Announce::Bgp { "by BGP" } else { "in the routing table" };
+                let how = if self.announce == Announce::Bgp {
+                    "by BGP"
+                } else {
+                    "in the routing table; whether a speaker exports that is not known"
+                };
                 (address, state.to_string(), reason.clone().unwrap_or(how.into()))
             }
             None => (address, if self.held { "held" } else { "standby" }.into(), self.holder_detail()),

@@ -1,6 +1,7 @@
 //! The control socket, on which `lbctl` asks the agent for what the maps do not hold.
 
 pub mod client;
+mod clients;
 mod floating;
 pub mod schema;
 

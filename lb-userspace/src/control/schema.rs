@@ -4,11 +4,7 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
 
 use lb_core::{
     fleet::{BackendView, NodeView},
-    frontends::{
-        endpoint::EndpointStatus,
-        service::{PodsState, PodsStatus},
-        vip::VipStatus,
-    },
+    frontends::{endpoint::EndpointStatus, service::PodsState, vip::VipStatus},
     journal,
     model::{
         BackendReason, BackendState, Dataplane, DiscoveryMethod, Drain, DrainScope, EndpointState, MemberStatus,
@@ -18,7 +14,10 @@ use lb_core::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use super::floating::{BgpSession, Floating, Route};
+pub use super::{
+    clients::{Clients, Pods, Unprotected},
+    floating::{BgpSession, Floating, Route},
+};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -29,8 +28,9 @@ pub struct Status {
     pub ready: bool,
     pub vips: Vec<Vip>,
     pub endpoints: Vec<Endpoint>,
-    /// This is None when no agent answers.
+    /// These two are None when no agent answers.
     pub pods: Option<Pods>,
+    pub clients: Option<Clients>,
     pub backends: Vec<Backend>,
     /// The backends may have more connections than are shown.
     pub counts_incomplete: bool,
@@ -131,37 +131,6 @@ impl From<&EndpointStatus> for Endpoint {
     }
 }
 
-/// How the clients of the `kubernetes` Service stand.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Pods {
-    pub state: PodsState,
-    pub service: Option<SocketAddr>,
-    /// Why they are not protected.
-    pub reason: Option<String>,
-    /// New connections go to these backends. It is empty while kube-proxy decides.
-    pub steered_to: Vec<SocketAddr>,
-}
-
-impl From<PodsStatus> for Pods {
-    fn from(PodsStatus { state, service, obstacle, steered_to }: PodsStatus) -> Self {
-        Self { state, service, reason: obstacle.map(|obstacle| obstacle.to_string()), steered_to }
-    }
-}
-
-impl fmt::Display for Pods {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.reason, self.service) {
-            (Some(reason), _) => write!(f, "not protected: {reason}")?,
-            (None, Some(service)) => write!(f, "{} (Service {service})", self.state)?,
-            (None, None) => self.state.fmt(f)?,
-        }
-        if !self.steered_to.is_empty() {
-            write!(f, "; steered to {}", Vec::from_iter(self.steered_to.iter().map(ToString::to_string)).join(", "))?;
-        }
-        Ok(())
-    }
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Backend {
     pub address: SocketAddr,
@@ -235,11 +204,18 @@ impl Status {
             let Backend { address, state, connections, .. } = *backend;
             (address, BackendView { state, connections, drained: !backend.drains.is_empty() })
         };
+        let clients = self.clients.clone().unwrap_or_default();
         NodeView {
             version: env!("CARGO_PKG_VERSION").into(),
             ready: self.ready,
             dataplanes: self.vips.iter().map(|vip| vip.dataplane).collect(),
             pods: self.pods_state(),
+            kubelet: clients.kubelet,
+            kubelet_reason: clients.reason,
+            is_control_plane: clients.is_control_plane,
+            protected_clients: clients.protected,
+            unprotected_clients: clients.unprotected.len(),
+            endpoints: self.endpoints.iter().map(|each| (each.endpoint.clone(), each.state)).collect(),
             backends: self.backends.iter().map(view).collect(),
             counts_incomplete: self.counts_incomplete,
             stale_settings: self.agent.as_ref().is_some_and(|agent| agent.settings_problem.is_some()),
@@ -273,6 +249,13 @@ pub struct Flow {
     pub state: String,
     /// This is None for a connection whose start no dataplane of this release saw.
     pub age_seconds: Option<u64>,
+}
+
+impl Flow {
+    /// The connect hook leaves a socket connected to the backend, and the other dataplanes leave it at the VIP.
+    pub fn peer(&self) -> SocketAddr {
+        self.vip.filter(|_| self.dataplane != Dataplane::Socket).unwrap_or(self.backend)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,16 +3,17 @@
 mod api;
 mod calico;
 mod cleanup;
+mod clients;
 mod doctor;
 mod drain;
 mod fleet;
 mod flows;
 mod handover;
+mod hooks;
 mod node;
 mod owners;
 mod processes;
 mod show;
-mod uninstall;
 
 use std::{
     io::{self, Write},
@@ -69,7 +70,7 @@ enum Output {
 
 #[derive(Subcommand)]
 enum Command {
-    /// The agent, its VIPs and its backends. Exits 1 unless the agent is ready
+    /// The agent, its clients and its backends. Exits 1 unless it is ready or, with --cluster, while a worker's kubelet is unprotected
     Status(fleet::ClusterFlags),
     /// Each backend's state and connections
     Backends,
@@ -108,9 +109,9 @@ enum Command {
     Calico(calico::Command),
     /// Remove everything that the agent left on this node. Forwarding stops
     Cleanup,
-    /// The steps that the chart runs during `helm uninstall`
+    /// The steps that the chart runs during `helm test` and `helm uninstall`
     #[command(hide = true)]
-    Uninstall(uninstall::Step),
+    Hook(hooks::Step),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -164,10 +165,11 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
     match command {
         Command::Status(scope) if scope.cluster => {
             let report = block_on(fleet::status::run(&scope))?;
-            return output.print_verdict(&report, &report.to_string(), report.ready);
+            return output.print_verdict(&report, &report.to_string(), report.ready && report.protected);
         }
         Command::Status(_) => {
-            let status = node::status(dirs)?;
+            let mut status = node::status(dirs)?;
+            clients::complete(dirs, &mut status);
             return output.print_verdict(&status, &show::status(&status), status.ready);
         }
         Command::Backends => {
@@ -221,8 +223,8 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
             let lines: String = removed.iter().map(|what| format!("removed {what}\n")).collect();
             output.print(&json!({ "removed": removed }), if lines.is_empty() { "nothing to remove\n" } else { &lines })
         }
-        Command::Uninstall(step) => {
-            let report = block_on(uninstall::run(step, dirs))?;
+        Command::Hook(step) => {
+            let report = block_on(hooks::run(step, dirs))?;
             output.print(&json!({ "report": report }), &format!("{report}\n"))
         }
         Command::Completions { shell } => {

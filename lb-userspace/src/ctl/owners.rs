@@ -5,18 +5,16 @@ use std::{
     fmt,
     fs::{self, File},
     net::SocketAddr,
-    os::unix::fs::DirEntryExt,
-    path::Path,
     thread,
 };
 
-use lb_core::model::Dataplane;
 use nix::sched::{CloneFlags, setns};
 use serde::Serialize;
 
 use super::processes;
 use crate::{
     control::schema::Flow,
+    host::cgroup,
     sys::{
         conntrack,
         diag::{self, TcpSocket},
@@ -25,9 +23,6 @@ use crate::{
 
 /// kubelet keeps a directory here for each pod, named `NAMESPACE_NAME_UID`.
 const POD_LOGS: &str = "/var/log/pods";
-/// Where the host's cgroups are in the agent's container, and on the host itself.
-const CGROUP_ROOTS: [&str; 4] = ["/host/cgroup/unified", "/host/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Owner {
     pub pid: Option<u32>,
@@ -65,26 +60,9 @@ fn pod_of(cgroups: &str, pods: &[(String, String)]) -> Option<String> {
     pods.iter().find(|(_, uid)| cgroups.contains(&format!("pod{uid}"))).map(|(name, _)| name.clone())
 }
 
-/// A cgroup's id is the inode of its directory.
-fn add_cgroup_names(dir: &Path, names: &mut BTreeMap<u64, String>) {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-        names.insert(entry.ino(), entry.file_name().to_string_lossy().into_owned());
-        add_cgroup_names(&entry.path(), names);
-    }
-}
-
-fn cgroup_names() -> BTreeMap<u64, String> {
-    let mut names = BTreeMap::new();
-    if let Some(root) = CGROUP_ROOTS.iter().map(Path::new).find(|root| root.join("cgroup.controllers").exists()) {
-        add_cgroup_names(root, &mut names);
-    }
-    names
-}
-
-pub fn of_sockets(sockets: &[Option<&TcpSocket>]) -> Vec<Owner> {
+fn of_sockets(sockets: &[Option<&TcpSocket>]) -> Vec<Owner> {
     let holders = processes::holders(&sockets.iter().flatten().map(|socket| socket.inode).collect());
-    let (pods, cgroups) = (pods(), std::cell::LazyCell::new(cgroup_names));
+    let (pods, cgroups) = (pods(), std::cell::LazyCell::new(cgroup::names));
     let owner = |socket: &TcpSocket| match holders.get(&socket.inode) {
         Some(process) => {
             let pod = pod_of(&process.cgroups(), &pods);
@@ -119,9 +97,11 @@ fn add_pods_sockets(ports: &BTreeSet<u16>, sockets: &mut Sockets) {
 }
 
 pub fn of_flows(flows: &[Flow]) -> Vec<Owner> {
-    // The connect hook leaves a socket connected to the backend, and the other dataplanes leave it at the VIP.
-    let remote = |flow: &Flow| flow.vip.filter(|_| flow.dataplane != Dataplane::Socket).unwrap_or(flow.backend);
-    let mut ends: Vec<_> = flows.iter().map(|flow| (flow.client, remote(flow))).collect();
+    of_connections(flows.iter().map(|flow| (flow.client, flow.peer())).collect())
+}
+
+/// Takes the local and the remote address of each socket.
+pub fn of_connections(mut ends: Vec<(SocketAddr, SocketAddr)>) -> Vec<Owner> {
     let mut sockets = Sockets::new();
     add_sockets(&ends.iter().map(|(_, remote)| remote.port()).collect(), &mut sockets);
     let mut pods_ports = BTreeSet::new();

@@ -1,11 +1,11 @@
 //! Tables for people.
 
-use std::{fmt::Display, io::IsTerminal};
+use std::{collections::BTreeMap, fmt::Display, io::IsTerminal};
 
 use comfy_table::{Table, presets::NOTHING};
 
 use crate::{
-    control::schema::{Backend, BackendDrain, Change, Endpoint, KernelReport, Status, Vip},
+    control::schema::{Backend, BackendDrain, Change, Clients, Endpoint, KernelReport, Status, Vip},
     text::{printable, rough_duration},
 };
 
@@ -51,12 +51,12 @@ pub fn coloured(text: &str) -> String {
         "ready" | "serving" | "intercepted" | "yielded" | "held" | "protected" | "ok" => Some(32),
         "suspect" | "draining" | "unknown" | "unproven" | "shadowed" | "untouched" | "unattended" | "warn"
         | "warning:" => Some(33),
-        "dead" | "refusing" | "unready" | "unserved" | "reset" | "FAIL" | "not" => Some(31),
+        "dead" | "refusing" | "unready" | "unserved" | "unprotected" | "reset" | "FAIL" | "not" => Some(31),
         _ => None,
     };
     let line = |line: &str| {
         // That line's "not" is no state.
-        if line.starts_with("Cgroup ") || line.starts_with("Nodes: ") {
+        if ["Cgroup ", "Clients", "Nodes: "].iter().any(|start| line.starts_with(start)) {
             return line.to_owned();
         }
         let mut words: Vec<String> = line.split(' ').map(Into::into).collect();
@@ -83,7 +83,14 @@ pub fn status(status: &Status) -> String {
                 (None, None) => "off".into(),
             };
             lines.push(("Discovery", discovery));
+            lines.extend(status.clients.iter().map(|clients| ("Kubelet", clients.of_kubelet())));
             lines.extend(status.pods.iter().map(|pods| ("Pods", pods.to_string())));
+            lines.extend(status.clients.iter().map(|it| {
+                (
+                    "Clients",
+                    format!("{} connections have failover, and {} have none", it.protected, it.unprotected.len()),
+                )
+            }));
             if let Some(cgroup) = &agent.covered_cgroup {
                 lines.push(("Cgroup", cgroup.to_string()));
             }
@@ -110,8 +117,10 @@ pub fn status(status: &Status) -> String {
             or_dash(v.reason.as_ref()),
         ]
     };
-    let vips = table(["VIP", "DATAPLANE", "STATE", "SINCE", "REASON"], status.vips.iter().map(row));
-    text += &format!("\n{vips}\n");
+    text += "\n";
+    if !status.vips.is_empty() {
+        text += &(table(["VIP", "DATAPLANE", "STATE", "SINCE", "REASON"], status.vips.iter().map(row)) + "\n");
+    }
     if !status.endpoints.is_empty() {
         let row = |e: &Endpoint| {
             [
@@ -128,7 +137,24 @@ pub fn status(status: &Status) -> String {
             status.endpoints.iter().map(row),
         ) + "\n");
     }
-    text + &backends(&status.backends) + &warnings(&status.warnings)
+    text + &backends(&status.backends)
+        + &status.clients.as_ref().map(unprotected).unwrap_or_default()
+        + &warnings(&status.warnings)
+}
+
+fn unprotected(clients: &Clients) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for each in &clients.unprotected {
+        *counts.entry((&each.client, each.dials, &each.reason)).or_default() += 1;
+    }
+    let rows = counts.iter().map(|(&(client, dials, reason), count)| {
+        [client.clone(), dials.to_string(), count.to_string(), reason.clone()]
+    });
+    if counts.is_empty() {
+        String::new()
+    } else {
+        format!("\n{}", table(["NO FAILOVER", "DIALS", "CONNECTIONS", "REASON"], rows))
+    }
 }
 
 pub fn backends(backends: &[Backend]) -> String {

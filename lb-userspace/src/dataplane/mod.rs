@@ -12,6 +12,7 @@ pub mod packet;
 mod proxy;
 mod self_test;
 pub mod socket;
+pub mod survey;
 mod worker;
 
 use std::{collections::BTreeMap, io, net::SocketAddr, sync::mpsc};

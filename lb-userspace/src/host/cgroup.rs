@@ -1,9 +1,12 @@
 //! The cgroup whose sockets a loopback VIP covers.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirEntryExt, MetadataExt},
+    },
     path::{Path, PathBuf},
 };
 
@@ -92,4 +95,25 @@ fn host_root() -> Result<PathBuf> {
     let is_machines_root = |path: &&PathBuf| path.join("init.scope").is_dir();
     let root = mounted.iter().find(|path| is_kernels_root(path)).or(mounted.iter().find(is_machines_root));
     root.cloned().with_context(|| format!("{} is a container's own cgroup, not the host's root", first.display()))
+}
+
+/// Where the host's cgroups are in the agent's container, and on the host itself.
+const CGROUP_ROOTS: [&str; 4] = ["/host/cgroup/unified", "/host/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
+
+/// A cgroup's id is the inode of its directory.
+fn add_names(dir: &Path, names: &mut BTreeMap<u64, String>) {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+        names.insert(entry.ino(), entry.file_name().to_string_lossy().into_owned());
+        add_names(&entry.path(), names);
+    }
+}
+
+/// The last part of each cgroup's path, by its id.
+pub fn names() -> BTreeMap<u64, String> {
+    let mut names = BTreeMap::new();
+    if let Some(root) = CGROUP_ROOTS.iter().map(Path::new).find(|root| root.join("cgroup.controllers").exists()) {
+        add_names(root, &mut names);
+    }
+    names
 }

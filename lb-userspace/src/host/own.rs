@@ -2,10 +2,12 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
+    fs, io,
     net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
+
+use anyhow::{Context, Result};
 
 use crate::sys::diag;
 
@@ -37,4 +39,15 @@ impl OwnObjects {
             .map(|socket| (socket.local, socket.uid))
             .collect())
     }
+}
+
+pub fn socket_inodes() -> Result<BTreeSet<u32>> {
+    let inode = |file: fs::DirEntry| {
+        fs::read_link(file.path()).ok()?.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    };
+    Ok(fs::read_dir("/proc/self/fd")
+        .context("cannot list the agent's own sockets")?
+        .flatten()
+        .filter_map(inode)
+        .collect())
 }

@@ -1,10 +1,15 @@
 //! What a backend or an endpoint shows in a TLS handshake, for the endpoint's name and for others.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use futures_util::future::join_all;
-use lb_core::frontends::endpoint::{Certificate, Handshake};
+use lb_core::{
+    coverage::finder::Shown,
+    frontends::endpoint::{Certificate, Handshake},
+    model::Seed,
+};
 use rustls::pki_types::DnsName;
+use tokio::time::timeout;
 
 use crate::{
     host::resolver,
@@ -19,6 +24,8 @@ const UNRELATED_NAME: &str = "unrelated.apiserver-lb.invalid";
 const MOST_OTHER_NAMES: usize = 8;
 /// A balancer may give a connection to an apiserver that is down, so one failure says nothing about a name.
 const MORE_TRIES: usize = 4;
+const MOST_LOOKUPS: usize = 16;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What `server` shows to a client that dials `host`. With `backends` it is the endpoint, and other names are tried too.
 pub async fn handshake(
@@ -51,6 +58,30 @@ pub async fn handshake(
         }
     }
     Handshake::Shown(certificate)
+}
+
+/// Reads the certificate at an address, and finds the name in it by which clients dial that address.
+pub async fn identify(address: SocketAddr, credentials: Option<&Credentials>) -> Option<Shown> {
+    let chain = tls::fetch(address).await.ok()?;
+    // No name of a stranger's choosing is looked up.
+    if credentials.is_some_and(|it| {
+        it.authority.as_ref().is_some_and(|authority| authority.verify(&chain, address.ip()).is_err())
+    }) {
+        return None;
+    }
+    let resolves_to_it = async |host: String| {
+        let seed = Seed { host, port: address.port() };
+        let addresses = timeout(LOOKUP_TIMEOUT, resolver::resolve(&seed)).await.ok()?.ok()?;
+        addresses.contains(&address).then_some(seed.host)
+    };
+    let names =
+        chain.dns_names().into_iter().filter(|name| !name.starts_with("kubernetes.default") && !name.starts_with('*'));
+    let resolved = join_all(names.take(MOST_LOOKUPS).map(resolves_to_it)).await.into_iter().flatten();
+    let candidates =
+        resolver::names_of(address.ip()).await.into_iter().chain(resolved).chain([address.ip().to_string()]);
+    // A client may also be told which name to expect, and that is then the Service's.
+    let host = candidates.into_iter().find(|host| chain.names(host)).unwrap_or(CLUSTER_NAME.into());
+    Some(Shown { fingerprint: chain.fingerprint(), host })
 }
 
 fn names_kubernetes_service(chain: &Chain, server: SocketAddr, credentials: Option<&Credentials>) -> bool {

@@ -2,7 +2,7 @@
 
 mod certificates;
 
-use std::{cell::Cell, net::SocketAddr, time::Duration};
+use std::{cell::Cell, fmt, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-pub use self::certificates::handshake;
+pub use self::certificates::{handshake, identify};
 
 const CLUSTER_INFO_INTERVAL: Duration = Duration::from_secs(600);
 /// `auto` stays undecided for this long while there is no way to the API.
@@ -47,7 +47,8 @@ pub async fn follow(endpoint: Seed, is_named: bool, report: impl Fn(Lookup)) {
     resolver::follow(endpoint.clone(), report).await;
 }
 
-/// The same for `auto`. Once it has stood for an endpoint, only another endpoint replaces that.
+/// The same for the endpoint that `auto` takes from a kubeconfig or `cluster-info`.
+/// Once it has stood for an endpoint, only another endpoint replaces that.
 pub async fn follow_auto(mut access: ApiAccess, has_kubeconfig: bool, report: impl Fn(Lookup)) {
     let mut current = next_endpoint(&mut access, has_kubeconfig, None, &report).await;
     loop {
@@ -76,6 +77,7 @@ async fn next_endpoint(
                 Err(_) => Err(anyhow::anyhow!("cannot read kube-public/cluster-info: no apiserver answers")),
             }
         };
+        let is_missing = found.as_ref().is_err_and(|error| error.is::<Missing>());
         match found {
             Ok(found) if Some(&found) != current => return found,
             Err(error) if current.is_none() => report(Lookup::Failed(format!("{error:#}"))),
@@ -84,10 +86,26 @@ async fn next_endpoint(
         match (has_kubeconfig, current) {
             (true, _) => changed(&mut access.credentials).await,
             (false, Some(_)) => sleep(CLUSTER_INFO_INTERVAL).await,
-            (false, None) => backoff.wait().await,
+            (false, None) if is_missing => sleep(CLUSTER_INFO_INTERVAL).await,
+            (false, None) => {
+                access.pause(backoff.pause_when_denied(CLUSTER_INFO_INTERVAL)).await;
+                backoff.wait().await
+            }
         }
     }
 }
+
+/// Only kubeadm writes `cluster-info`.
+#[derive(Debug)]
+struct Missing;
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("there is no kube-public/cluster-info, and kubelet has not been seen to dial an endpoint")
+    }
+}
+
+impl std::error::Error for Missing {}
 
 /// The endpoint that kubeadm publishes for joining nodes.
 pub async fn cluster_info(client: &kube::Client) -> Result<Seed> {
@@ -98,7 +116,7 @@ pub async fn cluster_info(client: &kube::Client) -> Result<Seed> {
         Err(error) => {
             let cure = match status_of(&error) {
                 Some(403) => format!("; grant get on it, or {INSTEAD}"),
-                Some(404) => format!("; {INSTEAD}"),
+                Some(404) => return Err(Missing.into()),
                 _ => String::new(),
             };
             anyhow::bail!("cannot read kube-public/cluster-info: {}{cure}", explain(&error));

@@ -153,3 +153,11 @@ pub fn before_nat(source: SocketAddr, destination: SocketAddr) -> io::Result<Opt
     let entry = Conntrack::open()?.find(source, ConntrackAttribute::CtaTupleReply(tuple(destination, source)))?;
     Ok(entry.map(|entry| (entry.client, entry.dialled)))
 }
+
+/// The reverse of [`before_nat`].
+pub fn after_nat(client: SocketAddr, dialled: SocketAddr) -> io::Result<Option<(SocketAddr, SocketAddr)>> {
+    if count().is_none() {
+        return Ok(None);
+    }
+    Ok(Conntrack::open()?.get(client, dialled)?.map(|entry| (entry.source, entry.server)))
+}

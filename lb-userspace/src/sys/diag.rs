@@ -23,6 +23,7 @@ pub struct TcpSocket {
     pub cookie: u64,
     pub inode: u32,
     pub uid: u32,
+    pub mark: u32,
     /// This is None before Linux 5.8.
     pub cgroup_id: Option<u64>,
     pub connecting: bool,
@@ -68,6 +69,11 @@ impl From<&InetResponse> for TcpSocket {
             cookie: u64::from_ne_bytes(id.cookie),
             inode: response.header.inode,
             uid: response.header.uid,
+            mark: response
+                .nlas
+                .iter()
+                .find_map(|nla| if let Nla::Mark(mark) = nla { Some(*mark) } else { None })
+                .unwrap_or(0),
             cgroup_id: response.nlas.iter().find_map(cgroup_id),
             connecting: response.header.state == TCP_SYN_SENT,
             bytes_received: count(offset_of!(tcp_info, tcpi_bytes_received)),
@@ -125,6 +131,10 @@ fn list(states: StateFlags, remote_port: u16) -> io::Result<Vec<TcpSocket>> {
 
 pub fn listeners() -> io::Result<Vec<TcpSocket>> {
     list(StateFlags::LISTEN, 0)
+}
+
+pub fn established() -> io::Result<Vec<TcpSocket>> {
+    list(StateFlags::ESTABLISHED, 0)
 }
 
 fn open_states() -> StateFlags {

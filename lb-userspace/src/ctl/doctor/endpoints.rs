@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use futures_util::future::join_all;
 use lb_core::{
-    frontends::endpoint::{Action, Event, Lookup},
+    frontends::endpoint::{Action, Event, Evidence, Lookup},
     model::{EndpointState, PlanEntry, Seed, Time},
 };
 
@@ -64,6 +64,7 @@ pub async fn check(
 ) {
     let mut interceptor = config.for_node().interceptor(fastrand::u64(..));
     interceptor.set_plan(plan, own_apiserver);
+    interceptor.set_evidence(Evidence { is_control_plane: own_apiserver.is_some(), ..Evidence::default() });
     for (endpoint, given) in config.intercept.iter().enumerate() {
         let server = credentials.and_then(|credentials| credentials.server.clone());
         let seed = match (given, server, client) {
@@ -91,9 +92,9 @@ pub async fn check(
         .filter(|ip| !config.floating.ips().contains(ip));
     interceptor.set_served_here(others.filter(|&ip| network::is_local(ip).unwrap_or(false)).collect());
     let handshake = async |action| {
-        let Action::Handshake { endpoint, host, server, backends } = action else { return None };
+        let Action::Handshake { host, server, backends } = action else { return None };
         let result = intercept::handshake(&host, server, backends.as_deref(), credentials).await;
-        Some(Event::HandshakeEnded { endpoint, host, server, result })
+        Some(Event::HandshakeEnded { host, server, result })
     };
     for event in join_all(interceptor.poll(Time::ZERO).into_iter().map(handshake)).await.into_iter().flatten() {
         interceptor.handle_event(event, Time::ZERO);
@@ -101,6 +102,6 @@ pub async fn check(
     for status in &interceptor.status() {
         let state = if status.reason.is_none() { EndpointState::Intercepted } else { status.state };
         let endpoint = schema::Endpoint { state, ..status.into() };
-        add(&endpoint, "the certificates allow it to be intercepted, wherever eBPF works", findings);
+        add(&endpoint, "the certificates allow it to be intercepted", findings);
     }
 }

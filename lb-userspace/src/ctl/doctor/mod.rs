@@ -1,7 +1,7 @@
 //! `lbctl doctor`: whether this node will work and, for each problem, what to do. It tries things rather than guess
 //! from versions, and works before installation and with the API down.
 
-mod bypass;
+mod clients;
 mod cluster;
 mod endpoints;
 mod floating;
@@ -14,7 +14,7 @@ mod trial;
 use std::fmt;
 
 use anyhow::Result;
-use lb_core::frontends::service::PodsState;
+
 use serde::Serialize;
 
 use self::cluster::Backends;
@@ -72,7 +72,8 @@ impl fmt::Display for Findings {
 
 pub async fn run(mut config: Config) -> Result<Findings> {
     // What is installed speaks for whatever the flags leave open.
-    let installed = node::status(&config.dirs).ok();
+    let mut installed = node::status(&config.dirs).ok();
+    installed.iter_mut().for_each(|status| super::clients::complete(&config.dirs, status));
     let mut findings = Findings::default();
     // An agent that is installed has the seeds and the credentials that these flags may leave out.
     let can_discover = installed.is_some() || CredentialSource::find(None).is_some();
@@ -107,14 +108,7 @@ pub async fn run(mut config: Config) -> Result<Findings> {
         Backends::NotYetCreated => path::check(&config, None, &[], &mut findings).await,
     }
     if let Some(status) = &installed {
-        bypass::check(&config.dirs, status, &mut findings);
-        if let Some(pods) = status.pods.as_ref().filter(|pods| pods.state != PodsState::Off) {
-            findings.add(
-                if pods.state == PodsState::Protected { CheckResult::Ok } else { CheckResult::Warn },
-                "pods",
-                pods,
-            );
-        }
+        clients::check(status, &mut findings);
     }
     match config.floating.announce {
         Announce::L2 => floating::check(&config, installed.as_ref(), &mut findings).await,

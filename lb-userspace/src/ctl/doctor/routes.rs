@@ -10,7 +10,7 @@ use crate::{
         bgp::{self, other_speakers},
         route,
     },
-    sys::tun::Tun,
+    sys::{address, tun::Tun},
 };
 
 pub async fn check(config: &FloatingConfig, installed: Option<&Status>, findings: &mut Findings) {
@@ -24,9 +24,20 @@ pub async fn check(config: &FloatingConfig, installed: Option<&Status>, findings
             Err(why) => findings.add(CheckResult::Warn, "route", route::outlives_the_agent(&why)),
         },
     }
+    for vip in &config.vips {
+        if let Ok(Some(lan)) = address::find_lan(vip.ip(), None) {
+            let detail = format!(
+                "it is in the subnet of {}, whose machines ask for it by ARP or NDP and get no answer: take an address outside it, or --announce l2",
+                lan.name
+            );
+            findings.add(CheckResult::Warn, format!("floating {vip}"), detail);
+        }
+    }
     if config.announce == Announce::Route {
         let (outcome, detail) = match other_speakers::exist() {
-            Ok(true) => (CheckResult::Ok, "one runs on this node, and must export the route".into()),
+            Ok(true) => {
+                (CheckResult::Ok, "one runs on this node; only a router can show that it exports the route".into())
+            }
             Ok(false) => (CheckResult::Warn, "none is seen on this node, so nothing may announce the route".into()),
             Err(error) => (CheckResult::Skip, format!("cannot list the node's sockets: {error}")),
         };

@@ -7,12 +7,17 @@ use lb_core::fleet::{self, NodeView, Oddity};
 use serde::Serialize;
 
 use super::{ClusterFlags, NodeAnswers, drain::Drains, nodes, survey};
-use crate::ctl::show::{or_dash, table};
+use crate::{
+    ctl::show::{or_dash, table},
+    text::printable,
+};
 
 #[derive(Serialize)]
 pub struct Report {
     /// Every node has answered, and is ready.
     pub ready: bool,
+    /// Every worker has answered, and its kubelet is protected.
+    pub protected: bool,
     nodes: Vec<NodeRow>,
     apiservers: Vec<Share>,
     #[serde(flatten)]
@@ -53,22 +58,28 @@ impl Report {
         let total = counts.values().sum::<u64>().max(1) as f64;
         let share = |(address, connections)| Share { address, connections, share: connections as f64 / total };
         let ready = !views.is_empty() && views.iter().all(|view| view.is_some_and(|view| view.ready));
+        let protected = views.iter().all(|view| view.is_some_and(|view| !view.lacks_protection()));
         let mut nodes: Vec<_> = (fleet::oddities(&views).into_iter().zip(survey))
             .map(|(odd, (name, view))| NodeRow { name, odd, reason: view.clone().err(), agent: view.ok() })
             .collect();
         nodes.sort_by_cached_key(|node| (node.odd.is_empty(), node.odd.first().copied(), node.name.clone()));
-        Self { ready, nodes, apiservers: counts.into_iter().map(share).collect(), drains }
+        Self { ready, protected, nodes, apiservers: counts.into_iter().map(share).collect(), drains }
     }
 
     fn row(&self, node: &NodeRow) -> Vec<String> {
         let agent = node.agent.as_ref();
         let state = agent.map_or("unknown", |agent| if agent.ready { "ready" } else { "not ready" });
-        let dataplanes = agent.map(|agent| joined(&agent.dataplanes, ","));
+        let dataplanes = agent.map(|agent| joined(&agent.dataplanes, ",")).filter(|text| !text.is_empty());
+        let endpoints = agent
+            .map(|agent| joined(agent.endpoints.iter().map(|(_, state)| state), ","))
+            .filter(|text| !text.is_empty());
         let mut row = vec![
             node.name.clone(),
             state.into(),
             or_dash(agent.map(|a| &a.version)),
             or_dash(dataplanes),
+            or_dash(endpoints),
+            or_dash(agent.map(|a| a.kubelet)),
             or_dash(agent.map(|a| a.pods)),
         ];
         for Share { address, .. } in &self.apiservers {
@@ -86,7 +97,8 @@ fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut header = ["NODE", "AGENT", "VERSION", "DATAPLANE", "PODS"].map(String::from).to_vec();
+        let mut header =
+            ["NODE", "AGENT", "VERSION", "DATAPLANE", "ENDPOINT", "KUBELET", "PODS"].map(String::from).to_vec();
         header.extend(self.apiservers.iter().map(|share| share.address.to_string()));
         header.push("NOTE".into());
         writeln!(f, "{}", table(header, self.nodes.iter().map(|node| self.row(node))))?;
@@ -96,6 +108,20 @@ impl fmt::Display for Report {
             writeln!(f, "{}", self.drains)?;
         }
         let count = |ready| self.nodes.iter().filter(|node| node.agent.as_ref().map(|a| a.ready) == ready).count();
+        let agents = || self.nodes.iter().filter_map(|node| Some((&node.name, node.agent.as_ref()?)));
+        let mut nodes_by_reason = BTreeMap::<_, Vec<_>>::new();
+        for (name, agent) in agents() {
+            agent.kubelet_reason.iter().for_each(|reason| nodes_by_reason.entry(reason).or_default().push(name));
+        }
+        for (reason, names) in nodes_by_reason {
+            let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
+            writeln!(f, "{}", printable(&format!("kubelet on {}{more}: {reason}", names[0])))?;
+        }
+        let sum =
+            |count: fn(&NodeView) -> usize| agents().map(|(_, agent)| count(agent)).fold(0, usize::saturating_add);
+        let (with, without) = (sum(|agent| agent.protected_clients), sum(|agent| agent.unprotected_clients));
+        writeln!(f, "Clients on the hosts: {with} connections have failover, and {without} have none.")?;
+        writeln!(f, "Workers whose kubelet is not protected: {}.", sum(|agent| agent.lacks_protection().into()))?;
         writeln!(f, "Nodes: {} ready, {} not ready, {} unknown.", count(Some(true)), count(Some(false)), count(None))
     }
 }

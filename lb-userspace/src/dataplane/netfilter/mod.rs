@@ -17,8 +17,8 @@ use lb_core::{
 };
 use tracing::{debug, warn};
 
-pub use self::watch::SharedWatch;
 use self::{rules::Section, table::Written, trial::Trial};
+pub use self::{table::Untracked, watch::SharedWatch};
 use super::worker::{DataplaneReport, Job, Reporter};
 use crate::sys::{monotonic_ns, nflog::Log, nftables::Family};
 
@@ -34,9 +34,13 @@ pub fn spawn(watch: SharedWatch, report: Reporter) -> io::Result<mpsc::Sender<Jo
     Ok(sender)
 }
 
-/// Removes our table of either family, and returns whether there was one.
+/// Removes our tables, and returns whether there was one.
 pub fn remove_tables() -> Result<bool> {
-    let present: Vec<_> = Family::ALL.map(rules::table).into_iter().filter(|&it| table::exists(it)).collect();
+    let present: Vec<_> = Family::ALL
+        .into_iter()
+        .flat_map(|family| [rules::table(family), Untracked::table(family)])
+        .filter(|&it| table::exists(it))
+        .collect();
     present.iter().copied().try_for_each(table::remove).map(|()| !present.is_empty())
 }
 

@@ -1,11 +1,15 @@
 //! Keeps our table of one family as it should be, and removes it.
 
-use std::time::Duration;
+use std::{
+    net::SocketAddr,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use lb_core::model::Time;
 use netlink_sys::protocols::NETLINK_NETFILTER;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{
     now,
@@ -17,7 +21,7 @@ use crate::{
     sys::{
         conntrack,
         netlink::Connection,
-        nftables::{Family, Table},
+        nftables::{Attachment, Family, Hook, Table},
     },
 };
 
@@ -105,4 +109,38 @@ pub fn remove(table: Table) -> Result<()> {
     change
         .commit(&Connection::open(NETLINK_NETFILTER)?)
         .with_context(|| format!("cannot remove the nftables table {}", table.name))
+}
+
+/// While this lives, conntrack ignores what the agent sends in an address's name.
+pub struct Untracked {
+    table: Table,
+    _only_one: MutexGuard<'static, ()>,
+}
+
+impl Untracked {
+    pub fn table(family: Family) -> Table {
+        Table { family, name: "apiserver-lb-reset" }
+    }
+
+    pub fn new(address: SocketAddr) -> Result<Self> {
+        static ONLY_ONE: Mutex<()> = Mutex::new(());
+        let (table, _only_one) =
+            (Self::table(Family::of(address)), ONLY_ONE.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut change = table.change();
+        change.add_table();
+        change.add_chain("injected", Some(Attachment::Filter(Hook::LocalOut, rules::BEFORE_RAW)));
+        change.set_rules("injected", [rules::injected(address).notrack()]);
+        change
+            .commit(&Connection::open(NETLINK_NETFILTER)?)
+            .context("cannot get past the node's NAT, which needs nftables")?;
+        Ok(Self { table, _only_one })
+    }
+}
+
+impl Drop for Untracked {
+    fn drop(&mut self) {
+        if let Err(error) = remove(self.table) {
+            warn!("{error:#}");
+        }
+    }
 }

@@ -20,6 +20,10 @@ impl SharedWatch {
         self.lock().values().flat_map(|watch| watch.connections.iter()).map(|(_, backend, _)| backend).collect()
     }
 
+    pub fn carries(&self, client: SocketAddr, dialled: SocketAddr) -> bool {
+        self.with(dialled, |watch| watch.connections.get(client).is_some()).unwrap_or(false)
+    }
+
     /// Each address has a table of its own, and this is the fullest.
     pub fn table_use(&self) -> Option<TableUse> {
         let used = self.lock().values().map(|watch| watch.connections.iter().count() as u64).max()?;

@@ -1,8 +1,6 @@
 //! The connections to an intercepted endpoint that no hook saw begin: finding them, and resetting one. It all blocks.
 
 use std::{
-    collections::BTreeSet,
-    fs,
     io::Read,
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
@@ -23,9 +21,11 @@ use crate::{
         ebpf::maps::Flows,
         environment::Environment,
         inject::{Injector, Segment},
+        netfilter::Untracked,
     },
-    host::cgroup::Cgroup,
+    host::{cgroup::Cgroup, own},
     sys::{
+        conntrack,
         diag::{self, TcpSocket},
         raw,
     },
@@ -37,22 +37,29 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
 /// Leaves out the agent's own connections, those that a dataplane carries, and those of clients that the hook misses.
 pub fn list(endpoint: SocketAddr, environment: &Environment) -> Result<Vec<Connection>> {
     let sockets = diag::connected_to(endpoint).context("cannot list sockets, which needs the module tcp_diag")?;
-    let cgroup = Cgroup::open(environment.config.cgroup.as_deref())?;
-    let (own, covered, bypassed) = (own_inodes()?, cgroup.ids_below(), environment.inspector.views().bypassed.clone());
+    // Netfilter intercepts on nodes without cgroup v2 too.
+    let cgroup = Cgroup::open(environment.config.cgroup.as_deref()).ok();
+    let (own, covered, bypassed) = (
+        own::socket_inodes()?,
+        cgroup.as_ref().and_then(Cgroup::ids_below),
+        environment.inspector.views().bypassed.clone(),
+    );
     // What a person runs in a login session, such as `kubectl exec`, would not connect again.
-    let of_people = Cgroup::open(Some(&cgroup.path.join("user.slice"))).ok().and_then(|slice| slice.ids_below());
+    let of_people = cgroup.and_then(|cgroup| Cgroup::open(Some(&cgroup.path.join("user.slice"))).ok()?.ids_below());
     let is_exempt = |socket: &TcpSocket| {
-        bypassed.as_ref().is_some_and(|bypassed| bypassed.get(&socket.cookie, 0).is_ok())
+        socket.mark != 0
+            || bypassed.as_ref().is_some_and(|bypassed| bypassed.get(&socket.cookie, 0).is_ok())
             || of_people.as_ref().zip(socket.cgroup_id).is_some_and(|(of_people, id)| of_people.contains(&id))
     };
     let tables = Dataplane::EBPF.map(|dataplane| environment.inspector.maps_with_connections(dataplane)).concat();
     let is_carried = |socket: &TcpSocket| {
-        tables.iter().any(|maps| match &maps.flows {
-            Flows::Socket(flows) => flows.get(&socket.cookie).is_some(),
-            Flows::Packet { flows, .. } => flows
-                .get(&Tuple { src: socket.local.into(), dst: endpoint.into() })
-                .is_some_and(|flow| flow.is_translated()),
-        })
+        environment.inspector.netfilter().carries(socket.local, endpoint)
+            || tables.iter().any(|maps| match &maps.flows {
+                Flows::Socket(flows) => flows.get(&socket.cookie).is_some(),
+                Flows::Packet { flows, .. } => flows
+                    .get(&Tuple { src: socket.local.into(), dst: endpoint.into() })
+                    .is_some_and(|flow| flow.is_translated()),
+            })
     };
     let is_preexisting = |socket: &&TcpSocket| {
         let is_covered = covered.as_ref().zip(socket.cgroup_id).is_none_or(|(covered, id)| covered.contains(&id));
@@ -60,17 +67,6 @@ pub fn list(endpoint: SocketAddr, environment: &Environment) -> Result<Vec<Conne
         socket.inode != 0 && !own.contains(&socket.inode) && is_covered && !is_carried(socket)
     };
     Ok(sockets.iter().filter(is_preexisting).map(|socket| describe(socket, is_exempt(socket))).collect())
-}
-
-fn own_inodes() -> Result<BTreeSet<u32>> {
-    let inode = |file: fs::DirEntry| {
-        fs::read_link(file.path()).ok()?.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
-    };
-    Ok(fs::read_dir("/proc/self/fd")
-        .context("cannot list the agent's own sockets")?
-        .flatten()
-        .filter_map(inode)
-        .collect())
 }
 
 fn describe(socket: &TcpSocket, is_exempt: bool) -> Connection {
@@ -91,13 +87,17 @@ fn describe(socket: &TcpSocket, is_exempt: bool) -> Connection {
 /// A RST needs the exact sequence number, which no interface of the kernel tells. A client that gets a segment which it
 /// did not expect says what it does expect, and a packet socket sees that answer leave.
 pub fn reset(endpoint: SocketAddr, client: SocketAddr) -> Result<bool> {
-    let tap = open_tap(client).context("cannot open a packet socket, which needs the capability NET_RAW")?;
+    // Where the endpoint is a NAT on this node, conntrack would translate our segments, and does translate the answer.
+    let translated = conntrack::after_nat(client, endpoint).ok().flatten().filter(|&ends| ends != (client, endpoint));
+    let _untracked = translated.map(|_| Untracked::new(endpoint)).transpose()?;
+    let (source, server) = translated.unwrap_or((client, endpoint));
+    let tap = open_tap(source).context("cannot open a packet socket, which needs the capability NET_RAW")?;
     let mut injector = Injector::default();
     injector.send(endpoint, client, Segment::Keepalive { seq: fastrand::u32(..), ack: fastrand::u32(..) })?;
     let (started, mut packet) = (Instant::now(), [0; 128]);
     while started.elapsed() < ANSWER_TIMEOUT {
         let Ok(len) = (&tap).read(&mut packet) else { continue };
-        let Some(seq) = acknowledgement(&packet[..len], client, endpoint) else { continue };
+        let Some(seq) = acknowledgement(&packet[..len], source, server) else { continue };
         injector.send(endpoint, client, Segment::Reset { seq })?;
         if diag::find(client, endpoint)?.is_none() {
             return Ok(true);

@@ -22,6 +22,11 @@ const SERVICE_NAMES: [&str; 4] =
 pub struct Chain(pub(super) Vec<CertificateDer<'static>>);
 
 impl Chain {
+    pub fn dns_names(&self) -> Vec<String> {
+        let leaf = self.0.first().and_then(|leaf| EndEntityCert::try_from(leaf).ok());
+        leaf.iter().flat_map(|leaf| leaf.valid_dns_names()).map(Into::into).collect()
+    }
+
     /// The hosts by which a client can dial `ip` and accept this certificate.
     pub fn hosts_for(&self, ip: IpAddr) -> Vec<String> {
         let localhost = is_localhost(ip).then(|| "localhost".into());

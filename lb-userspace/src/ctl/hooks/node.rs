@@ -1,8 +1,8 @@
-//! What `helm uninstall` does on each node.
+//! What `helm test` and `helm uninstall` do on each node.
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use lb_core::{
     calico::{self, NAME},
     model::{Dataplane, VipState},
@@ -18,9 +18,32 @@ use crate::{
     state::lock::Lock,
 };
 
+/// A new agent moves a connection that is never quiet only after a minute.
+const PROTECTION_TIMEOUT: Duration = Duration::from_secs(90);
 /// kubelet gives a pod this long to stop.
 const AGENT_STOP_TIMEOUT: Duration = Duration::from_secs(40);
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+pub async fn test(dirs: &Dirs) -> Result<String> {
+    let look = || {
+        let status = node::status(dirs)?;
+        let kubelet = status
+            .clients
+            .as_ref()
+            .map(|clients| format!("kubelet is {}", clients.of_kubelet()))
+            .context("no agent answers")?;
+        ensure!(!status.summary().lacks_protection(), "{kubelet}");
+        ensure!(status.ready, "the agent is not ready, and `lbctl status` says why");
+        Ok(kubelet)
+    };
+    let started = Instant::now();
+    loop {
+        match look() {
+            Err(_) if started.elapsed() < PROTECTION_TIMEOUT => sleep(Duration::from_secs(1)).await,
+            result => return result,
+        }
+    }
+}
 
 pub async fn check(release: &mut Release, dirs: &Dirs) -> Result<String> {
     let has_pins = Dataplane::EBPF.into_iter().any(|dataplane| pins::exist(&dirs.pins, dataplane));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kube::{api::ListParams, core::Request};
-use lb_core::uninstall::{NodeResult, Survey};
+use lb_core::hooks::{NodeResult, Survey};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -16,6 +16,14 @@ use crate::kube::{access::with_timeout, drains::ORDERS};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MOST_NODES_SHOWN: usize = 20;
+
+pub async fn for_tests(release: &mut Release) -> Result<String> {
+    let survey = follow(release, "test", false).await?;
+    let mut failures = survey.failures();
+    failures.extend(survey.silent_nodes().into_iter().map(|node| (node, "it is down, and cannot be tested")));
+    ensure!(failures.is_empty(), "not every worker's kubelet is protected. {}", shown(failures));
+    Ok("every worker's kubelet is protected".into())
+}
 
 pub async fn for_checks(release: &mut Release) -> Result<String> {
     if release.request(cluster::is_forced).await? {
@@ -54,8 +62,8 @@ fn note_on_silent_nodes(survey: &Survey) -> String {
 
 /// With `is_retried`, a failure is waited out, since kubelet starts the container again.
 async fn follow(release: &mut Release, step: &str, is_retried: bool) -> Result<Survey> {
-    let selector = ListParams::default()
-        .labels(&format!("apiserver-lb/uninstall={step},app.kubernetes.io/instance={}", release.name));
+    let selector =
+        ListParams::default().labels(&format!("apiserver-lb/hook={step},app.kubernetes.io/instance={}", release.name));
     let paths = [("apis/apps/v1", "daemonsets"), ("api/v1", "pods")];
     let [daemon_sets, pods] = paths.map(|(group, kind)| format!("/{group}/namespaces/{}/{kind}", release.namespace));
     let read = async |client: &kube::Client| {

@@ -1,8 +1,8 @@
-//! `lbctl uninstall`: the steps of the chart's hooks.
+//! `lbctl hook`: the steps of the chart's hooks.
 //!
 //! Before Helm deletes anything, a DaemonSet runs `check` on each node. Afterwards another runs `clean`. Helm waits only
-//! for Jobs, so each time a Job runs `wait`, which reads the results from the pods' status. No step on a worker writes
-//! to the API.
+//! for Jobs, so each time a Job runs `wait`, which reads the results from the pods' status. `helm test` works in the same
+//! way. No step on a worker writes to the API.
 
 mod cluster;
 mod node;
@@ -40,6 +40,9 @@ pub struct Step {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Action {
+    /// Fail unless this node's kubelet is protected
+    Test,
+    WaitForTests,
     /// Fail if a client of this node still depends on a VIP
     Check,
     WaitForChecks,
@@ -89,6 +92,8 @@ pub async fn run(step: Step, dirs: &Dirs) -> Result<String> {
     }
     let release = &mut Release { name: step.release, namespace, backends, client: None };
     match step.action {
+        Action::Test => node::test(dirs).await,
+        Action::WaitForTests => wait::for_tests(release).await,
         Action::Check => node::check(release, dirs).await,
         Action::WaitForChecks => wait::for_checks(release).await,
         Action::WaitForCleanups => wait::for_cleanups(release).await,
