@@ -67,6 +67,17 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
+  name: apiserver-lb-cluster-info
+  namespace: "kube-public"
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-info]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
   name: apiserver-lb-write-drains
   namespace: "kube-system"
 rules:
@@ -130,6 +141,23 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
+  name: apiserver-lb-cluster-info
+  namespace: "kube-public"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: apiserver-lb-cluster-info
+subjects:
+  - kind: ServiceAccount
+    name: apiserver-lb
+    namespace: kube-system
+  - kind: ServiceAccount
+    name: apiserver-lb-control-plane
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
   name: apiserver-lb-write-drains
   namespace: "kube-system"
 roleRef:
@@ -181,11 +209,11 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: apiserver-lb
         app.kubernetes.io/instance: apiserver-lb
+        app.kubernetes.io/name: apiserver-lb
     spec:
       serviceAccountName: apiserver-lb
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       hostNetwork: true
       dnsPolicy: Default
       nodeSelector:
@@ -199,8 +227,9 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}
+            - matchExpressions:
+              - key: node-role.kubernetes.io/control-plane
+                operator: DoesNotExist
       containers:
         - name: apiserver-lb
           image: "localhost/apiserver-lb:0.1.0"
@@ -208,13 +237,17 @@ spec:
           args:
             - run
             - "--backend=<apiservers>"
+            - "--intercept=auto"
             - --dataplane=auto
             - --calico-configmap=never
             - "--health-addr=127.0.0.1:6480"
-          # A variable, so that lbctl in the container finds the pins too.
+          # The first is a variable so that lbctl in the container finds the pins too.
+          # By the second, the readiness probe knows this pod's agent from another on the node.
           env:
             - name: APISERVER_LB_PIN_DIR
               value: /host/bpf/apiserver-lb
+            - name: APISERVER_LB_INSTANCE
+              value: "apiserver-lb"
           resources:
             requests:
               cpu: 25m
@@ -232,7 +265,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {host: "127.0.0.1", port: 6480, path: /readyz}
+            httpGet: {host: "127.0.0.1", port: 6480, path: /readyz/apiserver-lb}
             periodSeconds: 5
             timeoutSeconds: 5
           # AppArmor denies a container writes under /sys/fs/bpf, and its own /sys/fs/cgroup may not be the host's.
@@ -265,11 +298,11 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: apiserver-lb
         app.kubernetes.io/instance: apiserver-lb-control-plane
+        app.kubernetes.io/name: apiserver-lb
     spec:
       serviceAccountName: apiserver-lb-control-plane
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       hostNetwork: true
       dnsPolicy: Default
       nodeSelector:
@@ -283,8 +316,9 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+            - matchExpressions:
+              - key: node-role.kubernetes.io/control-plane
+                operator: Exists
       containers:
         - name: apiserver-lb
           image: "localhost/apiserver-lb:0.1.0"
@@ -292,13 +326,17 @@ spec:
           args:
             - run
             - "--backend=<apiservers>"
+            - "--intercept=auto"
             - --dataplane=auto
             - --calico-configmap=auto
             - "--health-addr=127.0.0.1:6480"
-          # A variable, so that lbctl in the container finds the pins too.
+          # The first is a variable so that lbctl in the container finds the pins too.
+          # By the second, the readiness probe knows this pod's agent from another on the node.
           env:
             - name: APISERVER_LB_PIN_DIR
               value: /host/bpf/apiserver-lb
+            - name: APISERVER_LB_INSTANCE
+              value: "apiserver-lb-control-plane"
           resources:
             requests:
               cpu: 25m
@@ -316,7 +354,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {host: "127.0.0.1", port: 6480, path: /readyz}
+            httpGet: {host: "127.0.0.1", port: 6480, path: /readyz/apiserver-lb-control-plane}
             periodSeconds: 5
             timeoutSeconds: 5
           # AppArmor denies a container writes under /sys/fs/bpf, and its own /sys/fs/cgroup may not be the host's.

@@ -2,15 +2,18 @@ image:
   repository: localhost/apiserver-lb
   # Empty means the chart's appVersion.
   tag: ""
+  # With a digest, such as sha256:…, the tag is only a label.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The cluster's existing endpoint, whose connections then go straight to the apiservers: HOST[:PORT], a list of those,
-# or auto for the one in kube-public/cluster-info.
-intercept: ""
+# The cluster's existing endpoint, whose connections then go straight to the apiservers. auto is whatever each node's
+# kubelet and kube-proxy dial. Otherwise give HOST[:PORT], a list of those, or off.
+intercept: auto
 # auto or off: whether the clients of the `kubernetes` Service get failover and drains too.
 pods: auto
-# Apiservers to start from, as HOST[:PORT]. Empty means those that the cluster lists at install time.
+# Apiservers to start from, as HOST[:PORT]. Empty means those that the cluster lists at install time or, where Helm
+# cannot ask, as under Argo CD, the `kubernetes` Service.
 backends: []
 # Addresses to serve, as ADDR:PORT. Empty means port 6443 of loopback.
 vips: []
@@ -20,6 +23,7 @@ dataplane: auto
 healthAddress: 127.0.0.1:6480
 # Any other flags of `apiserver-lb run`, such as --dead-after=300ms.
 extraArgs: []
+extraEnv: []
 
 # One address for clients off the cluster, which the control-plane nodes share.
 floatingVip:
@@ -55,11 +59,25 @@ monitoring:
   # A ConfigMap for Grafana's sidecar.
   dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 
-# Changing either of these limits the agents to some nodes. They then leave Calico's ConfigMap alone, because it would
-# send the other nodes to a VIP that nothing serves.
+# Changing either of these, or requiring a node affinity, limits the agents to some nodes. They then leave Calico's ConfigMap
+# alone, because it would send the other nodes to a VIP that nothing serves.
 nodeSelector: {}
 tolerations:
   - operator: Exists
+affinity: {}
+
+# The objects are named after the release. As a dependency, the chart adds its own name.
+nameOverride: ""
+fullnameOverride: ""
+# For the agents' DaemonSets and their pods.
+commonLabels: {}
+podLabels: {}
+podAnnotations: {}
+priorityClassName: system-node-critical
+# There is no surge, since a node's second agent waits for the first. Control-plane nodes always go one at a time.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 10%}
 
 resources:
   requests:

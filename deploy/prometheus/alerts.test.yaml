@@ -155,3 +155,14 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "n", severity: warning}
             exp_annotations: {summary: "The settings file of n is not in force. lbctl status says why."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_kubelet_protected{instance="n",role="worker"}', values: 1 0x20}
+      - {series: 'apiserver_lb_kubelet_protected{instance="cp",role="control-plane"}', values: 0x21}
+    alert_rule_test:
+      - {alertname: ApiserverLbKubeletUnprotected, eval_time: 5m}
+      - alertname: ApiserverLbKubeletUnprotected
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: "n", role: worker, severity: warning}
+            exp_annotations: {summary: "The kubelet of n has no failover. lbctl status says why, and what to do."}

@@ -60,8 +60,8 @@ pub fn sbom() -> Result<()> {
 
 /// Writes the plain manifest from the chart, or only checks that it is current.
 pub fn manifest(check: bool) -> Result<()> {
-    let flags = "template apiserver-lb deploy/chart --namespace kube-system --no-hooks --set backends={<apiservers>}";
-    let rendered = output(command("helm").args(flags.split(' ')))?;
+    let flags = "template apiserver-lb deploy/chart --namespace kube-system --no-hooks --set backends={placeholder}";
+    let rendered = output(command("helm").args(flags.split(' ')))?.replace("=placeholder", "=<apiservers>");
     // Helm's versions differ in their blank lines.
     let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));
     let header = "# Made from the chart by `cargo xtask manifest`. Fill in --backend, as docs/install.md shows.\n";

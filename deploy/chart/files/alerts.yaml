@@ -16,6 +16,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The agent on {{ $labels.instance }} does not answer. Without it, no client there is moved off a failed apiserver."
+      - alert: ApiserverLbKubeletUnprotected
+        expr: apiserver_lb_kubelet_protected{role="worker"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The kubelet of {{ $labels.instance }} has no failover. lbctl status says why, and what to do."
       - alert: ApiserverLbDrainForgotten
         expr: count by (backend, scope) (apiserver_lb_backend_drained{expires="false"}) > 0
         for: 4h

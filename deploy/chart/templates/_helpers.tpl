@@ -1,20 +1,28 @@
-{{/* The seeds. A pod cannot count on the service IP, so without any they are looked up now. */}}
+{{/* What our objects' names start with. As a dependency, the chart must not take its parent's. */}}
+{{- define "apiserver-lb.fullName" -}}
+{{- $suffix := .Values.nameOverride | default (ternary .Chart.Name "" (contains "/charts/" .Template.BasePath)) -}}
+{{- $name := .Values.fullnameOverride | default (ternary .Release.Name (printf "%s-%s" .Release.Name $suffix) (contains $suffix .Release.Name)) -}}
+{{- $name | trunc 49 | trimSuffix "-" -}}
+{{- end -}}
+
+{{/* The argument with the seeds, if there are any. Without them an agent starts from the `kubernetes` Service. */}}
 {{- define "apiserver-lb.backends" -}}
-{{- $backends := .Values.backends -}}
+{{- $backends := .Values.backends | default list -}}
 {{- if not $backends -}}
-  {{- range $subset := (lookup "v1" "Endpoints" "default" "kubernetes").subsets -}}
+  {{- $slice := lookup "discovery.k8s.io/v1" "EndpointSlice" "default" "kubernetes" -}}
+  {{- range $slice.endpoints -}}
     {{- range .addresses -}}
-      {{- $host := ternary (printf "[%s]" .ip) .ip (contains ":" .ip) -}}
-      {{- $backends = append $backends (printf "%s:%v" $host (first $subset.ports).port) -}}
+      {{- $host := ternary (printf "[%s]" .) . (contains ":" .) -}}
+      {{- $backends = append $backends (printf "%s:%v" $host (first $slice.ports).port) -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}
-{{- required "the cluster's apiservers could not be looked up: set backends, as in --set 'backends={192.0.2.11,192.0.2.12}'" (join "," $backends) -}}
+{{- with $backends }}--backend={{ join "," . }}{{ end -}}
 {{- end -}}
 
-{{/* The default VIP that an agent has written into Calico's ConfigMap. Beside `intercept` it must be named to stay served. */}}
+{{/* The default VIP that an agent has written into Calico's ConfigMap. Beside a named endpoint it must be named too, to stay served. */}}
 {{- define "apiserver-lb.calicoVip" -}}
-{{- if .Values.intercept -}}
+{{- if not (has (include "apiserver-lb.intercept" .) (list "" "auto")) -}}
   {{- $map := lookup "v1" "ConfigMap" .Values.calico.namespace "kubernetes-services-endpoint" -}}
   {{- $host := dig "data" "KUBERNETES_SERVICE_HOST" "" $map -}}
   {{- if dig "metadata" "annotations" "apiserver-lb/published" "" $map -}}
@@ -25,19 +33,20 @@
 
 {{/* Something, if the agents run on every node. */}}
 {{- define "apiserver-lb.isEverywhere" -}}
-{{- if and (not .Values.nodeSelector) (has (dict "operator" "Exists") (.Values.tolerations | default list)) }}yes{{ end -}}
+{{- $required := ((.Values.affinity).nodeAffinity).requiredDuringSchedulingIgnoredDuringExecution -}}
+{{- if and (not .Values.nodeSelector) (not $required) (has (dict "operator" "Exists") (.Values.tolerations | default list)) }}yes{{ end -}}
 {{- end -}}
 
 {{- define "apiserver-lb.calicoMode" -}}
 {{- ternary "never" .Values.calico.configMap (empty (include "apiserver-lb.isEverywhere" .)) -}}
 {{- end -}}
 
-{{/* The annotations of an object that exists only while Helm runs the `phases` of an uninstall. */}}
+{{/* The annotations of an object that exists only while Helm runs these `phases` of a test or an uninstall. */}}
 {{- define "apiserver-lb.hook" -}}
 annotations:
   helm.sh/hook: {{ .phases }}
   helm.sh/hook-weight: {{ quote .weight }}
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded{{ if eq .phases "test" }},hook-failed{{ end }}
 {{- end -}}
 
 {{/* A Role in `namespace`, or without one a ClusterRole, and its binding to the service accounts `to`. */}}
@@ -93,7 +102,10 @@ securityContext:
 {{- end -}}
 
 {{- define "apiserver-lb.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- /* Helm reads a number as a float, and would print a large one with an exponent. */ -}}
+{{- if and (not (kindIs "string" $tag)) (eq (float64 $tag) (floor $tag)) }}{{ $tag = int64 $tag }}{{ end -}}
+image: {{ printf "%s:%v%s" .Values.image.repository $tag (.Values.image.digest | default "" | printf "@%s" | trimSuffix "@") | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
@@ -117,6 +129,24 @@ matchExpressions:
   - {key: node-role.kubernetes.io/control-plane, operator: {{ ternary "Exists" "DoesNotExist" . }}}
 {{- end -}}
 
+{{/* The value `affinity`, for those of its nodes that also match one of our `terms`. */}}
+{{- define "apiserver-lb.affinity" -}}
+{{- $affinity := deepCopy (.values.affinity | default dict) -}}
+{{- $nodes := $affinity.nodeAffinity | default dict -}}
+{{- $terms := list -}}
+{{- range $theirs := ($nodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms | default (list dict) -}}
+  {{- range $ours := $.terms -}}
+    {{- $term := dict -}}
+    {{- range $key := list "matchExpressions" "matchFields" -}}
+      {{- with concat (get $ours $key | default list) (get $theirs $key | default list) }}{{ $_ := set $term $key . }}{{ end -}}
+    {{- end -}}
+    {{- $terms = append $terms $term -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+affinity: {{- toYaml (set $affinity "nodeAffinity" $nodes) | nindent 2 }}
+{{- end -}}
+
 {{/* Text for an argument or a variable, in which kubelet would otherwise expand dollar signs. */}}
 {{- define "apiserver-lb.literal" -}}
 {{- replace "$" "$$" . | quote -}}
@@ -131,10 +161,7 @@ matchExpressions:
 {{/* The value of --intercept, or nothing. */}}
 {{- define "apiserver-lb.intercept" -}}
 {{- $intercept := .Values.intercept | default list | join "," | nospace | lower -}}
-{{- if and $intercept (eq .Values.dataplane "proxy") -}}
-  {{- fail "intercept needs eBPF: leave out either it or dataplane=proxy" -}}
-{{- end -}}
-{{- $intercept -}}
+{{- if ne $intercept "off" }}{{ $intercept }}{{ end -}}
 {{- end -}}
 
 {{/* How the floating VIP is announced, or nothing if there is none. */}}
@@ -160,6 +187,7 @@ matchExpressions:
 {{- define "apiserver-lb.bgpFiles" -}}
 {{- $bgp := .Values.floatingVip.bgp | default dict -}}
 {{- range $name, $node := $bgp.nodes | default (dict "all" dict) }}
+{{- $node = $node | default dict }}
 {{ printf "%s.yaml" $name | quote }}: |
   {{- $whose := ternary (printf " for the node %s" $name) "" (not (empty $bgp.nodes)) }}
   {{- $asn := required (printf "set floatingVip.bgp.asn%s" $whose) ($node.asn | default $bgp.asn) }}

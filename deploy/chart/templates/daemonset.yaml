@@ -1,7 +1,9 @@
+{{- $fullName := include "apiserver-lb.fullName" . }}
 {{- /*
 Control-plane nodes have a DaemonSet of their own, because only their agents may write to the API. They also share the
 floating VIP. With floatingVip.bgp.nodes, only the nodes that it names do, and any worker among those needs a third.
 */}}
+{{- include "apiserver-lb.check" . }}
 {{- $announce := include "apiserver-lb.announce" . }}
 {{- $bgp := .Values.floatingVip.bgp | default dict }}
 {{- range $suffix := concat (list "" "-control-plane") (ternary list (list "-bgp") (empty $bgp.nodes)) }}
@@ -10,13 +12,16 @@ floating VIP. With floatingVip.bgp.nodes, only the nodes that it names do, and a
 {{- $floating := and (ne $suffix "") (ne $announce "") }}
 {{- $speaks := and $floating (eq $announce "bgp") }}
 {{- $routes := and $floating (eq $announce "route") }}
-{{- $name := printf "%s%s" .Release.Name $suffix }}
+{{- $name := printf "%s%s" $fullName $suffix }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
+  {{- with .Values.commonLabels }}
+  labels: {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
@@ -24,46 +29,43 @@ spec:
       app.kubernetes.io/instance: {{ $name }}
   # No surge: a node's second agent waits for the first to stop, and so would never become ready.
   updateStrategy:
+    {{- if eq ((.Values.updateStrategy).type | default "") "OnDelete" }}
+    type: OnDelete
+    {{- else }}
     rollingUpdate:
-      maxUnavailable: {{ ternary "10%" 1 (eq $suffix "") }}
+      maxUnavailable: {{ ternary (((.Values.updateStrategy).rollingUpdate).maxUnavailable | default "10%") 1 (eq $suffix "") }}
+    {{- end }}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: apiserver-lb
-        app.kubernetes.io/instance: {{ $name }}
-      {{- if $speaks }}
-      annotations:
-        checksum/bgp: {{ include "apiserver-lb.bgpFiles" . | sha256sum }}
+      {{- $labels := dict "app.kubernetes.io/name" "apiserver-lb" "app.kubernetes.io/instance" $name }}
+      labels: {{- toYaml (merge $labels (.Values.podLabels | default dict) (.Values.commonLabels | default dict)) | nindent 8 }}
+      {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+      {{- if $speaks }}{{ $_ := set $annotations "checksum/bgp" (include "apiserver-lb.bgpFiles" . | sha256sum) }}{{ end }}
+      {{- with $annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      serviceAccountName: {{ ternary $name .Release.Name $controlPlane }}
-      priorityClassName: system-node-critical
+      serviceAccountName: {{ ternary $name $fullName $controlPlane }}
+      priorityClassName: {{ .Values.priorityClassName | default "system-node-critical" | quote }}
       {{- include "apiserver-lb.pod" . | nindent 6 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              {{- if not $bgp.nodes }}
-              - {{ include "apiserver-lb.byRole" $controlPlane | nindent 16 | trim }}
-              {{- else if $floating }}
-              {{- range $node, $_ := $bgp.nodes }}
-              - {{ include "apiserver-lb.byRole" $controlPlane | nindent 16 | trim }}
-                matchFields:
-                  - {key: metadata.name, operator: In, values: [{{ quote $node }}]}
-              {{- end }}
-              {{- else }}
-              - matchFields:
-                  {{- range $node, $_ := $bgp.nodes }}
-                  - {key: metadata.name, operator: NotIn, values: [{{ quote $node }}]}
-                  {{- end }}
-              {{- end }}
+      {{- $byRole := include "apiserver-lb.byRole" $controlPlane | fromYaml }}
+      {{- $terms := list }}
+      {{- $others := list }}
+      {{- range $node, $_ := $bgp.nodes }}
+        {{- $terms = append $terms (merge (dict "matchFields" (list (dict "key" "metadata.name" "operator" "In" "values" (list $node)))) $byRole) }}
+        {{- $others = append $others (dict "key" "metadata.name" "operator" "NotIn" "values" (list $node)) }}
+      {{- end }}
+      {{- $terms = ternary (list $byRole) (ternary $terms (list (dict "matchFields" $others)) $floating) (empty $bgp.nodes) }}
+      {{- include "apiserver-lb.affinity" (dict "values" .Values "terms" $terms) | nindent 6 }}
       containers:
         - name: apiserver-lb
           {{- include "apiserver-lb.image" . | nindent 10 }}
           args:
             - run
-            - {{ printf "--backend=%s" (include "apiserver-lb.backends" .) | quote }}
+            {{- with include "apiserver-lb.backends" . }}
+            - {{ quote . }}
+            {{- end }}
             {{- with include "apiserver-lb.intercept" . }}
             - {{ printf "--intercept=%s" . | quote }}
             {{- end }}
@@ -94,10 +96,16 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          # A variable, so that lbctl in the container finds the pins too.
+          # The first is a variable so that lbctl in the container finds the pins too.
+          # By the second, the readiness probe knows this pod's agent from another on the node.
           env:
             - name: APISERVER_LB_PIN_DIR
               value: /host/bpf/apiserver-lb
+            - name: APISERVER_LB_INSTANCE
+              value: {{ quote $name }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
             {{- if $speaks }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -113,7 +121,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: { {{- include "apiserver-lb.probe" . }}, path: /readyz}
+            httpGet: { {{- include "apiserver-lb.probe" . }}, path: /readyz/{{ $name }}}
             periodSeconds: 5
             timeoutSeconds: 5
           # AppArmor denies a container writes under /sys/fs/bpf, and its own /sys/fs/cgroup may not be the host's.
@@ -138,7 +146,7 @@ spec:
           hostPath: {path: {{ quote .Values.host.stateDir }}, type: DirectoryOrCreate}
         {{- if $speaks }}
         - name: bgp
-          configMap: {name: {{ .Release.Name }}-bgp}
+          configMap: {name: {{ $fullName }}-bgp}
         {{- with $bgp.passwordSecret }}
         - name: bgp-passwords
           secret: {secretName: {{ quote . }}, defaultMode: 256}

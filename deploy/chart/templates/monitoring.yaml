@@ -1,3 +1,4 @@
+{{- $fullName := include "apiserver-lb.fullName" . }}
 {{- $monitoring := .Values.monitoring | default dict }}
 {{- if ($monitoring.podMonitor).enabled }}
 {{- if regexMatch "^(127\\.|\\[::1\\])" .Values.healthAddress }}
@@ -7,7 +8,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ $fullName }}
   namespace: {{ .Release.Namespace }}
   labels: {{- toYaml ($monitoring.podMonitor.labels | default dict) | nindent 4 }}
 spec:
@@ -17,10 +18,12 @@ spec:
     matchExpressions:
       - key: app.kubernetes.io/instance
         operator: In
-        values: [{{ quote .Release.Name }}, {{ printf "%s-control-plane" .Release.Name | quote }}, {{ printf "%s-bgp" .Release.Name | quote }}]
+        values: [{{ quote $fullName }}, {{ printf "%s-control-plane" $fullName | quote }}, {{ printf "%s-bgp" $fullName | quote }}]
   podMetricsEndpoints:
     - port: health
       interval: {{ $monitoring.podMonitor.interval | default "30s" | quote }}
+      # The operator adds a label `endpoint` of its own, which would displace ours.
+      honorLabels: true
       relabelings:
         - {action: replace, targetLabel: job, replacement: apiserver-lb}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
@@ -30,7 +33,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ $fullName }}
   namespace: {{ .Release.Namespace }}
   labels: {{- toYaml ($monitoring.prometheusRule.labels | default dict) | nindent 4 }}
 spec: {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
@@ -40,7 +43,7 @@ spec: {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}-dashboard
+  name: {{ $fullName }}-dashboard
   namespace: {{ .Release.Namespace }}
   labels: {{- toYaml ($monitoring.dashboard.labels | default dict) | nindent 4 }}
 data:

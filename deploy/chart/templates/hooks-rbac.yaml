@@ -1,8 +1,10 @@
-{{- /* These exist only while `helm uninstall` runs. */}}
+{{- $fullName := include "apiserver-lb.fullName" . }}
+{{- /* These exist only while `helm test` or `helm uninstall` runs. */}}
 {{- $release := .Release }}
-{{- $reader := printf "%s-uninstall" .Release.Name }}
-{{- $writer := printf "%s-uninstall-control-plane" .Release.Name }}
-{{- range $account, $phases := dict $reader "pre-delete,post-delete" $writer "post-delete" }}
+{{- $reader := printf "%s-uninstall" $fullName }}
+{{- $tester := printf "%s-test" $fullName }}
+{{- $writer := printf "%s-uninstall-control-plane" $fullName }}
+{{- range $account, $phases := dict $tester "test" $reader "pre-delete,post-delete" $writer "post-delete" }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -12,9 +14,11 @@ metadata:
   {{- include "apiserver-lb.hook" (dict "phases" $phases "weight" 0) | nindent 2 }}
 {{- end }}
 {{- $both := dict "release" $release "to" (list $reader $writer) "name" $reader "phases" "pre-delete,post-delete" }}
+{{- range list $both (dict "release" $release "to" (list $tester) "name" $tester "phases" "test") }}
 {{- include "apiserver-lb.grant" (merge (dict "namespace" $release.Namespace "rules" (list
   (dict "resources" "pods" "verbs" "list")
-  (dict "group" "apps" "resources" "daemonsets" "verbs" "get, list"))) $both) }}
+  (dict "group" "apps" "resources" "daemonsets" "verbs" "get, list"))) .) }}
+{{- end }}
 {{- include "apiserver-lb.grant" (merge (dict "rules" (list
   (dict "resources" "services" "names" "apiserver-lb" "verbs" "get")
   (dict "resources" "configmaps" "names" "kubernetes-services-endpoint" "verbs" "get"))) $both) }}

@@ -1,27 +1,30 @@
+{{- $fullName := include "apiserver-lb.fullName" . }}
 {{- /*
 The hooks of `helm uninstall`. First each node checks that no client depends on a VIP. Helm then deletes the agents, and
-each node removes what its agent left. Helm waits only for a Job, so in both phases one waits for the nodes.
+each node removes what its agent left. `helm test` has each node check its kubelet. Helm waits only for a Job, so in each
+phase one waits for the nodes.
 */}}
-{{- $release := printf "--release=%s" .Release.Name | quote }}
-{{- $backends := printf "--backend=%s" (include "apiserver-lb.backends" .) | quote }}
+{{- $release := printf "--release=%s" $fullName | quote }}
+{{- $backends := include "apiserver-lb.backends" . }}
 {{- $pins := clean .Values.host.pinDir }}
 {{- $state := clean .Values.host.stateDir }}
 {{- range $step := list
+  (dict "name" "test" "label" "test" "phases" "test" "action" "test")
   (dict "name" "check" "label" "check" "phases" "pre-delete" "action" "check")
   (dict "name" "clean" "label" "clean" "phases" "post-delete" "action" "clean" "controlPlane" false)
   (dict "name" "clean-control-plane" "label" "clean" "phases" "post-delete" "action" "clean-with-cluster" "controlPlane" true) }}
 {{- with $ }}
-{{- $checks := eq $step.label "check" }}
+{{- $checks := ne $step.label "clean" }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: {{ .Release.Name }}-{{ $step.name }}
+  name: {{ $fullName }}-{{ $step.name }}
   namespace: {{ .Release.Namespace }}
   labels: &labels
     app.kubernetes.io/name: apiserver-lb-{{ $step.name }}
-    app.kubernetes.io/instance: {{ quote .Release.Name }}
-    apiserver-lb/uninstall: {{ $step.label }}
+    app.kubernetes.io/instance: {{ quote $fullName }}
+    apiserver-lb/hook: {{ $step.label }}
   {{- include "apiserver-lb.hook" (dict "phases" $step.phases "weight" 1) | nindent 2 }}
 spec:
   selector:
@@ -30,29 +33,29 @@ spec:
     metadata:
       labels: *labels
     spec:
-      serviceAccountName: {{ .Release.Name }}-uninstall{{ if $step.controlPlane }}-control-plane{{ end }}
+      serviceAccountName: {{ $fullName }}-{{ ternary "test" "uninstall" (eq $step.phases "test") }}{{ if $step.controlPlane }}-control-plane{{ end }}
       # A node that is full, or short of disk, must take the pod all the same.
       priorityClassName: system-node-critical
       # The pod of a node that is down then leaves the API at once.
       terminationGracePeriodSeconds: 0
       {{- include "apiserver-lb.pod" . | nindent 6 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
-      {{- if not $checks }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - {{ include "apiserver-lb.byRole" $step.controlPlane | nindent 16 | trim }}
+      {{- $terms := list }}
+      {{- range ternary (list true false) (list $step.controlPlane) $checks }}
+        {{- $terms = append $terms (include "apiserver-lb.byRole" . | fromYaml) }}
       {{- end }}
+      {{- include "apiserver-lb.affinity" (dict "values" (dict "affinity" (pick (.Values.affinity | default dict) "nodeAffinity")) "terms" $terms) | nindent 6 }}
       containers:
         - name: lbctl
           {{- include "apiserver-lb.image" . | nindent 10 }}
           command:
             - lbctl
-            - uninstall
+            - hook
             - {{ $step.action }}
             - {{ $release }}
-            - {{ $backends }}
+            {{- with $backends }}
+            - {{ quote . }}
+            {{- end }}
             - {{ include "apiserver-lb.literal" (printf "--pin-dir=/host/bpf/%s" (base $pins)) }}
             - {{ include "apiserver-lb.literal" (printf "--state-dir=/host/lib/%s" (base $state)) }}
             - --node=$(NODE_NAME)
@@ -72,6 +75,7 @@ spec:
 {{- end }}
 {{- end }}
 {{- range $step := list
+  (dict "name" "kubelets-are-protected" "phases" "test" "action" "wait-for-tests")
   (dict "name" "no-client-needs-a-vip" "phases" "pre-delete" "action" "wait-for-checks")
   (dict "name" "nodes-are-clean" "phases" "post-delete" "action" "wait-for-cleanups") }}
 {{- with $ }}
@@ -79,7 +83,7 @@ spec:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: {{ printf "%s-%s" .Release.Name $step.name | trunc 63 | trimSuffix "-" }}
+  name: {{ printf "%s-%s" $fullName $step.name | trunc 63 | trimSuffix "-" }}
   namespace: {{ .Release.Namespace }}
   {{- include "apiserver-lb.hook" (dict "phases" $step.phases "weight" 2) | nindent 2 }}
     helm.sh/hook-output-log-policy: hook-failed
@@ -91,7 +95,7 @@ spec:
       - {action: FailJob, onExitCodes: {operator: In, values: [1]}}
   template:
     spec:
-      serviceAccountName: {{ .Release.Name }}-uninstall
+      serviceAccountName: {{ $fullName }}-{{ ternary "test" "uninstall" (eq $step.phases "test") }}
       restartPolicy: Never
       terminationGracePeriodSeconds: 0
       {{- include "apiserver-lb.pod" . | nindent 6 }}
@@ -111,7 +115,7 @@ spec:
       containers:
         - name: lbctl
           {{- include "apiserver-lb.image" . | nindent 10 }}
-          command: [lbctl, uninstall, {{ $step.action }}, {{ $release }}, {{ $backends }}]
+          command: [lbctl, hook, {{ $step.action }}, {{ $release }}{{ with $backends }}, {{ quote . }}{{ end }}]
           terminationMessagePolicy: FallbackToLogsOnError
           {{- include "apiserver-lb.securityContext" list | nindent 10 }}
 {{- end }}
