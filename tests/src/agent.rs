@@ -122,6 +122,24 @@ impl Agent<'_> {
         Ok(self.flag(&format!("--kubeconfig={}", path.display())))
     }
 
+    /// As the chart runs it with no values: with a service account, which has the rights of [`User::Agent`].
+    pub fn as_in_the_chart(self) -> Self {
+        let (account, dir) = ("/var/run/secrets/kubernetes.io/serviceaccount", self.lab.dir.display());
+        let script = format!(
+            "mount -t tmpfs none /run; mkdir -p {account}; cp {dir}/ca.crt {account}; echo agent-token > {account}/token; export APISERVER_LB_INSTANCE=apiserver-lb"
+        );
+        self.flag("--intercept=auto").flag("--calico-configmap=never").restricted(Restriction::After(script))
+    }
+
+    /// Waits for kubelet to be in a state, and gives the reason.
+    pub fn wait_kubelet(&self, state: &str) -> Result<String> {
+        eventually(&format!("the kubelet of {} to be {state}", self.host.name), || {
+            let status = self.json("status")?;
+            ensure!(status["clients"]["kubelet"] == state, "{} {}", status["clients"], status["endpoints"]);
+            Ok(status["clients"]["reason"].as_str().unwrap_or_default().into())
+        })
+    }
+
     pub fn restricted(mut self, restriction: Restriction) -> Self {
         self.restriction = Some(restriction);
         self

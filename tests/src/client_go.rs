@@ -60,13 +60,18 @@ pub struct Informers {
 
 impl Informers {
     pub fn start(lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
-        Self::start_with("--leader-elect=false", lab, host, server)
+        Self::start_with(&["--leader-elect=false"], lab, host, server)
+    }
+
+    /// It listens on kubelet's port, by which the agent takes it for kubelet.
+    pub fn start_as_kubelet(lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
+        Self::start_with(&["--leader-elect=false", "--secure-port=10250"], lab, host, server)
     }
 
     /// A scheduler with the default leader election, on a Lease of its own.
     pub fn start_leading(lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
         let lease = format!("--leader-elect-resource-name=scheduler-{:08x}", fastrand::u32(..));
-        let mut scheduler = Self::start_with(&lease, lab, host, server)?;
+        let mut scheduler = Self::start_with(&[&lease], lab, host, server)?;
         ensure!(scheduler.keeps_lease()?, "the scheduler ended at once");
         Ok(scheduler)
     }
@@ -83,9 +88,13 @@ impl Informers {
         })
     }
 
-    fn start_with(flag: &str, lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
+    fn start_with(flags: &[&str], lab: &Lab, host: &Host, server: SocketAddr) -> Result<Self> {
         let mut command = host.command("kube-scheduler");
-        command.args([flag, "--secure-port=0", "-v=6", "--kubeconfig"]).arg(lab.kubeconfig(User::Admin, server)?);
+        command
+            .arg("--secure-port=0")
+            .args(flags)
+            .args(["-v=6", "--kubeconfig"])
+            .arg(lab.kubeconfig(User::Admin, server)?);
         let mut informers =
             Self { process: lab.spawn(&format!("informers-{}", host.name), &mut command)?, lists: 0, watches: 0 };
         informers.process.wait_for_log("Handlers synced")?;

@@ -4,6 +4,7 @@ use std::{
     fs::File,
     net::{IpAddr, SocketAddr},
     os::{fd::AsRawFd, unix::process::CommandExt},
+    path::PathBuf,
     process::Command,
     sync::Arc,
     thread::{self, JoinHandle},
@@ -12,7 +13,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::{PORT, output};
+use crate::{Lab, PORT, output};
 
 #[derive(Clone)]
 pub struct Host {
@@ -22,6 +23,8 @@ pub struct Host {
     pub v4: IpAddr,
     pub v6: IpAddr,
     namespace: Arc<File>,
+    /// The commands that it runs join this cgroup.
+    cgroup: Option<PathBuf>,
 }
 
 impl Host {
@@ -32,13 +35,27 @@ impl Host {
             anyhow::Ok(File::open("/proc/thread-self/ns/net")?)
         };
         let namespace = thread::spawn(create).join().map_err(|_| anyhow!("cannot create a namespace"))??;
-        let host = Self { name: name.into(), number, v4: v4.parse()?, v6: v6.parse()?, namespace: Arc::new(namespace) };
+        let host = Self {
+            name: name.into(),
+            number,
+            v4: v4.parse()?,
+            v6: v6.parse()?,
+            namespace: Arc::new(namespace),
+            cgroup: None,
+        };
         // A namespace inherits these from the machine.
         host.sysctl("net/ipv4/ip_forward", "0")?;
         host.sysctl("net/ipv4/conf/all/rp_filter", "1")?;
         host.sysctl("net/ipv6/conf/default/accept_dad", "0")?;
         host.sh("ip link set lo up")?;
         Ok(host)
+    }
+
+    /// The same host, whose commands run in a cgroup of this name, as a systemd unit's do.
+    pub fn unit(&self, lab: &Lab, name: &str) -> Result<Self> {
+        let cgroup = lab.cgroup.join(&self.name).join(name);
+        std::fs::create_dir_all(&cgroup)?;
+        Ok(Self { cgroup: Some(cgroup), ..self.clone() })
     }
 
     /// Where an apiserver on this host listens.
@@ -57,7 +74,14 @@ impl Host {
 
     #[expect(unsafe_code, reason = "entering a namespace between fork and exec has no safe form")]
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new(program);
+        let mut command = match &self.cgroup {
+            Some(cgroup) => {
+                let mut shell = Command::new("sh");
+                shell.args(["-ec", r#"echo 0 > "$0/cgroup.procs"; exec "$@""#]).arg(cgroup).arg(program);
+                shell
+            }
+            None => Command::new(program),
+        };
         let namespace = self.namespace.clone();
         // SAFETY: `setns` is one system call, and allocates nothing.
         unsafe { command.pre_exec(move || Ok(setns(&*namespace, CloneFlags::CLONE_NEWNET)?)) };

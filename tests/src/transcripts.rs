@@ -82,8 +82,13 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     let (mut held, mut kube_proxies) = (Vec::new(), Vec::new());
     for agent in &mut workers {
         registry.add_agent(agent, "apiserver-lb")?;
-        kube_proxies.push(cluster.kube_proxy(&agent.host, SERVICE, "nftables", &[])?);
         agent.start().and_then(|()| agent.wait_all_ready(&backends))?;
+        kube_proxies.push(cluster.kube_proxy(
+            &agent.host,
+            SERVICE,
+            "nftables",
+            &["--master=https://127.0.0.1:6443"],
+        )?);
         agent.wait_pods("protected")?;
     }
     let [first, intercepting, on_proxy, _] = &workers;
@@ -99,6 +104,9 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     recorder.on_node("status", first, "status", "Agent      ready")?;
     recorder.on_node("flows", first, "flows --process kube", "kubectl")?;
     recorder.on_node("maps", first, "maps", "lb_flows")?;
+    let stray = KubectlProxy::start(lab, &on_proxy.host.unit(lab, "backup.service")?, backends[0])?;
+    recorder.on_node("unprotected", on_proxy, "status", "NO FAILOVER")?;
+    drop(stray);
     recorder.on_node("doctor", first, "doctor", "This node will work")?;
     recorder.on_node("intercepted", intercepting, "status", "intercepted")?;
     recorder.on_node("on-proxy", on_proxy, "status", "EPERM")?;

@@ -130,7 +130,7 @@ fn lint() -> Result<()> {
     run(command("cargo-deny").args(["--locked", "--workspace", "check", "bans", "licenses", "sources"]))?;
     run(command("sh").args(["-c", "shellcheck .ci/* tests/machines/*.sh deploy/ansible/roles/*/files/*.sh"]))?;
     run(command("ansible-lint").current_dir(root().join("deploy/ansible")).args(["--offline", "--strict", "-q"]))?;
-    run(command("helm").args(["lint", "--quiet", "--strict", "deploy/chart", "--set", "backends={192.0.2.11}"]))?;
+    run(command("helm").args(["lint", "--quiet", "--strict", "deploy/chart"]))?;
     run(&mut command("actionlint"))?;
     package::manifest(true)
 }

@@ -19,7 +19,7 @@ const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];
 
 /// The slow tier has the scenarios whose names contain one of these.
 #[rustfmt::skip]
-const SLOW: [&str; 29] = [
+const SLOW: [&str; 30] = [
     // These run real installers and other releases, and check the manual against what is printed.
     "inventories::", "kubelet::", "kubespray::", "last_release::", "maintenance::", "next_release::", "playbooks::",
     "systemd::", "monitoring::", "the_manual_shows_the_commands",
@@ -27,7 +27,7 @@ const SLOW: [&str; 29] = [
     "floating::", "floating_address::", "lan_faults::", "bgp::", "bgp_sessions::", "kernel_route::",
     // These keep up a load, or go through a long list of cases.
     "a_minute_of_the_soak", "flow_tables::", "slow_backends::", "churn_evicts_nothing", "twenty_restarts",
-    "a_rolling_restart", "large_transfers", "a_leading_scheduler", "a_leader_in_a_pod", "anonymous_access", "every_kind_of_certificate",
+    "a_rolling_restart", "large_transfers", "a_leading_scheduler", "a_leader_in_a_pod", "layouts::", "anonymous_access", "every_kind_of_certificate",
     "an_idle_agent_is_quiet", "a_right_that_is_granted_later",
 ];
 

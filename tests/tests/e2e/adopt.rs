@@ -7,7 +7,7 @@ use lb_lab::{Console, DEADLINE, Incumbent, Lab, PORT, eventually, has, in_parall
 
 use crate::{
     cluster::{Cluster, WORKER, is_clean},
-    leader, say,
+    control_plane, leader, say,
 };
 
 const ENDPOINT: &str = "api.lab.test:6443";
@@ -79,10 +79,11 @@ fn uninstalling_is_refused_while_a_client_needs_a_vip(cluster: &Cluster, uninsta
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let [install, status] = manual::blocks("docs/intercept.md", "Adopting a cluster")?;
+    let [install, test, status] = manual::blocks("docs/intercept.md", "Adopting a cluster")?;
     let [in_readme, _] = manual::blocks("README.md", "apiserver-lb")?;
     let [uninstall, _] = manual::blocks("docs/install.md", "Removing the chart")?;
     same(in_readme, install.as_str())?;
+    same(install.contains("--set"), false)?;
 
     let balancer = lab.host("balancer", 100)?;
     let backends = [11, 12, 13].map(|number| SocketAddr::from(([192, 0, 2, number], PORT)));
@@ -102,6 +103,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     wait_until_both_use(&cluster, |peer| !is_haproxy(peer))?;
     eventually("haproxy to have no client", || same(balancer.sh("ss -Htn state established sport 6443")?, ""))?;
     same(fingerprint(&cluster)?, before)?;
+    has(&cluster.machines[0].sh("lbctl status --cluster")?, "Workers whose kubelet is not protected: 0.")?;
 
     let victim = cluster.used_by_kube_proxy()?;
     leader::start(&cluster, victim)?;
@@ -124,6 +126,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     cluster.program_a_service()?;
     // kubelet itself may report a moment of unreadiness as it starts.
     let readiness = cluster.readiness()?;
+    control_plane::protect_and_freeze(&mut cluster)?;
 
     nothing_but_an_uninstall_cleans_up(&cluster)?;
     uninstalling_is_refused_while_a_client_needs_a_vip(&cluster, &uninstall)?;
@@ -146,5 +149,8 @@ pub fn run(lab: &Lab) -> Result<()> {
     cluster.machines[WORKER].sh("systemctl restart kubelet")?;
     eventually("kubelet to use haproxy again", || same(cluster.peers_of("kubelet")?, ["192.0.2.100"]))?;
     cluster.wait_for_heartbeat()?;
-    same(cluster.readiness()?, readiness)
+    same(cluster.readiness()?, readiness)?;
+
+    say("helm install once more, and helm test");
+    cluster.machines[0].sh(&format!("CHART=deploy/chart\n{install}{test}")).map(drop)
 }

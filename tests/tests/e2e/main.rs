@@ -3,6 +3,7 @@
 mod adopt;
 mod bgp;
 mod cluster;
+mod control_plane;
 mod kubeadm;
 mod kubespray;
 mod leader;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         trial("kubeadm", kubeadm::run),
         trial("bgp", |lab| bgp::run(lab, Daemon::Bird, "masquerade")),
         trial("bgp-local", |lab| bgp::run(lab, Daemon::Frr, "local")),
+        trial("kubespray-chart", kubespray::with_the_chart),
         trial("kubespray-nginx", kubespray::from_nginx),
         trial("kubespray-kube-vip", kubespray::for_kube_vip),
         trial("selinux", selinux::run),

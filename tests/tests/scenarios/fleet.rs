@@ -24,8 +24,16 @@ fn the_odd_nodes_come_first_and_an_unknown_one_has_its_reason(lab: &Lab) -> Resu
         registry.add_agent(agent, if agent.host.name == "b-unit" { "kube-proxy" } else { "apiserver-lb" })?;
     }
     agents[3].lbctl(&format!("drain {}", seeds[0]))?;
-    let _held =
-        [lab.connect_many(&agents[3].host, LOOPBACK_VIP, 2)?, lab.connect_many(&agents[0].host, LOOPBACK_VIP, 2)?];
+    // This process is the nodes' kubelet, and has no connection yet.
+    let verdict = error_of(cluster.lbctl("status"))?;
+    for part in [
+        "Nodes: 4 ready",
+        "Workers whose kubelet is not protected: 4.",
+        "kubelet on a-pod and 3 more: it has no connection",
+    ] {
+        has(&verdict, part)?;
+    }
+    let _held = each(&agents, |agent| lab.connect_many(&agent.host, LOOPBACK_VIP, 2))?;
     eventually("every node to be ready", || has(&cluster.lbctl("status")?, "Nodes: 4 ready, 0 not ready, 0 unknown."))?;
 
     registry.add_agent(&agent("e-dead")?, "apiserver-lb")?;
@@ -49,7 +57,7 @@ fn the_odd_nodes_come_first_and_an_unknown_one_has_its_reason(lab: &Lab) -> Resu
         has(&column("reason")[0].to_string(), "no agent listens on port 6480")?;
         has(&column("reason")[2].to_string(), "no pod on the host's network")?;
         ensure!(column("reason")[1].is_string() && status["ready"] == false, "{status}");
-        same([&status["apiservers"][0]["share"], &status["apiservers"][1]["share"]], [&json!(0.25), &json!(0.75)])
+        same([&status["apiservers"][0]["share"], &status["apiservers"][1]["share"]], [&json!(0.375), &json!(0.625)])
     })?;
     eventually("the table", || {
         let table = error_of(cluster.lbctl("status"))?;

@@ -82,9 +82,9 @@ fn each_connection_is_shown_once_with_its_owner_and_its_age(lab: &Lab) -> Result
         same([flows("--older-than 1h --process pod")?.len(), flows("--backend 192.0.2.99")?.len()], [0, 0])?;
 
         let doctor = || anyhow::Ok(String::from_utf8(agent.doctor("table")?.stdout)?);
-        has(&doctor()?, "none on the host bypasses the VIP")?;
+        has(&doctor()?, "none is without failover")?;
         let stray = client(lab, &node, &format!("stray{number}"), backend)?;
-        has(&doctor()?, &format!("point them at it: stray{number}[{}] to {backend}\n", stray.id()))?;
+        has(&doctor()?, &format!("stray{number}[{}] to {backend} has no failover", stray.id()))?;
     }
     Ok(())
 }

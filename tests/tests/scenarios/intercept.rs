@@ -183,7 +183,7 @@ fn what_cannot_be_intercepted_is_left_alone_with_its_reason(lab: &Lab) -> Result
         (ENDPOINT.to_string(), None, "it terminates TLS"),
         (unnamed.address().to_string(), None, "no ready backend's certificate names 192.0.2.99"),
         ("nowhere.invalid".into(), None, "nowhere.invalid does not resolve"),
-        (plain.to_string(), Some(Restriction::DenyBpf(libc::EPERM)), "eBPF map creation failed with EPERM"),
+        (plain.to_string(), Some(Restriction::Capabilities(&["net_raw"])), "EPERM"),
     ] {
         let mut agent = intercepting(lab, &node, &endpoint, &seeds)?.flag(&credentials).flag("--discovery=off");
         if restriction.is_none() {

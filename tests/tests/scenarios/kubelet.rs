@@ -177,9 +177,7 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
         lab.cgroup.display()
     );
     let notes = helm(&cluster, &format!("install {values}"))?;
-    ["starts from 192.0.2.11:6443", "apiServer.certSANs", "After a reboot"]
-        .iter()
-        .try_for_each(|part| has(&notes, part))?;
+    ["helm test apiserver-lb", "apiServer.certSANs", "After a reboot"].iter().try_for_each(|part| has(&notes, part))?;
     rolled_out(&cluster, "apiserver-lb")?;
     eventually("it to use its own rights", || {
         let status = machine.wait_vip("socket", "serving")?;
@@ -191,6 +189,12 @@ fn the_chart_installs_updates_without_a_failed_connect_and_uninstalls(lab: &Lab)
         )
     })?;
     workers_can_write_nothing(&cluster)?;
+    has(&cluster.kubectl("-n kube-system get daemonset/apiserver-lb -o yaml")?, "--backend=192.0.2.11:6443")?;
+    // With a single apiserver there is nowhere to fail over to.
+    has(
+        &error_of(helm(&cluster, "test apiserver-lb"))?,
+        "On node: kubelet is not protected: it is connected to 192.0.2.11:6443",
+    )?;
 
     let mut held = lab.connect(&machine.host, LOOPBACK_VIP)?;
     held.check()?;

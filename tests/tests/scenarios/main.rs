@@ -7,9 +7,11 @@ mod bgp_sessions;
 mod broken_paths;
 mod calico;
 mod certificates;
+mod chart;
 mod cni;
 mod cni_hooks;
 mod common;
+mod coverage;
 mod dead_agent;
 mod discovery;
 mod doctor;
@@ -26,6 +28,7 @@ mod health;
 mod inspecting;
 mod intercept;
 mod intercept_limits;
+mod intercept_netfilter;
 mod inventories;
 mod kernel_route;
 mod kubeconfigs;
@@ -33,6 +36,7 @@ mod kubelet;
 mod kubespray;
 mod lan_faults;
 mod last_release;
+mod layouts;
 mod maintenance;
 mod monitoring;
 mod networks;
@@ -85,6 +89,8 @@ fn main() -> ExitCode {
         inventories::ALL,
         kubelet::ALL,
         maintenance::ALL,
+        layouts::ALL,
+        coverage::ALL,
         pods::ALL,
         pods_limits::ALL,
         drains::ALL,
@@ -97,6 +103,8 @@ fn main() -> ExitCode {
         stalls::ALL,
         dead_agent::ALL,
         intercept_limits::ALL,
+        intercept_netfilter::ALL,
+        chart::ALL,
         other_programs::ALL,
         kubeconfigs::ALL,
         operating::ALL,

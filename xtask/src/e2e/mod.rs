@@ -23,8 +23,10 @@ pub enum Name {
     Bgp,
     /// The same with FRR and `--forward local`
     BgpLocal,
-    /// Both of the next two
+    /// All of the next three
     Kubespray,
+    /// One `helm install` on kubespray's cluster with nginx
+    KubesprayChart,
     /// kubespray's cluster with nginx moves to us, is scaled and upgraded, and goes back
     KubesprayNginx,
     /// kubespray's install in kube-vip's place, remove-node and reset
@@ -50,7 +52,7 @@ fn kubespray_variables(checkout: &Path) -> Result<[String; 2]> {
 }
 
 pub fn run_all(names: &[Name], checkout: Option<PathBuf>, profile: Profile) -> Result<()> {
-    const KUBESPRAY: [Name; 2] = [Name::KubesprayNginx, Name::KubesprayKubeVip];
+    const KUBESPRAY: [Name; 3] = [Name::KubesprayChart, Name::KubesprayNginx, Name::KubesprayKubeVip];
     let parts = |&name: &Name| if name == Name::Kubespray { KUBESPRAY.to_vec() } else { vec![name] };
     let names: Vec<_> = names.iter().flat_map(parts).collect();
     let mut words = as_root(&profile.bin_dir());

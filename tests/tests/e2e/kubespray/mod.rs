@@ -3,7 +3,7 @@
 mod site;
 
 use anyhow::{Context, Result};
-use lb_lab::{Ansible, Caller, Console, FLOATING_VIP, Lab, SystemdMachine, eventually, has, same};
+use lb_lab::{Ansible, Caller, Console, FLOATING_VIP, Lab, SystemdMachine, eventually, has, manual, same};
 use serde_json::json;
 
 use self::site::Site;
@@ -84,6 +84,44 @@ pub fn from_nginx(lab: &Lab) -> Result<()> {
     let restarts = "kubectl -n kube-system get pods -l k8s-app=kube-nginx -o 'jsonpath={..restartCount}'";
     eventually("nginx never to have failed", || same(first.sh(restarts)?, "0 0"))?;
     callers.iter_mut().try_for_each(count)
+}
+
+/// The README's command on a stock cluster, whose workers keep their nginx.
+pub fn with_the_chart(lab: &Lab) -> Result<()> {
+    let site = Site::boot(lab, &[("cp1", 11), ("cp2", 12), ("worker1", 21)])?;
+    let [first, second, worker] = &site.machines[..] else { anyhow::bail!("a machine is missing") };
+    site.list(3)?;
+    site.run("cluster.yml", &[])?;
+    site.wait_until_ready(3)?;
+    let nginx_clients = || worker.sh("ss -Htnp state established dst 127.0.0.1:6443");
+    has(&nginx_clients()?, "kubelet")?;
+
+    say("helm install, and helm test");
+    let [install, test, _] = manual::blocks("docs/intercept.md", "Adopting a cluster")?;
+    site.machines.iter().try_for_each(Console::install_programs)?;
+    first.sh(&format!("CHART=deploy/chart\n{install}{test}"))?;
+    eventually("nginx to have no client", || same(nginx_clients()?, ""))?;
+    println!("{}{}", worker.sh("lbctl status")?, first.sh("lbctl status --cluster")?);
+
+    say("kubelet's apiserver freezes");
+    let kubelets_backends = || anyhow::Ok(worker.lbctl("flows --process kubelet")?["flows"].to_string());
+    worker.sh("lbctl drain 192.0.2.11 --disconnect --wait; lbctl undrain 192.0.2.11")?;
+    eventually("kubelet to be on the second", || has(&kubelets_backends()?, "192.0.2.12:6443"))?;
+    second.sh("pkill -STOP -x kube-apiserver")?;
+    eventually("kubelet to be moved", || has(&kubelets_backends()?, "192.0.2.11:6443"))?;
+    second.sh("pkill -CONT -x kube-apiserver")?;
+
+    say("nginx restarts, and helm uninstall");
+    let listener = || worker.sh("ss -Hltnp sport 6443");
+    let before = listener()?;
+    worker.sh("pkill -x nginx")?;
+    eventually("a new nginx", || {
+        listener().and_then(|now| lb_lab::require!(now.contains("nginx") && now != before, "{now}"))
+    })?;
+    first.sh("helm uninstall apiserver-lb --namespace kube-system")?;
+    site.machines.iter().try_for_each(is_clean)?;
+    worker.sh("systemctl restart kubelet")?;
+    eventually("kubelet to use nginx again", || has(&nginx_clients()?, "kubelet"))
 }
 
 /// A new cluster has the floating VIP in kube-vip's place, loses a node, and is reset.
