@@ -24,7 +24,6 @@ pub async fn refusals(config: &Config, has_other_means: bool) -> Vec<String> {
     if config.seeds.is_empty() && !(discovers && (has_cache || has_other_means)) {
         refusals.extend(why_no_backend_is_found(config).await.map(|why| format!("{why}: {GIVE_BACKENDS}")));
     }
-
     if config.intercept.contains(&InterceptTarget::Auto) && config.kubeconfig.is_none() && !has_other_means {
         refusals.push(format!("--intercept {}", intercept::NO_CREDENTIALS));
     }

@@ -160,7 +160,7 @@ affinity: {{- toYaml (set $affinity "nodeAffinity" $nodes) | nindent 2 }}
 
 {{/* The value of --intercept, or nothing. */}}
 {{- define "apiserver-lb.intercept" -}}
-{{- $intercept := .Values.intercept | default list | join "," | nospace | lower -}}
+{{- $intercept := regexReplaceAll "\\s*,\\s*" (.Values.intercept | default list | join "," | trim | lower) "," -}}
 {{- if ne $intercept "off" }}{{ $intercept }}{{ end -}}
 {{- end -}}
 

@@ -15,7 +15,7 @@ use tokio::{
 
 use super::message::{Inbox, Message};
 use crate::{
-    config::{CalicoMode, Config, Discovery, InterceptTarget, Pods},
+    config::{CalicoMode, Config, Discovery, InterceptTarget},
     intercept,
     kube::{
         access::{ApiAccess, changed},
@@ -102,8 +102,7 @@ fn start_users(
     }
     if config.discovery == Discovery::Auto {
         spawn_local(endpoints::follow(access.clone(), inbox.reporter(Message::Input)));
-    }
-    if config.discovery == Discovery::Auto && config.pods == Pods::Auto {
+        // With `--pods off` its address still shows which clients are not protected.
         spawn_local(service::follow(access.clone(), inbox.reporter(Input::Service)));
     }
     if config.calico != CalicoMode::Never {

@@ -35,9 +35,12 @@ fn is_anyones(socket: &TcpSocket) -> bool {
 
 pub fn take(ports: &Ports, inspector: &Inspector) -> Result<Survey> {
     let listeners = diag::listeners().context("cannot list sockets, which needs the module tcp_diag")?;
+    let (own_before, sockets) = (own::socket_inodes()?, diag::established()?);
+    let own: BTreeSet<_> = own_before.into_iter().chain(own::socket_inodes()?).collect();
     let listening: BTreeSet<_> = listeners.iter().map(|listener| listener.local.port()).collect();
     let listens_on = |socket: &TcpSocket, port| {
-        listeners.iter().any(|it| (it.local.port(), it.cgroup_id, it.uid) == (port, socket.cgroup_id, socket.uid))
+        let mut others = listeners.iter().filter(|it| !own.contains(&it.inode));
+        others.any(|it| (it.local.port(), it.cgroup_id, it.uid) == (port, socket.cgroup_id, socket.uid))
     };
     // Any user could listen on a component's port while that is free.
     let component = |socket: &TcpSocket| {
@@ -46,8 +49,6 @@ pub fn take(ports: &Ports, inspector: &Inspector) -> Result<Survey> {
             .find(|&(port, _, role)| (socket.uid == 0 || role == Role::Other) && listens_on(socket, port))
     };
 
-    let (own_before, sockets) = (own::socket_inodes()?, diag::established()?);
-    let own: BTreeSet<_> = own_before.into_iter().chain(own::socket_inodes()?).collect();
     let flows: BTreeMap<_, _> = inspector
         .flows()?
         .into_iter()

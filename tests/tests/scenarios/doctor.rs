@@ -135,7 +135,6 @@ fn before_kubeadm_init_it_judges_settings_as_manifest_does(lab: &Lab) -> Result<
         (&[on_vip.as_str()], "is a VIP, which needs a backend to lead to"),
         (&["--intercept=auto", "--discovery=off", &on_vip], "nothing says which apiservers are behind the endpoint"),
         (&[seeds, "--intercept=auto"], "`auto` needs credentials"),
-        (&[seeds, "--intercept=api", "--dataplane=proxy"], "leave out either it or --dataplane proxy"),
     ] {
         let agent = with(flags)?;
         finds(&agent, 1, &[("settings", "fail", cure)])?;

@@ -113,7 +113,10 @@ fn disconnect_moves_each_connection_once_and_only_to_a_ready_backend(lab: &Lab) 
         let mut bystander = agent.connect()?;
         let output = agent.lbctl_command(&format!("drain {} --disconnect --wait", seeds[0]))?.output()?;
         let progress = String::from_utf8(output.stderr)?;
-        ensure!(output.status.success() && progress.ends_with("connections left: 0\n"), "{progress}");
+        ensure!(
+            output.status.success() && progress.contains("connections left: 0; pods are not protected"),
+            "{progress}"
+        );
         eventually("the history", || has(&agent.lbctl("events")?, "3 connections, at an operator's word"))?;
         same(moved(agent)?, 3.0)?;
         bystander.check()

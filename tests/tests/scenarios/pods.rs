@@ -102,7 +102,7 @@ fn leave_a_dead_apiserver(cluster: &Cluster, workers: &[Worker], service: Socket
             let name = format!("{name} on {}", agent.host.name);
             let held = cluster.connect_to_each(&client, service).context(name.clone())?;
             let source = seen_as(agent, &hosts[1], &held[1]).context(name.clone())?;
-            let direct = lab.connect(&client, backend(cluster, 0, service))?;
+            let direct = lab.connect_until(&client, backend(cluster, 0, service), &hosts[0])?;
             clients.push((name, agent, client, held, source, direct));
         }
     }

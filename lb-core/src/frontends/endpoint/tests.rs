@@ -52,8 +52,7 @@ impl Harness {
     }
 
     fn before_lookup(seed: u64) -> Self {
-        let mut interceptor =
-            Interceptor::new(vec!["api".into()], vec![([127, 0, 0, 1], 6443).into()], ms(1000), seed);
+        let mut interceptor = Interceptor::new(vec!["api".into()], vec![([127, 0, 0, 1], 6443).into()], ms(1000), seed);
         interceptor.set_plan(&[at(11), at(12)].map(PlanEntry::ready), None);
         let servers = [(at(11), shown(1, true)), (at(12), shown(2, true)), (at(ENDPOINT), shown(1, true))].into();
         let (hook, now) = (HookState::Proven, Time::ZERO);
