@@ -9,6 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    balance::{Choice, Load},
     coverage::KubeletState,
     frontends::service::PodsState,
     model::{BackendState, Dataplane, EndpointState},
@@ -34,6 +35,7 @@ pub struct NodeView {
     pub counts_incomplete: bool,
     /// Its settings file has changed, and is not wholly in force.
     pub stale_settings: bool,
+    pub rounding_seed: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +43,7 @@ pub struct BackendView {
     pub state: BackendState,
     pub connections: u64,
     pub drained: bool,
+    pub choice: Choice,
 }
 
 /// What sets a node apart. The worst comes first.
@@ -71,6 +74,11 @@ impl fmt::Display for Oddity {
 }
 
 impl NodeView {
+    pub fn load(&self) -> Load {
+        let backends = self.backends.iter().map(|(&address, view)| (address, (view.choice, view.connections)));
+        Load { backends: backends.collect(), seed: self.rounding_seed }
+    }
+
     /// A control plane's own kubelet is meant to use its own apiserver.
     pub fn lacks_protection(&self) -> bool {
         self.kubelet != KubeletState::Protected && !self.is_control_plane
@@ -213,8 +221,9 @@ mod tests {
     }
 
     fn node(version: &str, dataplanes: &[Dataplane], states: &[BackendState]) -> NodeView {
-        let backends =
-            (1..).zip(states).map(|(host, &state)| (at(host), BackendView { state, connections: 1, drained: false }));
+        let backends = (1..).zip(states).map(|(host, &state)| {
+            (at(host), BackendView { state, connections: 1, drained: false, choice: Choice::First })
+        });
         let (version, dataplanes) = (version.into(), dataplanes.iter().copied().collect());
         NodeView {
             version,
@@ -258,7 +267,9 @@ mod tests {
     #[test]
     fn no_connections_is_not_done_while_a_node_may_still_connect_or_cannot_tell() {
         let node = |ready, drained| {
-            let backends = [(at(1), BackendView { state: BackendState::Ready, connections: 0, drained })].into();
+            let backends =
+                [(at(1), BackendView { state: BackendState::Ready, connections: 0, drained, choice: Choice::First })]
+                    .into();
             NodeView { backends, ready, ..NodeView::default() }
         };
         let is_done = |host, other: Option<NodeView>| {

@@ -21,7 +21,9 @@
 #![forbid(unsafe_code)]
 
 pub mod backends;
+pub mod balance;
 pub mod calico;
+pub mod cordon;
 pub mod coverage;
 pub mod fleet;
 pub mod frontends;
@@ -31,3 +33,4 @@ pub mod model;
 pub mod moves;
 pub mod node;
 pub mod status;
+pub mod timeline;

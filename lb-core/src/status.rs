@@ -7,6 +7,7 @@ use std::{
 };
 
 use crate::{
+    balance::Choice,
     coverage::Coverage,
     frontends::{
         endpoint::EndpointStatus,
@@ -37,6 +38,8 @@ pub struct Status {
     pub watches_drains: bool,
     /// How often the clients of this node's own apiserver were found to be better off elsewhere.
     pub own_apiserver_resets: u32,
+    /// This is [`crate::balance::Load::seed`].
+    pub rounding_seed: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +48,7 @@ pub struct BackendStatus {
     pub member: Member,
     pub sources: Vec<&'static str>,
     pub drains: Vec<(DrainScope, Drain)>,
+    pub choice: Choice,
 }
 
 /// The certificate that a backend last showed a probe.

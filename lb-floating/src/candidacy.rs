@@ -68,6 +68,8 @@ impl Candidacy {
         let in_plan = || status.backends.iter().filter(|backend| backend.member.status != MemberStatus::Removed);
         let plan: Vec<_> = in_plan().map(|backend| backend.entry.clone()).collect();
         let own: Vec<_> = in_plan().filter(|backend| backend.member.own).map(|own| own.entry.address).collect();
+        let mut own_drains = in_plan().filter(|backend| backend.member.own).flat_map(|own| &own.drains);
+        let is_cordoned = own_drains.any(|(_, drain)| drain.cordoned.is_some());
         let was_announced = self.announces_own_apiserver();
         let was_reset =
             std::mem::replace(&mut self.own_apiserver_resets, status.own_apiserver_resets) != self.own_apiserver_resets;
@@ -81,6 +83,9 @@ impl Candidacy {
             if vip.installed || vip.state == VipState::Unserved {
                 address.dataplane = dataplane;
                 address.eligibility = Eligibility::of(dataplane, vip.state, &plan, own.first().copied());
+                if is_cordoned && address.eligibility == Eligibility::Eligible {
+                    address.eligibility = Eligibility::LastResort;
+                }
             }
             if self.is_routed {
                 address.route.update(&Situation {
@@ -89,6 +94,7 @@ impl Candidacy {
                     path: path_of(vip),
                     plan: &plan,
                     own: &own,
+                    is_cordoned,
                 });
                 if was_reset {
                     address.route.handle_own_apiserver_reset(address.dataplane);

@@ -3,9 +3,13 @@
 use std::thread;
 
 use lb_core::model::DiscoveryMethod::{PollEndpoints, WatchEndpointslices};
-use lb_sim::fleet::{crashes_and_restarts, disconnect};
+use lb_sim::fleet::{crashes_and_restarts, disconnect, rebalances};
 
 const NODES: usize = 5000;
+
+fn joined(counts: &[usize]) -> String {
+    Vec::from_iter(counts.iter().map(ToString::to_string)).join(" / ")
+}
 
 fn main() -> thread::Result<()> {
     let polling = thread::spawn(|| crashes_and_restarts(NODES, PollEndpoints));
@@ -16,7 +20,7 @@ fn main() -> thread::Result<()> {
         println!(
             "| {} | {} | {} / {} | {} / {} | {} / {} |",
             watches.name,
-            watches.connections.map(|count| count.to_string()).join(" / "),
+            joined(&watches.connections),
             watches.survivors_probes,
             polls.survivors_probes,
             watches.survivors_syns,
@@ -31,6 +35,13 @@ fn main() -> thread::Result<()> {
     for (name, paced_for) in [("paced", NODES), ("if every node started at once", 0)] {
         let result = disconnect(NODES, paced_for);
         println!("| {name} | {} | {} | {} |", result.moved, result.seconds, result.peak);
+    }
+
+    println!("\n|  | Before | After | Connections moved | The fewest that could do it |\n{}|", "| --- ".repeat(5));
+    for (name, it) in
+        ["`lbctl rebalance --cluster` after a rolling restart", "An uncordon"].iter().zip(rebalances(NODES))
+    {
+        println!("| {name} | {} | {} | {} | {} |", joined(&it.before), joined(&it.after), it.moved, it.fewest);
     }
     Ok(())
 }

@@ -1,10 +1,11 @@
 //! A machine's clients, which behave as client-go does: each has one connection, and opens another when that ends.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use lb_common::Exchange;
 use lb_core::{
     backends::pool::{Event, Sample},
+    balance::Load,
     coverage::{self, Role, Survey},
     model::{Dataplane, Time},
     node::Input,
@@ -62,6 +63,7 @@ pub enum ResetCause {
     Failover,
     GiveBack,
     Drain,
+    Rebalance,
     Adoption,
     /// Its dataplane has lost the VIP, or ended with the agent.
     PathRemoved,
@@ -261,6 +263,20 @@ impl Machine {
     /// The same for those that a dataplane carries.
     pub(crate) fn carried(&self) -> impl Iterator<Item = (usize, SocketAddr, Connection)> {
         self.connections().filter(|(_, target, connection)| self.is_followed(*target, connection))
+    }
+
+    pub(crate) fn counts(&self) -> BTreeMap<SocketAddr, u64> {
+        let mut counts = BTreeMap::new();
+        self.carried().for_each(|(.., connection)| *counts.entry(connection.peer).or_default() += 1);
+        counts
+    }
+
+    /// What the agent would tell `lbctl rebalance`.
+    pub fn load(&self) -> Option<Load> {
+        let (status, counts) = (self.status()?, self.counts());
+        let choices = status.backends.iter().map(|backend| (backend.entry.address, backend.choice));
+        let backends = choices.map(|(address, choice)| (address, (choice, counts.get(&address).copied().unwrap_or(0))));
+        Some(Load { backends: backends.collect(), seed: status.rounding_seed })
     }
 
     /// The first client is kubelet.

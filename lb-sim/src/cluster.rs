@@ -8,6 +8,7 @@ use std::{
 
 use lb_core::{
     backends::pool::Preference,
+    balance::{self, Plan, Rebalance},
     frontends::vip::{DataplaneChoice, VipKind},
     model::{Drain, Time},
     node::NodeConfig,
@@ -21,6 +22,7 @@ pub struct ControlPlane {
     pub conditions: Vec<Condition>,
     pub listed: BTreeSet<SocketAddr>,
     pub drains: BTreeMap<SocketAddr, Drain>,
+    pub rebalance: Option<Rebalance>,
 }
 
 impl ControlPlane {
@@ -40,7 +42,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(apiservers: usize, seed: u64) -> Self {
         let (conditions, listed) = (vec![Condition::Up; apiservers], (0..apiservers).map(apiserver).collect());
-        let control_plane = ControlPlane { conditions, listed, drains: BTreeMap::new() };
+        let control_plane = ControlPlane { conditions, listed, ..ControlPlane::default() };
         Self { machines: Vec::new(), now: Time::ZERO, rng: fastrand::Rng::with_seed(seed), control_plane }
     }
 
@@ -88,6 +90,26 @@ impl Cluster {
             control_plane.drains.remove(&apiserver(index));
             control_plane.drains.extend(drain.map(|drain| (apiserver(index), drain)));
         });
+    }
+
+    /// Does what `lbctl rebalance --cluster` does.
+    pub fn rebalance(&mut self) -> Option<Plan> {
+        let loads: Vec<_> = self.machines.iter().filter_map(Machine::load).collect();
+        let plan = balance::plan(&loads, self.rng.u64(..), self.machines.first()?.unix_time())?;
+        self.order(plan.order.clone());
+        Some(plan)
+    }
+
+    pub fn order(&mut self, order: Rebalance) {
+        self.machines.iter_mut().for_each(|machine| machine.history.rebalances.push(order.clone()));
+        self.change(|control_plane| control_plane.rebalance = Some(order));
+    }
+
+    /// How many connections each apiserver has.
+    pub fn connections(&self) -> Vec<usize> {
+        let clients = || self.machines.iter().flat_map(|machine| &machine.clients);
+        let count = |index| clients().filter(|client| client.apiserver() == Some(index)).count();
+        (0..self.control_plane.conditions.len()).map(count).collect()
     }
 
     fn change(&mut self, change: impl FnOnce(&mut ControlPlane)) {

@@ -9,6 +9,7 @@ use lb_core::{
         endpoint::{self, Certificate, Handshake, Progress},
         vip::{self, Applied, Failure, FailureKind, Layout, Problem, Role, SelfTest, SelfTestOutcome},
     },
+    journal::Reset,
     model::{BackendState, Dataplane, PlanEntry},
     node::{Effect, HostState, Input},
 };
@@ -31,7 +32,8 @@ impl Machine {
             // A reset waits in the dataplanes' queues, behind any plan that they were given before.
             Effect::Backend(_, pool::Action::Reset(_) | pool::Action::ResetWaiting, _)
             | Effect::Endpoint(endpoint::Action::GiveBack { .. })
-            | Effect::Disconnect(..) => {
+            | Effect::Disconnect(..)
+            | Effect::Rebalance(..) => {
                 let done_at = self.busy_until.values().fold(self.now, |latest, &at| latest.max(at));
                 self.schedule(done_at - self.now, Happening::Finish(effect));
             }
@@ -59,10 +61,12 @@ impl Machine {
                 _ = self
                     .reset(ResetCause::Drain, |machine, _, to, it| ids.contains(&it.id) && machine.can_reset(to, it))
             }
-            Effect::FindConnectedBackends => {
-                let connected = self.carried().map(|(.., connection)| connection.peer).collect();
-                self.tell_later(ms(1), Input::ConnectedBackends(Some(connected)));
+            Effect::Rebalance(_, ids) => {
+                _ = self.reset(ResetCause::Rebalance, |machine, _, to, it| {
+                    ids.contains(&it.id) && machine.can_reset(to, it)
+                })
             }
+            Effect::CountConnections => self.tell_later(ms(1), Input::Counted(Some(self.counts()))),
             Effect::Survey(_) => self.tell_later(ms(1), Input::Surveyed(Ok(self.survey()))),
             Effect::Identify(address) => {
                 let answers = self.links.get(&address).is_some_and(|link| link.condition.serves());
@@ -85,7 +89,8 @@ impl Machine {
             | Effect::RouteApi { .. }
             | Effect::Proven(_)
             | Effect::Running(_)
-            | Effect::Record(_) => {}
+            | Effect::Record(_)
+            | Effect::Publish(_) => {}
         }
     }
 
@@ -146,7 +151,10 @@ impl Machine {
         let is_left =
             self.carried().any(|(_, to, it)| it.peer == backend && endpoint.is_none() && !self.can_reset(to, &it));
         let error = is_left.then(|| "the Service lists no better backend".into());
-        self.tell_later(ms(1), Input::ResetFinished { backend, state, count, error });
+        self.tell_later(
+            ms(1),
+            Input::ResetFinished { backend, state, reset: Reset { count, clients: Vec::new(), error } },
+        );
     }
 
     fn fails(&mut self) -> bool {

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use lb_core::{
     backends::pool::Action,
-    model::{Disconnect, DiscoveryMethod, Drain},
+    balance::Rebalance,
+    model::{Disconnect, DiscoveryMethod, Drain, PlanEntry, spread_seconds},
     node::Effect,
 };
 
-use crate::{Cluster, Condition, LOOPBACK_VIP, Workload, apiserver, ms, secs};
+use crate::{Cluster, Condition, LOOPBACK_VIP, ResetCause, Workload, apiserver, ms, secs};
 
 /// A node's lasting connections are those of kubelet, kube-proxy and two of the CNI.
 const CLIENTS: usize = 4;
@@ -25,18 +26,24 @@ enum Change {
 /// What happens to which apiserver, and for how many seconds before the next thing does.
 type Step = (usize, Change, u64);
 
-fn phases() -> [(&'static str, Vec<Step>); 6] {
+fn rolling_restart() -> Vec<Step> {
     use Change::*;
     use Condition::*;
     let restart = |index| {
         let stop = [(Becomes(Stopping), 0), (Listed(false), 10), (Becomes(Closed), 10)];
         stop.into_iter().chain([(Becomes(Up), 3), (Listed(true), 37)]).map(move |(change, time)| (index, change, time))
     };
+    (0..APISERVERS).flat_map(restart).collect()
+}
+
+fn phases() -> [(&'static str, Vec<Step>); 6] {
+    use Change::*;
+    use Condition::*;
     [
         ("steady", vec![(0, Listed(true), 60)]),
         ("the first crashes", vec![(0, Becomes(Silent), 15), (0, Listed(false), 15)]),
         ("it returns", vec![(0, Becomes(Up), 3), (0, Listed(true), 57)]),
-        ("rolling restart", (0..APISERVERS).flat_map(restart).collect()),
+        ("rolling restart", rolling_restart()),
         ("the second crashes as every node sends", vec![(1, Becomes(Silent), 0), (1, ClientsSend, 20)]),
         ("it returns", vec![(1, Becomes(Up), 3), (1, Listed(true), 17)]),
     ]
@@ -46,7 +53,7 @@ fn phases() -> [(&'static str, Vec<Step>); 6] {
 #[derive(Debug, Default)]
 pub struct Phase {
     pub name: &'static str,
-    pub connections: [usize; APISERVERS],
+    pub connections: Vec<usize>,
     pub mean_probes: u64,
     /// A survivor is up, and has been for the 3 s in which every node must find that it has returned.
     pub survivors_probes: u64,
@@ -117,8 +124,7 @@ pub fn crashes_and_restarts(nodes: usize, discovery: DiscoveryMethod) -> Vec<Pha
             }
         }
         phase.mean_probes /= seconds * APISERVERS as u64;
-        let clients = cluster.machines.iter().flat_map(|machine| &machine.clients);
-        clients.filter_map(|client| client.apiserver()).for_each(|index| phase.connections[index] += 1);
+        phase.connections = cluster.connections();
         assert_eq!(cluster.violations(), []);
         phase
     };
@@ -155,4 +161,61 @@ pub fn disconnect(nodes: usize, paced_for: usize) -> Disconnected {
         seconds: arrivals.last_key_value().map_or(0, |((second, _), _)| second + 1),
         peak: arrivals.values().copied().max().unwrap_or(0),
     }
+}
+
+#[derive(Debug)]
+pub struct Rebalanced {
+    pub before: Vec<usize>,
+    pub after: Vec<usize>,
+    pub moved: usize,
+    /// With fewer moves than this, no outcome is even.
+    pub fewest: usize,
+    /// This is the most often that one client was moved.
+    pub most_often: usize,
+}
+
+fn measure_rebalance(cluster: &mut Cluster, order: impl FnOnce(&mut Cluster)) -> Rebalanced {
+    let before = cluster.connections();
+    cluster.machines.iter_mut().for_each(|machine| machine.resets.clear());
+    order(cluster);
+    run_quietly(cluster, u64::from(spread_seconds(cluster.machines.len())) + 20);
+    let moves = cluster.machines.iter().flat_map(|machine| {
+        let is_move =
+            |client| move |reset: &&crate::Reset| (reset.client, reset.cause) == (client, ResetCause::Rebalance);
+        (0..CLIENTS).map(move |client| machine.resets.iter().filter(is_move(client)).count())
+    });
+    let (moves, even) = (Vec::from_iter(moves), before.iter().sum::<usize>() / APISERVERS);
+    assert_eq!(cluster.violations(), []);
+    Rebalanced {
+        fewest: before.iter().map(|&count| even.saturating_sub(count)).sum(),
+        before,
+        after: cluster.connections(),
+        moved: moves.iter().sum(),
+        most_often: moves.into_iter().max().unwrap_or(0),
+    }
+}
+
+/// Runs without keeping the effects, which would fill the memory.
+fn run_quietly(cluster: &mut Cluster, seconds: u64) {
+    cluster.run(secs(seconds));
+    cluster.machines.iter_mut().for_each(|machine| machine.effects = Vec::new());
+}
+
+/// A rolling restart and `lbctl rebalance --cluster`, and then a cordon and an uncordon of the first apiserver.
+pub fn rebalances(nodes: usize) -> [Rebalanced; 2] {
+    let mut cluster = booted(nodes, DiscoveryMethod::WatchEndpointslices);
+    for (index, change, seconds) in rolling_restart() {
+        apply(&mut cluster, index, change);
+        run_quietly(&mut cluster, seconds);
+    }
+    let by_command = measure_rebalance(&mut cluster, |cluster| _ = cluster.rebalance());
+
+    cluster.set_drain(0, Some(Drain { disconnect: Some(Disconnect::for_fleet(1, nodes)), ..Drain::default() }));
+    run_quietly(&mut cluster, u64::from(spread_seconds(nodes)) + 10);
+    let by_uncordon = measure_rebalance(&mut cluster, |cluster| {
+        let plan = Vec::from_iter((0..APISERVERS).map(apiserver).map(PlanEntry::ready));
+        cluster.set_drain(0, None);
+        cluster.order(Rebalance::refill(apiserver(0), &plan, 1, nodes, cluster.machines[0].unix_time()));
+    });
+    [by_command, by_uncordon]
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use lb_core::{
+    balance::Rebalance,
     frontends::vip::PASS_LIFETIME,
     model::{Dataplane, Time},
     node::Input,
@@ -55,6 +56,8 @@ pub(crate) struct History {
     /// When each link was last seen to be anything but up, and last seen to serve an open connection.
     unwell_at: BTreeMap<SocketAddr, Time>,
     pub served_at: BTreeMap<SocketAddr, Time>,
+    /// Every order to rebalance that the cluster has had.
+    pub rebalances: Vec<Rebalance>,
     /// When a self-test last passed.
     pub passed: BTreeMap<(IpAddr, Dataplane), Time>,
 }
@@ -140,6 +143,10 @@ impl Machine {
             ResetCause::Failover => was_unwell && has_other,
             ResetCause::GiveBack => was_unwell && target == ENDPOINT && served(ENDPOINT),
             ResetCause::Drain => has_other && self.is_ordered_off(connection.peer),
+            ResetCause::Rebalance => {
+                let is_ordered = self.history.rebalances.iter().any(|order| order.from.contains(&connection.peer));
+                has_other && is_ordered && self.own_apiserver != Some(connection.apiserver)
+            }
             ResetCause::Adoption => target == ENDPOINT && connection.dataplane.is_none(),
             ResetCause::PathRemoved => true,
         };

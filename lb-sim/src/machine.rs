@@ -208,7 +208,8 @@ impl Machine {
 
     pub(crate) fn set_control_plane(&mut self, control_plane: ControlPlane) {
         let before = std::mem::replace(&mut self.control_plane, control_plane);
-        if (before.listed, before.drains) != (self.control_plane.listed.clone(), self.control_plane.drains.clone()) {
+        let ControlPlane { listed, drains, rebalance, .. } = &self.control_plane;
+        if (&before.listed, &before.drains, &before.rebalance) != (listed, drains, rebalance) {
             self.agent.iter_mut().flat_map(|agent| &mut agent.synced).for_each(|(_, has_changed)| *has_changed = true);
         }
         self.update_links();
@@ -247,6 +248,9 @@ impl Machine {
         }
         agent.synced = Some((agent.synced.filter(|_| !is_list_due).map_or(self.now, |(at, _)| at), false));
         self.tell_later(ms(1), Input::Drains(DrainsReport::Watching(self.control_plane.drains.clone())));
+        if let Some(order) = self.control_plane.rebalance.clone() {
+            self.tell_later(ms(1), Input::ClusterRebalances(vec![order]));
+        }
         if is_list_due && self.config.backend_source() == BackendSource::Api {
             self.tell_later(ms(1), Input::Listed(self.discovery, self.control_plane.listed.clone()));
             self.tell_later(ms(1), Input::Service(Ok(SERVICE)));

@@ -2,7 +2,11 @@
 
 mod flaps;
 
-use std::{collections::BTreeMap, fmt::Display, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+    net::SocketAddr,
+};
 
 use tracing::{field::display, info, warn};
 
@@ -14,8 +18,26 @@ use crate::{
         service::{Obstacle, PodsState, PodsStatus},
         vip::VipStatus,
     },
-    model::{BackendState, Dataplane, Drain, DrainScope, EndpointState, PlanEntry, Time, VipState, timestamp},
+    model::{
+        BackendReason, BackendState, Dataplane, Drain, DrainScope, EndpointState, PlanEntry, Time, VipState, timestamp,
+    },
 };
+
+/// A reset names at most this many of its clients.
+pub const MOST_NAMED: usize = 16;
+
+/// What came of resetting connections.
+#[derive(Clone, Debug, Default)]
+pub struct Reset {
+    pub count: u64,
+    pub clients: Vec<String>,
+    /// With this, some connections are left.
+    pub error: Option<String>,
+}
+
+pub fn connections(count: u64) -> String {
+    format!("{count} connection{}", if count == 1 { "" } else { "s" })
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
@@ -38,18 +60,21 @@ pub struct Change {
     pub reason: Option<String>,
     /// What had been observed just before.
     pub evidence: Vec<String>,
+    /// Whose connections were reset.
+    pub clients: Vec<String>,
 }
 
 impl Change {
     pub fn new(kind: &'static str, address: Option<SocketAddr>, state: impl Display, reason: Option<String>) -> Self {
-        Self { kind, address, state: state.to_string(), reason, evidence: Vec::new() }
+        Self { kind, address, state: state.to_string(), reason, evidence: Vec::new(), clients: Vec::new() }
     }
 
     pub fn log(&self, is_bad: bool) {
         let Self { kind, address: Some(address), state, reason, .. } = self else { return };
+        let clients = (!self.clients.is_empty()).then(|| self.clients.join(", "));
         match (*kind, is_bad) {
-            ("backend" | "drain", true) => warn!(backend = %address, reason, "{kind} {address}: {state}"),
-            ("backend" | "drain", false) => info!(backend = %address, reason, "{kind} {address}: {state}"),
+            ("backend" | "drain", true) => warn!(backend = %address, reason, clients, "{kind} {address}: {state}"),
+            ("backend" | "drain", false) => info!(backend = %address, reason, clients, "{kind} {address}: {state}"),
             ("peer", true) => warn!(peer = %address, reason, "{kind} {address}: {state}"),
             ("peer", false) => info!(peer = %address, reason, "{kind} {address}: {state}"),
             (_, true) => warn!(vip = %address, reason, "{kind} {address}: {state}"),
@@ -62,6 +87,7 @@ impl Change {
 #[derive(Default)]
 pub struct Journal {
     records: Vec<Record>,
+    outages: Vec<Change>,
     backends: BTreeMap<SocketAddr, LoggedBackend>,
     drains: Vec<(SocketAddr, DrainScope, Drain)>,
     vips: BTreeMap<SocketAddr, (Dataplane, VipState, Option<String>)>,
@@ -69,19 +95,28 @@ pub struct Journal {
     warnings: Vec<String>,
     pods: Option<(PodsState, Option<Obstacle>)>,
     last_reset_error: Option<String>,
+    /// The clients that a drain or a rebalance has reset since the last record of that.
+    moved_clients: BTreeMap<SocketAddr, BTreeSet<String>>,
 }
 
 struct LoggedBackend {
     state: BackendState,
     reason: Option<String>,
     has_worked_since_failing: bool,
+    has_failed: bool,
     flaps: Flaps,
 }
 
 impl LoggedBackend {
     /// A new backend starts as a suspect, which is no news.
     fn new() -> Self {
-        Self { state: BackendState::Suspect, reason: None, has_worked_since_failing: false, flaps: Flaps::default() }
+        Self {
+            state: BackendState::Suspect,
+            reason: None,
+            has_worked_since_failing: false,
+            has_failed: false,
+            flaps: Flaps::default(),
+        }
     }
 }
 
@@ -109,8 +144,12 @@ impl Journal {
                     self.records.push(Record::Flap(change));
                 }
             }
-            if state.is_down() && logged.has_worked_since_failing {
-                self.records.push(Record::Failover(state));
+            let fails = state.is_down() && logged.has_worked_since_failing;
+            self.records.extend(fails.then_some(Record::Failover(state)));
+            let is_back = state == BackendState::Ready || *reason == Some(BackendReason::Drained);
+            if (fails && !logged.has_failed) || (is_back && logged.has_failed) {
+                logged.has_failed = fails;
+                self.outages.push(Change::new("backend", Some(address), state, logged.reason.clone()));
             }
             let has_worked = logged.has_worked_since_failing || state == BackendState::Ready;
             (logged.state, logged.has_worked_since_failing) = (state, has_worked && !state.is_down());
@@ -186,20 +225,28 @@ impl Journal {
                 self.record(false, Change::new("drain", Some(backend), "ended", Some(format!("for the {scope}"))));
             }
         }
-        for &(backend, scope, drain) in drains.iter().filter(|drain| !before.contains(drain)) {
+        for (backend, scope, drain) in drains.iter().filter(|drain| !before.contains(drain)) {
             let until = drain.until.map(|until| format!(", until {}", timestamp(until))).unwrap_or_default();
             let disconnect = if drain.disconnect.is_some() { ", with --disconnect" } else { "" };
-            let terms = format!("for the {scope}{until}{disconnect}");
-            self.record(false, Change::new("drain", Some(backend), "in force", Some(terms)));
+            let why = drain.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            let terms = format!("for the {scope}{until}{disconnect}{why}");
+            self.record(false, Change::new("drain", Some(*backend), "in force", Some(terms)));
         }
         self.drains = drains;
     }
 
-    pub fn record_disconnect(&mut self, backend: SocketAddr, moved: usize, stuck: usize) {
+    pub fn note_moved(&mut self, backend: SocketAddr, clients: Vec<String>) {
+        let known = self.moved_clients.entry(backend).or_default();
+        known.extend(clients.into_iter().take(MOST_NAMED.saturating_sub(known.len())));
+    }
+
+    /// `why` continues the count of the connections.
+    pub fn record_moves(&mut self, backend: SocketAddr, moved: usize, stuck: usize, why: &str) {
+        let clients = self.moved_clients.remove(&backend).into_iter().flatten().collect();
         let left = if stuck > 0 { format!("; {stuck} more did not take their RST") } else { String::new() };
         if moved + stuck > 0 {
-            let reason = format!("{moved} connections, at an operator's word{left}");
-            self.record(stuck > 0, Change::new("backend", Some(backend), "reset", Some(reason)));
+            let reason = format!("{}, {why}{left}", connections(moved as u64));
+            self.record(stuck > 0, Change { clients, ..Change::new("backend", Some(backend), "reset", Some(reason)) });
         }
     }
 
@@ -207,13 +254,15 @@ impl Journal {
         &mut self,
         backend: SocketAddr,
         state: BackendState,
-        count: u64,
-        error: Option<String>,
+        Reset { count, clients, error }: Reset,
         evidence: Vec<String>,
     ) {
         if count > 0 {
-            let reason = format!("{count} connections, as it is {state}");
-            self.record(true, Change { evidence, ..Change::new("backend", Some(backend), "reset", Some(reason)) });
+            let reason = format!("{}, as it is {state}", connections(count));
+            self.record(
+                true,
+                Change { evidence, clients, ..Change::new("backend", Some(backend), "reset", Some(reason)) },
+            );
         }
         if let Some(error) = error.as_ref().filter(|_| error != self.last_reset_error) {
             warn!(%backend, "some connections to {backend} were not reset, and that is tried again: {error}");
@@ -244,6 +293,11 @@ impl Journal {
             self.records.push(Record::Summary(change));
         }
         std::mem::take(&mut self.records)
+    }
+
+    /// Returns the new failures of backends that had worked, and their returns.
+    pub fn take_outages(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.outages)
     }
 
     pub fn deadline(&self) -> Option<Time> {

@@ -16,11 +16,16 @@ pub fn timestamp(time: UnixTime) -> String {
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(LATEST))).to_string()
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Drain {
     pub since: Option<UnixTime>,
     pub until: Option<UnixTime>,
     pub disconnect: Option<Disconnect>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The drain stands for the cordon of this Node, and ends with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cordoned: Option<String>,
 }
 
 impl Drain {
@@ -39,12 +44,15 @@ pub struct Disconnect {
 }
 
 impl Disconnect {
-    const NODES_A_SECOND: usize = 50;
-
-    /// An order that spreads a fleet's new handshakes thinly enough for the other apiservers.
     pub fn for_fleet(id: u32, nodes: usize) -> Self {
-        Self { id, spread_seconds: nodes.div_ceil(Self::NODES_A_SECOND).try_into().unwrap_or(u16::MAX) }
+        Self { id, spread_seconds: spread_seconds(nodes) }
     }
+}
+
+/// Over this time a fleet's new handshakes are spread thinly enough for the apiservers.
+pub fn spread_seconds(nodes: usize) -> u16 {
+    const NODES_A_SECOND: usize = 50;
+    nodes.div_ceil(NODES_A_SECOND).try_into().unwrap_or(u16::MAX)
 }
 
 /// Whom a drain was addressed to.

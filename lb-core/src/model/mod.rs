@@ -13,7 +13,7 @@ use std::time::Duration;
 pub use backend::{BackendState, Binding, Member, MemberStatus, OwnApiserver, PlanEntry};
 pub use dataplane::{AddressOwner, Dataplane, VipState};
 pub use discovery::{DiscoveryMethod, Seed};
-pub use drain::{Disconnect, Drain, DrainScope, UnixTime, timestamp};
+pub use drain::{Disconnect, Drain, DrainScope, UnixTime, spread_seconds, timestamp};
 pub use endpoint::{EndpointState, HookState, Interception};
 pub use reason::BackendReason;
 

@@ -32,6 +32,7 @@ pub enum BackendReason {
     NewConnectionsFail(String),
     ClientsWait,
     NotPreferred,
+    Rebalancing,
 }
 
 impl fmt::Display for BackendReason {
@@ -49,6 +50,7 @@ impl fmt::Display for BackendReason {
             Self::Inherited => "only the previous agent's plan names it",
             Self::FormerSeed => "no longer a seed, but kept until another backend is ready",
             Self::NotPreferred => "unused while a preferred backend is ready",
+            Self::Rebalancing => "unused for a moment, while connections are moved to another",
             Self::Removed => "no longer in the pool",
             Self::NotProbed => "no probe has reached it yet",
             Self::NotYetReady => "it answers, but is not yet ready",

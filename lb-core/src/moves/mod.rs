@@ -1,12 +1,17 @@
 //! Moves healthy connections by resetting them: paced, each at a quiet moment, and each at most three times.
 //!
-//! A drain with `--disconnect` does that to a backend's connections, and interception to those of the endpoint.
+//! A drain with `--disconnect` does that to a backend's connections, a rebalance to some of them, and interception to those
+//! of the endpoint.
 
 mod disconnects;
+mod rebalances;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use self::disconnects::{DisconnectAction, Disconnects};
+pub use self::{
+    disconnects::{DisconnectAction, Disconnects},
+    rebalances::{RebalanceAction, Rebalances},
+};
 use crate::{
     backends::pool::{Sample, TrafficWatch},
     model::Time,

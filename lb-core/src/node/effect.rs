@@ -10,7 +10,7 @@ use crate::{
     calico::ProvenVips,
     coverage::Ports,
     frontends::{endpoint, netfilter, vip},
-    journal::Record,
+    journal::{Change, Record},
     model::{Dataplane, PlanEntry, Seed, Time},
 };
 
@@ -30,7 +30,9 @@ pub enum Effect {
     Sample(SocketAddr),
     /// Reset the connections to a drained backend whose samples have these ids.
     Disconnect(SocketAddr, Vec<u64>),
-    FindConnectedBackends,
+    /// The same for a rebalance.
+    Rebalance(SocketAddr, Vec<u64>),
+    CountConnections,
     /// List the host's connections to these ports, and all of kubelet's and kube-proxy's.
     Survey(Ports),
     /// Read the certificate at an address that one of those two dials.
@@ -54,6 +56,8 @@ pub enum Effect {
     /// The agent has started. This comes again whenever the summary of its VIPs changes.
     Running(String),
     Record(Record),
+    /// Record a backend's failure or return as a Kubernetes Event.
+    Publish(Change),
     /// `--dataplane ebpf` cannot be had, for this reason.
     Exit(String),
 }

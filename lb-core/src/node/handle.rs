@@ -6,16 +6,12 @@ use super::{
     DrainsReport, Effect, FloatingEvent, HostState, Input, Inventory, Node, NodeConfig, Topic, steps::Startup,
 };
 use crate::{
-    backends::{
-        membership,
-        pool::{self, Sample},
-    },
+    backends::{membership, pool},
     frontends::{
         endpoint,
         vip::{self, SelfTestOutcome},
     },
     model::{Dataplane, Drain},
-    moves::DisconnectAction,
     status::SeenCertificate,
 };
 
@@ -73,6 +69,8 @@ impl Node {
                 }
             }
 
+            Input::ClusterRebalances(orders) => self.rebalances.of_cluster = orders,
+            Input::Rebalance(order) => self.rebalances.of_node = Some(order),
             Input::Inventory(inventory) => self.handle_inventory(inventory),
             Input::Host(host) => self.handle_host(host),
             Input::NetworkChanged => self.lifecycle.handle_event(vip::Event::NetworkChanged, now),
@@ -98,18 +96,16 @@ impl Node {
             Input::Identified(address, shown) => self.handle_shown(address, shown),
             Input::Floating(event) => self.handle_floating(event),
 
-            Input::ResetFinished { backend, state, count, error } => {
+            Input::ResetFinished { backend, state, reset } => {
                 // By a stale plan, a client that was reset may have come back to the same backend.
-                if error.is_some() || self.lifecycle.has_stale_plan() {
+                if reset.error.is_some() || self.lifecycle.has_stale_plan() {
                     self.pool.handle_event(backend, pool::Event::ResetFailed, now);
                 }
-                self.journal.record_reset(backend, state, count, error, self.pool.evidence(backend, now));
+                self.journal.record_reset(backend, state, reset, self.pool.evidence(backend, now));
             }
+            Input::Moved(backend, clients) => self.journal.note_moved(backend, clients),
             Input::Sampled(backend, samples) => self.handle_samples(backend, samples),
-            Input::ConnectedBackends(connected) => {
-                // Before the dataplanes have started, the connections that they will adopt cannot be seen.
-                self.tell_membership(membership::Event::Counted(connected.filter(|_| self.lifecycle.has_taken_over())));
-            }
+            Input::Counted(counts) => self.handle_counts(counts),
             Input::CacheSaved { ok } => {
                 self.saves_in_flight = self.saves_in_flight.saturating_sub(1);
                 self.tell_membership(membership::Event::Saved { ok });
@@ -175,6 +171,7 @@ impl Node {
         match event {
             FloatingEvent::Standing { is_ready, is_held_elsewhere } => {
                 self.seen.is_announcer_ready = is_ready;
+                self.seen.is_floating_held_elsewhere = is_held_elsewhere;
                 self.lifecycle.handle_event(vip::Event::FloatingHeldElsewhere(is_held_elsewhere), self.now);
             }
             FloatingEvent::OwnApiserverAnnounced(is_announced) => {
@@ -185,17 +182,6 @@ impl Node {
                     self.pool.handle_event(member.address, pool::Event::ConnectionTrouble, self.now);
                 }
             }
-        }
-    }
-
-    fn handle_samples(&mut self, backend: SocketAddr, samples: Option<Vec<Sample>>) {
-        match self.disconnects.handle_list(backend, samples, self.now) {
-            Some(DisconnectAction::Reset(ids)) => self.outbox.push(Effect::Disconnect(backend, ids)),
-            Some(DisconnectAction::Finish { id, moved, stuck }) => {
-                self.journal.record_disconnect(backend, moved, stuck);
-                self.tell_membership(membership::Event::Disconnected(id));
-            }
-            None => {}
         }
     }
 }

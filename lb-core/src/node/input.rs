@@ -12,11 +12,13 @@ use crate::{
         membership::Locality,
         pool::{self, Sample},
     },
+    balance::Rebalance,
     coverage::{Survey, finder::Shown},
     frontends::{
         endpoint, netfilter,
         vip::{self, Inheritance, UserId},
     },
+    journal::Reset,
     model::{AddressOwner, BackendState, DiscoveryMethod, Drain, Interception, Seed},
     status::SeenCertificate,
 };
@@ -39,6 +41,10 @@ pub enum Input {
     Drains(DrainsReport),
     /// The same for the place where an earlier release stored them.
     FormerDrains(DrainsReport),
+    /// These are all of the cluster's orders to rebalance.
+    ClusterRebalances(Vec<Rebalance>),
+    /// This one is for this node alone.
+    Rebalance(Rebalance),
 
     Inventory(Inventory),
     Host(HostState),
@@ -62,16 +68,17 @@ pub enum Input {
     Service(Result<SocketAddr, String>),
     Floating(FloatingEvent),
 
-    /// The result of a reset that was ordered because the backend is in `state`. With an error, some connections are left.
+    /// The result of a reset that was ordered because the backend is in `state`.
     ResetFinished {
         backend: SocketAddr,
         state: BackendState,
-        count: u64,
-        error: Option<String>,
+        reset: Reset,
     },
+    /// A drain or a rebalance has reset the connections of these clients.
+    Moved(SocketAddr, Vec<String>),
     /// The results of the effects with the like names. Each is None if the effect failed.
     Sampled(SocketAddr, Option<Vec<Sample>>),
-    ConnectedBackends(Option<BTreeSet<SocketAddr>>),
+    Counted(Option<BTreeMap<SocketAddr, u64>>),
     CacheSaved {
         ok: bool,
     },
@@ -84,6 +91,7 @@ pub enum Topic {
     Floating,
     Settings,
     Drains,
+    Cordon,
 }
 
 #[derive(Debug)]

@@ -8,6 +8,7 @@ mod config;
 mod effect;
 mod handle;
 mod input;
+mod moves;
 mod report;
 mod steps;
 
@@ -34,7 +35,7 @@ use crate::{
     },
     journal::Journal,
     model::{Dataplane, Drain, Member, PlanEntry, Seed, Time},
-    moves::Disconnects,
+    moves::{Disconnects, Rebalances},
     status::SeenCertificate,
 };
 
@@ -62,6 +63,7 @@ pub struct Node {
     netfilter: Netfilter,
     clients: Clients,
     disconnects: Disconnects,
+    rebalances: Rebalances,
     journal: Journal,
 
     /// The pool was last given these members, and the dataplanes this plan.
@@ -85,6 +87,7 @@ struct Seen {
     warnings: BTreeMap<Topic, Vec<String>>,
     watches_drains: bool,
     is_announcer_ready: bool,
+    is_floating_held_elsewhere: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +129,7 @@ impl Node {
             netfilter: Netfilter::default(),
             clients: Clients::default(),
             disconnects: Disconnects::new(rng.u64(..)),
+            rebalances: Rebalances::new(rng.u64(..)),
             journal: Journal::default(),
             members: Vec::new(),
             plan: Vec::new(),
@@ -190,6 +194,7 @@ impl Node {
             (self.startup == Startup::Done).then_some(self.clients.survey_at),
             self.clients.finder.deadline(self.now),
             self.disconnects.deadline(),
+            self.rebalances.deadline(),
             self.journal.deadline(),
         ];
         if self.startup == Startup::ReadingCredentials { deadlines[0] } else { deadlines.into_iter().flatten().min() }

@@ -13,11 +13,13 @@ impl Node {
     /// The status as of the last input.
     pub fn status(&self) -> Status {
         let (vips, endpoints) = (self.lifecycle.status(), self.interceptor.status());
+        let choices = self.choices();
         let backend = |entry: PlanEntry| {
             Some(BackendStatus {
                 member: *self.members.iter().find(|member| member.address == entry.address)?,
                 sources: self.membership.sources(entry.address),
                 drains: self.membership.drains(entry.address),
+                choice: choices.get(&entry.address).copied().unwrap_or_default(),
                 entry,
             })
         };
@@ -36,6 +38,7 @@ impl Node {
             sync_age: follows_api.then(|| self.list_sync.age(self.now)),
             watches_drains: self.seen.watches_drains,
             own_apiserver_resets: self.own_apiserver_resets,
+            rounding_seed: self.rebalances.seed,
         }
     }
 
@@ -87,7 +90,11 @@ impl Node {
             self.membership.drains(member.address).into_iter().map(|(scope, drain)| (member.address, scope, drain))
         });
         self.journal.record_drains(drains.collect());
+        // Workers write nothing, and a few Events are enough.
+        let publishes = self.config.has_credentials && self.membership.own_apiserver().is_some_and(|own| own.expected);
         self.outbox.effects.extend(self.journal.poll(self.now).into_iter().map(Effect::Record));
+        let outages = self.journal.take_outages().into_iter().filter(|_| publishes);
+        self.outbox.effects.extend(outages.map(Effect::Publish));
     }
 
     /// The agent has started once each VIP has a dataplane or a reason for having none. It waits for no backend, because

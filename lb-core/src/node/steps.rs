@@ -6,8 +6,7 @@ use super::{Effect, HostInterest, Node, Topic};
 use crate::{
     backends::{membership, pool},
     frontends::{
-        netfilter::{Plan, START_PATIENCE},
-        service::PodsState,
+        netfilter::Plan,
         vip::{HostView, Inheritance},
     },
     model::{Dataplane, HookState, MemberStatus, PlanEntry, Time},
@@ -44,7 +43,7 @@ impl Node {
         self.advance_evidence();
         self.advance_frontends();
         self.advance_netfilter();
-        self.advance_disconnects();
+        self.advance_moves();
         self.outbox.effects.extend(for_backends);
         self.send_heartbeats();
         if self.startup == Startup::Done {
@@ -62,7 +61,7 @@ impl Node {
                 self.saves_in_flight += usize::from(matches!(action, membership::Action::Save(_)));
                 effects.push(match action {
                     membership::Action::Save(cache) => Effect::SaveCache(cache),
-                    membership::Action::CountConnections => Effect::FindConnectedBackends,
+                    membership::Action::CountConnections => Effect::CountConnections,
                 });
             }
             self.update_members();
@@ -110,7 +109,8 @@ impl Node {
 
     /// Returns true if the plan has changed.
     fn update_plan(&mut self) -> bool {
-        let plan = self.pool.plan(self.now);
+        let mut plan = self.pool.plan(self.now);
+        self.rebalances.steer(&mut plan);
         if self.plan == plan {
             return false;
         }
@@ -196,19 +196,6 @@ impl Node {
             plans.extend(self.netfilter_plan(address, hooks.get(&address)).or_else(retired));
         }
         self.outbox.effects.extend(self.netfilter.poll(plans, self.now).map(Effect::Netfilter));
-    }
-
-    fn advance_disconnects(&mut self) {
-        // Until the dataplanes have been loaded, the connections that they will adopt cannot be seen.
-        let is_finding_pods =
-            self.now < START_PATIENCE && self.service.status(&self.netfilter, self.now).state == PodsState::Unproven;
-        if !self.lifecycle.has_taken_over() || is_finding_pods {
-            return;
-        }
-        // By a stale plan, a client that is reset could come back to the same backend.
-        let plan = if self.lifecycle.has_stale_plan() { &[] } else { &self.plan[..] };
-        let due = self.disconnects.poll(&self.membership.disconnects(), plan, self.now);
-        self.outbox.effects.extend(due.into_iter().map(Effect::Sample));
     }
 
     fn send_heartbeats(&mut self) {

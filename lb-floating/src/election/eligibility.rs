@@ -8,7 +8,7 @@ use lb_core::model::{BackendState, Dataplane, PlanEntry, VipState};
 pub enum Eligibility {
     /// It has a working backend for the address's clients.
     Eligible,
-    /// It has none, as during `kubeadm init` or an outage of etcd. It has the address only while no node is eligible.
+    /// It has none, as during `kubeadm init` or an outage of etcd, or it is cordoned. It has the address only while no node is eligible.
     LastResort,
     /// It does not claim the address, but keeps it for a while.
     KeepOnly,

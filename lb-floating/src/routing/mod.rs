@@ -57,6 +57,8 @@ pub struct Situation<'a> {
     pub plan: &'a [PlanEntry],
     /// These are the addresses of the node's own apiserver.
     pub own: &'a [SocketAddr],
+    /// Its apiserver is drained for a cordon, so the machine may soon be switched off.
+    pub is_cordoned: bool,
 }
 
 /// Why a route is not simply announced.
@@ -72,6 +74,7 @@ pub enum Reason {
     OwnApiserverIsUnready,
     OwnApiserverIsDraining,
     OwnApiserverIsBackup,
+    Cordoned,
 }
 
 impl fmt::Display for Reason {
@@ -86,6 +89,7 @@ impl fmt::Display for Reason {
             Self::OwnApiserverIsDown => "this node's apiserver does not answer",
             Self::OwnApiserverIsUnready => "this node's apiserver is not ready, and another is",
             Self::OwnApiserverIsDraining => "this node's apiserver is draining, and another is ready",
+            Self::Cordoned => "this node is cordoned",
             Self::OwnApiserverIsBackup => "this node's apiserver is held out or unlisted, and another is ready",
         })
     }
@@ -135,13 +139,15 @@ impl Route {
     }
 
     fn with_any_backend(self, situation: &Situation) -> Self {
-        let Situation { vip, dataplane, path, plan, own } = *situation;
+        let Situation { vip, dataplane, path, plan, own, is_cordoned } = *situation;
         let is_usable = |entry: &&PlanEntry| entry.weight > 0 && dataplane.can_forward(vip, entry.address);
         let usable: Vec<_> = plan.iter().filter(is_usable).collect();
         if !usable.iter().any(|entry| entry.answers()) {
             Self::withdrawn(Reason::NoBackendAnswers)
         } else if path == Path::FailsSelfTest {
             Self::last_resort(Reason::FailsSelfTest)
+        } else if is_cordoned {
+            Self::last_resort(Reason::Cordoned)
         } else if !usable.iter().any(|entry| entry.works()) {
             Self::while_none_is_ready(usable.into_iter().filter(|entry| !own.contains(&entry.address)))
         } else if path == Path::Working {

@@ -23,7 +23,7 @@ fn plan(letters: &str) -> Vec<PlanEntry> {
 
 fn update(route: &mut Route, dataplane: Dataplane, path: Path, letters: &str) -> Announcement {
     let (vip, own) = ("198.51.100.1:6443".parse().unwrap(), &[OWN.parse().unwrap()]);
-    route.update(&Situation { vip, dataplane, path, plan: &plan(letters), own });
+    route.update(&Situation { vip, dataplane, path, plan: &plan(letters), own, is_cordoned: false });
     route.announcement
 }
 

@@ -78,8 +78,8 @@ fn a_nodes_own_drain_outlives_a_restart_and_ends_at_its_time() {
     let mut cluster = on_the_first(&[], 1);
     let machine = &mut cluster.machines[0];
     let drain = Some(Drain { until: Some(machine.unix_time() + 3600), ..Drain::default() });
-    assert_eq!(machine.set_drain(apiserver(0), drain), Ok(()));
-    assert_eq!(machine.set_drain(apiserver(1), drain), Err(DrainRefusal::LastReady(apiserver(1))));
+    assert_eq!(machine.set_drain(apiserver(0), drain.clone()), Ok(()));
+    assert_eq!(machine.set_drain(apiserver(1), drain.clone()), Err(DrainRefusal::LastReady(apiserver(1))));
     assert_eq!(machine.set_drain(apiserver(7), drain), Err(DrainRefusal::NotABackend(apiserver(7))));
     machine.start_agent();
     for (seconds, state) in [(3590, BackendState::Draining), (11, BackendState::Ready)] {

@@ -1,7 +1,7 @@
 //! A tenth of the fleet that `cargo xtask bench fleet` runs.
 
 use lb_core::model::DiscoveryMethod;
-use lb_sim::fleet::{crashes_and_restarts, disconnect};
+use lb_sim::fleet::{crashes_and_restarts, disconnect, rebalances};
 
 const NODES: usize = 500;
 
@@ -34,4 +34,16 @@ fn a_fleet_that_polls_does_the_same() {
 fn a_fleet_that_disconnects_spreads_its_handshakes() {
     let [paced, at_once] = [NODES, 0].map(|paced_for| disconnect(NODES, paced_for));
     assert!(paced.left == 0 && paced.peak <= 60 && at_once.peak > 300, "{paced:?}, {at_once:?}");
+}
+
+#[test]
+fn a_fleet_ends_even_by_few_moves_after_a_rolling_restart_and_after_an_uncordon() {
+    for result in rebalances(NODES) {
+        let even = result.after.iter().sum::<usize>() / 3;
+        assert!(
+            result.before.contains(&0) && result.after.iter().all(|count| count.abs_diff(even) <= even / 10),
+            "{result:?}"
+        );
+        assert!(result.moved * 10 <= result.fewest * 13 && result.most_often == 1, "{result:?}");
+    }
 }

@@ -10,6 +10,7 @@ mod interception;
 mod pods;
 mod pool;
 mod random_faults;
+mod rebalances;
 mod startup;
 mod vip_fallback;
 mod vips;

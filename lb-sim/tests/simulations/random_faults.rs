@@ -36,8 +36,9 @@ fn mend(machine: &mut Machine) {
 
 fn disturb(cluster: &mut Cluster) {
     let (mut rng, index) = (cluster.rng.fork(), cluster.rng.usize(..APISERVERS));
-    match rng.u8(..10) {
+    match rng.u8(..11) {
         0..=1 => cluster.set(index, Up),
+        10 => _ = cluster.rebalance(),
         2..=3 => cluster.set(index, [Silent, Silent, Hung, Unready, Closed, Stopping, Slow(2000)][rng.usize(..7)]),
         4 => cluster.set_listed(index, rng.u8(..3) > 0),
         5 => {
@@ -56,7 +57,7 @@ fn history(seed: u64, sabotage: Option<Sabotage>) -> (Vec<Violation>, usize) {
         let machine = cluster.add(path.config(&cluster));
         (machine.sabotage, machine.config.has_credentials) = (sabotage, has_credentials);
         machine.kubeconfig_server = Some(ENDPOINT);
-        machine.kernel.has_kube_proxy = seed % 3 == 0;
+        machine.kernel.has_kube_proxy = seed.is_multiple_of(3);
         if seed % 4 == 3 && path == Path::Intercepted {
             (machine.config.dataplane, machine.kernel.has_nftables) = (DataplaneChoice::Proxy, true);
         }

@@ -9,7 +9,7 @@ use std::{
 use lb_common::MAX_BACKENDS;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Binding, Drain};
+use crate::model::{Binding, Drain, UnixTime};
 
 const FORGET_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -31,6 +31,8 @@ pub struct Cache {
     pub former_drains: BTreeMap<SocketAddr, Drain>,
     /// The ids of the orders to disconnect that this node has carried out.
     pub disconnected: BTreeSet<u32>,
+    /// The ids of the orders to rebalance that it has begun, and when each expires.
+    pub rebalanced: BTreeMap<u32, UnixTime>,
 }
 
 impl Cache {
@@ -72,5 +74,6 @@ impl Cache {
             && self.own_apiserver == other.own_apiserver
             && (&self.drain_terms, &self.cluster_drains) == (&other.drain_terms, &other.cluster_drains)
             && (&self.former_drains, &self.disconnected) == (&other.former_drains, &other.disconnected)
+            && self.rebalanced == other.rebalanced
     }
 }

@@ -17,7 +17,7 @@ impl Membership {
         self.started_at = since_1970.saturating_sub(now);
     }
 
-    fn unix_time(&self, now: Time) -> UnixTime {
+    pub fn unix_time(&self, now: Time) -> UnixTime {
         (self.started_at + now).as_secs()
     }
 
@@ -28,12 +28,13 @@ impl Membership {
         if !was_drained && member.is_none() {
             return Err(NotABackend);
         }
+        let is_for_good = drain.as_ref().is_some_and(|drain| drain.until.is_none());
         if let Some(drain) = drain {
             self.cache.drain_terms.insert(backend, drain);
         }
         if member.is_some_and(|member| member.own) {
             // An apiserver whose drain expires is expected back.
-            self.handle_own_drain(backend, drain.is_some_and(|drain| drain.until.is_none()));
+            self.handle_own_drain(backend, is_for_good);
         }
         self.storage.forced_at = Some(now);
         self.update_members(now);
@@ -41,9 +42,9 @@ impl Membership {
     }
 
     pub fn drains(&self, backend: SocketAddr) -> Vec<(DrainScope, Drain)> {
-        let of_node = self.cache.drain_terms.get(&backend).map(|&drain| (DrainScope::Node, drain));
+        let of_node = self.cache.drain_terms.get(&backend).map(|drain| (DrainScope::Node, drain.clone()));
         let of_cluster = self.cache.cluster_drains.get(&backend).or(self.cache.former_drains.get(&backend));
-        let of_cluster = of_cluster.map(|&drain| (DrainScope::Cluster, drain));
+        let of_cluster = of_cluster.map(|drain| (DrainScope::Cluster, drain.clone()));
         of_node.into_iter().chain(of_cluster).collect()
     }
 
@@ -60,6 +61,7 @@ impl Membership {
         }
         let in_force: Vec<_> = cache.all_drains().filter_map(|(_, drain)| Some(drain.disconnect?.id)).collect();
         cache.disconnected.retain(|id| in_force.contains(id));
+        cache.rebalanced.retain(|_, until| now < *until);
     }
 
     pub(super) fn next_expiry(&self) -> Option<Time> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::cache::Cache;
-use crate::model::Drain;
+use crate::model::{Drain, UnixTime};
 
 /// Where backends come from, apart from the seeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,8 @@ pub enum Event {
     FormerDrains(BTreeSet<SocketAddr>),
     /// The order to disconnect that has this id has been carried out.
     Disconnected(u32),
+    /// The order to rebalance that has this id and this end has been begun.
+    Rebalanced(u32, UnixTime),
     /// These are the addresses that `--intercept` stands for.
     Endpoints(Vec<SocketAddr>),
     /// The cluster lists these apiservers.

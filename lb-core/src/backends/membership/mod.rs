@@ -137,6 +137,7 @@ impl Membership {
             // Others than administrators may write there, so a drain that was not in force already is never taken up.
             Event::FormerDrains(stored) => self.cache.former_drains.retain(|backend, _| stored.contains(backend)),
             Event::Disconnected(id) => drop(self.cache.disconnected.insert(id)),
+            Event::Rebalanced(id, until) => drop(self.cache.rebalanced.insert(id, until)),
             Event::Endpoints(addresses) => self.endpoints = addresses,
             Event::Listed(addresses) => self.handle_list(addresses, now),
             Event::ListLost => self.aged_until = None,

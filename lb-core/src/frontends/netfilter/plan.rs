@@ -31,7 +31,8 @@ fn tier(entry: &PlanEntry) -> Tier {
     let is_unconfirmed =
         matches!(entry.reason, Some(BackendReason::ConnectionTrouble | BackendReason::ConnectionFailed));
     let is_well = entry.state == BackendState::Ready || (is_unconfirmed && entry.takes_clients());
-    if is_well && entry.weight > 0 { Tier::Ready } else { entry.tier }
+    let is_spared = entry.reason == Some(BackendReason::Rebalancing);
+    if is_well && !is_spared && entry.weight > 0 { Tier::Ready } else { entry.tier }
 }
 
 impl Plan {
@@ -73,7 +74,9 @@ impl Plan {
     /// Unlike the Service, it follows the node's preferences. The kernel routes no packet from loopback to another machine.
     pub fn for_endpoint(Interception { address, backends, .. }: &Interception, entries: &[PlanEntry]) -> Option<Self> {
         let entries = entries.iter().filter(|entry| backends.contains(&entry.address) && !address.ip().is_loopback());
-        Self::new(*address, Target::Endpoint, entries, |entry| entry.tier.min(tier(entry)))
+        Self::new(*address, Target::Endpoint, entries, |entry| {
+            if entry.state == BackendState::Ready { entry.tier } else { tier(entry) }
+        })
     }
 
     pub fn only_following(endpoint: SocketAddr) -> Self {

@@ -265,7 +265,10 @@ impl Connections {
 
     /// Takes None if conntrack has no such connection, or has seen it end.
     pub fn handle_lookup(&mut self, client: SocketAddr, translation: Option<Translation>, now: Time) {
-        let Some(translation) = translation else { return drop(self.open.remove(&client)) };
+        let Some(translation) = translation else {
+            self.open.remove(&client);
+            return;
+        };
         self.confirm(client, translation, now);
         if translation.is_connecting {
             self.report_trouble(translation.backend, now);
