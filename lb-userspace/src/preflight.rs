@@ -7,7 +7,7 @@ use kube::config::Kubeconfig;
 use lb_core::model::Seed;
 
 use crate::{
-    config::{Config, Discovery, InterceptTarget, values},
+    config::{Config, Discovery, InterceptTarget, Switch, values},
     floating::bgp::password,
     host::resolver,
     intercept,
@@ -23,6 +23,9 @@ pub async fn refusals(config: &Config, has_other_means: bool) -> Vec<String> {
     let discovers = config.discovery == Discovery::Auto;
     if config.seeds.is_empty() && !(discovers && (has_cache || has_other_means)) {
         refusals.extend(why_no_backend_is_found(config).await.map(|why| format!("{why}: {GIVE_BACKENDS}")));
+    }
+    if config.drain_on_cordon == Switch::On && config.kubeconfig.is_none() && !has_other_means {
+        refusals.push("--drain-on-cordon needs credentials: give --kubeconfig".into());
     }
     if config.intercept.contains(&InterceptTarget::Auto) && config.kubeconfig.is_none() && !has_other_means {
         refusals.push(format!("--intercept {}", intercept::NO_CREDENTIALS));

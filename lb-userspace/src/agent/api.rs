@@ -9,19 +9,20 @@ use lb_core::{
     node::{Input, Topic},
 };
 use tokio::{
-    sync::{oneshot, watch},
+    sync::{mpsc, oneshot, watch},
     task::spawn_local,
 };
 
 use super::message::{Inbox, Message};
 use crate::{
-    config::{CalicoMode, Config, Discovery, InterceptTarget},
+    config::{CalicoMode, Config, Discovery, InterceptTarget, Switch},
     intercept,
     kube::{
         access::{ApiAccess, changed},
         calico::keeper::Keeper,
+        cordon,
         credentials::{CredentialSource, CurrentCredentials},
-        drains, endpoints, service,
+        drains, endpoints, events, service,
     },
 };
 
@@ -32,6 +33,7 @@ pub struct ApiLinks {
     /// These are the addresses that `--intercept` stands for.
     pub endpoints: watch::Sender<Vec<SocketAddr>>,
     pub proven_vips: watch::Sender<Option<ProvenVips>>,
+    pub outages: mpsc::Sender<events::Outage>,
 }
 
 impl ApiLinks {
@@ -42,12 +44,14 @@ impl ApiLinks {
         inbox: &Inbox,
     ) -> Self {
         let (current, credentials) = watch::channel(None);
+        let (outages, to_publish) = mpsc::channel(16);
         let links = Self {
             credentials,
             known_hosts: watch::Sender::new(config.known_hosts()),
             plan: watch::Sender::default(),
             endpoints: watch::Sender::default(),
             proven_vips: watch::Sender::default(),
+            outages,
         };
         let (was_read, first_read) = oneshot::channel();
         for (endpoint, target) in config.intercept.iter().enumerate() {
@@ -64,6 +68,7 @@ impl ApiLinks {
             links.known_hosts.subscribe(),
             was_read,
         ));
+        spawn_local(events::publish(links.access(), to_publish));
         let (config, mut access, inbox) = (config.clone(), links.access(), inbox.clone());
         let (proven_vips, former_drains) = (links.proven_vips.subscribe(), former_drains.clone());
         spawn_local(async move {
@@ -95,9 +100,18 @@ fn start_users(
     inbox: &Inbox,
 ) {
     let warn = inbox.reporter(|warnings| Input::Warnings(Topic::Drains, warnings));
-    spawn_local(drains::follow(access.clone(), drains::ORDERS, inbox.reporter(Input::Drains), warn));
+    spawn_local(drains::follow(
+        access.clone(),
+        drains::ORDERS,
+        inbox.reporter(Input::Drains),
+        inbox.reporter(Input::ClusterRebalances),
+        warn,
+    ));
+    if config.drain_on_cordon == Switch::On {
+        spawn_local(cordon::keep(access.clone(), inbox.reporter(|warnings| Input::Warnings(Topic::Cordon, warnings))));
+    }
     if !former_drains.is_empty() {
-        spawn_local(drains::follow(access.clone(), drains::FORMER, inbox.reporter(Input::FormerDrains), drop));
+        spawn_local(drains::follow(access.clone(), drains::FORMER, inbox.reporter(Input::FormerDrains), drop, drop));
         spawn_local(drains::migrate_if_allowed(access.clone(), former_drains));
     }
     if config.discovery == Discovery::Auto {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use lb_core::node::Input;
 use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -79,6 +80,10 @@ async fn answer(stream: &mut UnixStream, queries: &Queries, changes: &broadcast:
         Request::Maps => send(stream, Ok(queries.kernel().await?)).await,
         Request::Drain { backend, terms, force } => send(stream, Ok(queries.drain(backend, terms, force).await?)).await,
         Request::Handover => send(stream, Ok(queries.hand_over().await?)).await,
+        Request::Rebalance(order) => {
+            queries.inbox.send(Input::Rebalance(order));
+            send(stream, Ok(queries.ping().await?)).await
+        }
         Request::Watch => {
             let mut changes = changes.subscribe();
             send(stream, Ok(queries.status().await?)).await?;

@@ -1,10 +1,14 @@
 //! Starts each effect that the node asks for. None of them is waited for.
 
-use std::net::SocketAddr;
+use std::{
+    net::SocketAddr,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Result, anyhow, bail};
 use lb_core::{
     backends::{membership::Cache, pool},
+    journal::Reset,
     model::{BackendState, Time},
     node::{Effect, Input},
 };
@@ -12,11 +16,10 @@ use tokio::time::timeout;
 use tracing::{debug, info, trace};
 
 use super::{Agent, queries::FRESHNESS_TIMEOUT, systemd};
-use crate::{
-    dataplane::{FlowSelector, ResetOutcome},
-    probe::readyz,
-    sys::thread::blocking,
-};
+use crate::{dataplane::ResetOutcome, host::sockets::Sockets, probe::readyz, sys::thread::blocking};
+
+/// A reset waits no longer than this for the list by which its clients are named.
+const NAMING_PATIENCE: Duration = Duration::from_millis(50);
 
 impl Agent {
     pub(super) fn perform(&mut self, effect: Effect) -> Result<()> {
@@ -33,12 +36,13 @@ impl Agent {
                 let failed = move |error: &_| debug!(%backend, "cannot list its connections: {error:#}");
                 self.inbox.spawn(async move { Input::Sampled(backend, samples.await.inspect_err(failed).ok()) });
             }
-            Effect::Disconnect(backend, ids) => self.disconnect(backend, ids),
-            Effect::FindConnectedBackends => {
+            Effect::Disconnect(backend, ids) => self.move_connections(backend, ids, "draining"),
+            Effect::Rebalance(backend, ids) => self.move_connections(backend, ids, "rebalance"),
+            Effect::CountConnections => {
                 let (inspector, applied) = (self.dataplanes.environment.inspector.clone(), self.dataplanes.flush());
                 self.inbox.spawn(async move {
                     applied.await;
-                    Input::ConnectedBackends(blocking(move || inspector.connected_backends()).await.ok())
+                    Input::Counted(blocking(move || inspector.connections()).await.ok())
                 });
             }
             Effect::Survey(ports) => drop(tokio::spawn(self.survey(ports))),
@@ -57,6 +61,8 @@ impl Agent {
             Effect::Proven(vips) => drop(self.api.proven_vips.send_replace(Some(vips))),
             Effect::Running(summary) => systemd::report_running(&summary),
             Effect::Record(record) => self.recorder.record(record),
+            // While the API is away, only the first few are kept.
+            Effect::Publish(change) => drop(self.api.outages.try_send((SystemTime::now(), change))),
             Effect::Exit(cause) => bail!(cause),
         }
         Ok(())
@@ -94,25 +100,36 @@ impl Agent {
         only_waiting: bool,
         endpoint: Option<SocketAddr>,
     ) {
-        let (reset, metrics) =
-            (self.dataplanes.reset_backend(backend, only_waiting, endpoint), self.recorder.metrics.clone());
+        let reset =
+            self.name_and_count(self.dataplanes.reset_backend(backend, only_waiting, endpoint), state.to_string());
+        self.inbox.spawn(async move { Input::ResetFinished { backend, state, reset: reset.await } });
+    }
+
+    fn move_connections(&self, backend: SocketAddr, ids: Vec<u64>, reason: &str) {
+        let reset = self.name_and_count(self.dataplanes.reset_sampled(backend, ids), reason.into());
         self.inbox.spawn(async move {
-            let ResetOutcome { count, error } = reset.await;
-            metrics.count_resets(state, count);
-            Input::ResetFinished { backend, state, count, error: error.map(|error| format!("{error:#}")) }
+            let Reset { clients, error, .. } = reset.await;
+            if let Some(error) = error {
+                info!(%backend, "backend {backend}: a connection could not be moved: {error}");
+            }
+            Input::Moved(backend, clients)
         });
     }
 
-    fn disconnect(&self, backend: SocketAddr, ids: Vec<u64>) {
-        let (reset, metrics) =
-            (self.dataplanes.reset(FlowSelector::Sampled { backend, ids }), self.recorder.metrics.clone());
-        tokio::spawn(async move {
-            let ResetOutcome { count, error } = reset.await;
-            metrics.count_resets(BackendState::Draining, count);
-            if let Some(error) = error {
-                info!(%backend, "backend {backend}: a connection could not be moved: {error:#}");
-            }
-        });
+    /// A socket that has been reset is gone, so the sockets are listed before `reset` is started.
+    fn name_and_count<F>(&self, reset: F, reason: String) -> impl Future<Output = Reset> + use<F>
+    where
+        F: Future<Output = ResetOutcome>,
+    {
+        let metrics = self.recorder.metrics.clone();
+        async move {
+            let sockets = timeout(NAMING_PATIENCE, blocking(Sockets::read)).await.ok().and_then(Result::ok);
+            let ResetOutcome { clients, error } = reset.await;
+            let count = clients.len() as u64;
+            metrics.count_resets(&reason, count);
+            let names = blocking(move || Ok(sockets.unwrap_or_default().name_clients(&clients))).await;
+            Reset { count, clients: names.unwrap_or_default(), error: error.map(|error| format!("{error:#}")) }
+        }
     }
 
     fn save(&mut self, cache: Cache) {

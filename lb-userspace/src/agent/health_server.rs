@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz`, `/metrics` and `/summary`. Nothing that happens on this port affects forwarding.
+//! `/healthz`, `/readyz`, `/metrics`, `/summary` and `/events`. Nothing that happens on this port affects forwarding.
 
 use std::{collections::VecDeque, convert::Infallible, fmt::Display, net::SocketAddr, time::Duration};
 
@@ -44,7 +44,7 @@ pub async fn serve(address: SocketAddr, queries: Queries) {
     }
     let mut clients = VecDeque::<AbortHandle>::new();
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -55,7 +55,7 @@ pub async fn serve(address: SocketAddr, queries: Queries) {
             oldest.abort();
         }
         let queries = queries.clone();
-        let service = service_fn(move |request| respond(request, queries.clone()));
+        let service = service_fn(move |request| respond(request, peer, queries.clone()));
         let connection = http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(16 << 10)
@@ -64,7 +64,11 @@ pub async fn serve(address: SocketAddr, queries: Queries) {
     }
 }
 
-async fn respond(request: Request<Incoming>, queries: Queries) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn respond(
+    request: Request<Incoming>,
+    peer: SocketAddr,
+    queries: Queries,
+) -> Result<Response<Full<Bytes>>, Infallible> {
     const PLAIN: &str = "text/plain; charset=utf-8";
     let (result, content_type) = match request.uri().path() {
         "/healthz" => (queries.ping().await.map(|()| (StatusCode::OK, "ok\n".into())), PLAIN),
@@ -79,6 +83,13 @@ async fn respond(request: Request<Incoming>, queries: Queries) -> Result<Respons
             queries.status().await.map(|status| (StatusCode::OK, json!(status.summary()).to_string())),
             "application/json",
         ),
+        // The history names clients, so it is not for whoever may scrape the metrics.
+        path if let Some(Ok(seconds)) = path.strip_prefix("/events/").map(str::parse)
+            && peer.ip().to_canonical().is_loopback() =>
+        {
+            let events = queries.events(Duration::from_secs(seconds)).await;
+            (events.map(|events| (StatusCode::OK, json!(events).to_string())), "application/json")
+        }
         _ => (Ok((StatusCode::NOT_FOUND, "there are /healthz, /readyz, /metrics and /summary\n".into())), PLAIN),
     };
     let (status, body) = result.unwrap_or_else(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")));

@@ -9,7 +9,7 @@ use lb_core::{
 };
 use lb_floating::Announcement;
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
+    GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
     core::Collector,
 };
 
@@ -50,8 +50,8 @@ impl Metrics {
         for state in [State::Dead, State::Refusing, State::Unready] {
             metrics.failovers.with_label_values(&[state.to_string()]).reset();
         }
-        for state in [State::Dead, State::Unready, State::Draining] {
-            metrics.count_resets(state, 0);
+        for reason in ["dead", "unready", "draining", "rebalance"] {
+            metrics.count_resets(reason, 0);
         }
         Ok(metrics)
     }
@@ -60,8 +60,8 @@ impl Metrics {
         self.failovers.with_label_values(&[reason.to_string()]).inc();
     }
 
-    pub fn count_resets(&self, reason: State, connections: u64) {
-        self.resets.with_label_values(&[reason.to_string()]).inc_by(connections);
+    pub fn count_resets(&self, reason: &str, connections: u64) {
+        self.resets.with_label_values(&[reason]).inc_by(connections);
     }
 
     pub fn count_move(&self) {
@@ -104,6 +104,12 @@ impl Metrics {
         let connections =
             status.backends.iter().map(|backend| (vec![backend.address.to_string()], backend.connections));
         gauge("backend_connections", "Clients' connections to a backend.", &["backend"], connections.collect())?;
+        let (load, help) = (status.summary().load(), "What a backend would have if this node's connections were even.");
+        let even = GaugeVec::new(opts("backend_even_connections", help), &["backend"])?;
+        for &backend in load.backends.keys() {
+            even.with_label_values(&[backend.to_string()]).set(load.even_share(backend));
+        }
+        registry.register(Box::new(even))?;
         let incomplete = vec![(vec![], status.counts_incomplete.into())];
         gauge("counts_incomplete", "1 while some connections cannot be counted.", &[], incomplete)?;
         let drains = status.backends.iter().flat_map(|backend| {

@@ -1,7 +1,7 @@
 //! Answers for `lbctl` and the health port. They are put together outside the loop, because that takes walks of the
 //! kernel's tables.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use lb_core::model::Drain;
@@ -12,9 +12,11 @@ use super::{
     metrics::Metrics,
 };
 use crate::{
-    control::schema::{Flow, KernelReport, Status},
+    config::Dirs,
+    control::schema::{Change, Flow, KernelReport, Status},
     dataplane::Inspector,
     host::HostMonitor,
+    state::history,
     sys::thread::blocking,
 };
 
@@ -27,7 +29,7 @@ pub struct Queries {
     pub host: HostMonitor,
     pub inspector: Inspector,
     pub metrics: Metrics,
-    pub pin_root: PathBuf,
+    pub dirs: Dirs,
 }
 
 impl Queries {
@@ -75,8 +77,13 @@ impl Queries {
     }
 
     pub async fn kernel(&self) -> Result<KernelReport> {
-        let Self { inspector, pin_root, .. } = self.clone();
-        blocking(move || inspector.kernel(&pin_root)).await
+        let Self { inspector, dirs, .. } = self.clone();
+        blocking(move || inspector.kernel(&dirs.pins)).await
+    }
+
+    pub async fn events(&self, period: Duration) -> Result<Vec<Change>> {
+        let dir = self.dirs.state.clone();
+        blocking(move || history::read_recent(&dir, period)).await
     }
 
     pub async fn metrics(&self) -> Result<String> {

@@ -170,7 +170,7 @@ fn start_servers(agent: &Agent) {
         host: agent.host.clone(),
         inspector: agent.dataplanes.environment.inspector.clone(),
         metrics: agent.recorder.metrics.clone(),
-        pin_root: dirs.pins.clone(),
+        dirs: dirs.clone(),
     };
     match control_server::bind(&dirs.state) {
         Ok(listener) => {

@@ -40,6 +40,7 @@ impl Agent {
             kubeconfig: self.config.kubeconfig.clone(),
             cgroup: self.config.cgroup.clone(),
             covered_cgroup: self.dataplanes.environment.inspector.covered_cgroup(),
+            rounding_seed: of_node.rounding_seed,
         };
         let vip = |vip: &VipStatus| Vip { since: recorder.since("vip", vip.address, &vip.state), ..vip.into() };
         let endpoint = |status: &EndpointStatus| {

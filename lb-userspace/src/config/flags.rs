@@ -27,6 +27,15 @@ pub enum Pods {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Switch {
+    #[value(aliases = ["true", "yes", "1"])]
+    On,
+    #[default]
+    #[value(aliases = ["false", "no", "0"])]
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum DataplaneChoice {
     #[default]
     Auto,
@@ -96,6 +105,9 @@ pub struct Flags {
     /// Whether the clients of the `kubernetes` Service get failover and drains too [default: auto]
     #[arg(long, env = "APISERVER_LB_PODS", ignore_case = true)]
     pub(super) pods: Option<Pods>,
+    /// On a control-plane node: cordoning one drains its apiserver, and uncordoning undoes that and rebalances [default: off]
+    #[arg(long, env = "APISERVER_LB_DRAIN_ON_CORDON", ignore_case = true, num_args = 0..=1, default_missing_value = "on")]
+    pub(super) drain_on_cordon: Option<Switch>,
     /// Credentials for discovery. The file may appear later [default: the pod's service account, else none]
     #[arg(long, env = "APISERVER_LB_KUBECONFIG", value_name = "FILE")]
     pub(super) kubeconfig: Option<PathBuf>,

@@ -32,6 +32,7 @@ pub use values::InterceptTarget;
 pub use self::{
     flags::{
         CalicoMode, DataplaneChoice, DirFlags, Discovery, Flags, IngressHook, LogFormat, LogLevel, Pods, Settings,
+        Switch,
     },
     floating::{Announce, FloatingConfig, Forward},
 };
@@ -85,6 +86,7 @@ pub struct Config {
     pub seeds: Vec<Seed>,
     pub intercept: Vec<InterceptTarget>,
     pub pods: Pods,
+    pub drain_on_cordon: Switch,
     pub kubeconfig: Option<PathBuf>,
     pub discovery: Discovery,
     pub dataplane: DataplaneChoice,
@@ -122,6 +124,7 @@ impl Config {
             seeds: distinct(flags.backend, file.backend),
             intercept: distinct(flags.intercept, file.intercept),
             pods: flags.pods.or(file.pods).unwrap_or_default(),
+            drain_on_cordon: flags.drain_on_cordon.or(file.drain_on_cordon).unwrap_or_default(),
             kubeconfig: flags.kubeconfig.or(file.kubeconfig),
             discovery: flags.discovery.or(file.discovery).unwrap_or_default(),
             dataplane: flags.dataplane.or(file.dataplane).unwrap_or_default(),

@@ -143,6 +143,11 @@ pub fn long_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a duration with its unit, from 1s to 365d, such as 30m or 2h".into())
 }
 
+pub fn reason(text: &str) -> Result<String, String> {
+    let is_short = (1..=200).contains(&text.trim().chars().count());
+    if is_short { Ok(text.trim().into()) } else { Err("expected from 1 to 200 characters".into()) }
+}
+
 pub fn interface(text: &str) -> Result<String, String> {
     let name = text.trim();
     if (1..16).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_whitespace() || c.is_control()) {

@@ -1,8 +1,15 @@
 //! What the agent tells `lbctl`, and `lbctl` prints as JSON. Fields may be added, but never renamed or removed.
 
-use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::SocketAddr,
+    path::PathBuf,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use lb_core::{
+    balance::{Choice, Rebalance},
     fleet::{BackendView, NodeView},
     frontends::{endpoint::EndpointStatus, service::PodsState, vip::VipStatus},
     journal,
@@ -56,6 +63,8 @@ pub struct Agent {
     pub cgroup: Option<PathBuf>,
     /// This is None while the socket dataplane is not in use.
     pub covered_cgroup: Option<CoveredCgroup>,
+    /// By this, `lbctl rebalance` foresees how the agent rounds fractions of a connection.
+    pub rounding_seed: u32,
 }
 
 /// The cgroup whose processes can use a loopback VIP on the socket dataplane.
@@ -142,6 +151,8 @@ pub struct Backend {
     pub sources: Vec<String>,
     pub since: Option<String>,
     pub drains: Vec<BackendDrain>,
+    /// Whether new connections go to it.
+    pub choice: Choice,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -150,11 +161,18 @@ pub struct BackendDrain {
     pub since: Option<String>,
     pub until: Option<String>,
     pub disconnect: bool,
+    pub reason: Option<String>,
 }
 
 impl From<(DrainScope, Drain)> for BackendDrain {
-    fn from((scope, Drain { since, until, disconnect }): (DrainScope, Drain)) -> Self {
-        Self { scope, since: since.map(timestamp), until: until.map(timestamp), disconnect: disconnect.is_some() }
+    fn from((scope, Drain { since, until, disconnect, reason, .. }): (DrainScope, Drain)) -> Self {
+        Self {
+            scope,
+            since: since.map(timestamp),
+            until: until.map(timestamp),
+            disconnect: disconnect.is_some(),
+            reason,
+        }
     }
 }
 
@@ -174,6 +192,7 @@ impl Backend {
             sources: sources.collect(),
             since: None,
             drains: Vec::new(),
+            choice: Choice::None,
         }
     }
 
@@ -183,13 +202,13 @@ impl Backend {
 }
 
 impl From<&BackendStatus> for Backend {
-    fn from(BackendStatus { entry, member, sources, drains }: &BackendStatus) -> Self {
+    fn from(BackendStatus { entry, member, sources, drains, choice }: &BackendStatus) -> Self {
         let backend = if member.status == MemberStatus::Removed {
             Self::removed(entry)
         } else {
             Self::new(entry, sources.clone())
         };
-        Self { drains: drains.iter().copied().map(Into::into).collect(), ..backend }
+        Self { drains: drains.iter().cloned().map(Into::into).collect(), choice: *choice, ..backend }
     }
 }
 
@@ -201,8 +220,8 @@ impl Status {
     /// What `lbctl status --cluster` is told.
     pub fn summary(&self) -> NodeView {
         let view = |backend: &Backend| {
-            let Backend { address, state, connections, .. } = *backend;
-            (address, BackendView { state, connections, drained: !backend.drains.is_empty() })
+            let Backend { address, state, connections, choice, .. } = *backend;
+            (address, BackendView { state, connections, drained: !backend.drains.is_empty(), choice })
         };
         let clients = self.clients.clone().unwrap_or_default();
         NodeView {
@@ -219,6 +238,7 @@ impl Status {
             backends: self.backends.iter().map(view).collect(),
             counts_incomplete: self.counts_incomplete,
             stale_settings: self.agent.as_ref().is_some_and(|agent| agent.settings_problem.is_some()),
+            rounding_seed: self.agent.as_ref().map_or(0, |agent| agent.rounding_seed),
         }
     }
 
@@ -311,9 +331,18 @@ pub struct Change {
     pub reason: Option<String>,
     /// What had been observed just before.
     pub evidence: Vec<String>,
+    /// Some of the clients whose connections were reset.
+    #[serde(default)]
+    pub clients: Vec<String>,
 }
 
 impl Change {
+    /// The time since 1970. One that cannot be read counts as the beginning.
+    pub fn since_1970(&self) -> Duration {
+        let time = humantime::parse_rfc3339(&self.time).unwrap_or(UNIX_EPOCH);
+        time.duration_since(UNIX_EPOCH).unwrap_or_default()
+    }
+
     pub fn now(
         kind: &'static str,
         address: impl Into<Option<SocketAddr>>,
@@ -325,9 +354,9 @@ impl Change {
 }
 
 impl From<journal::Change> for Change {
-    fn from(journal::Change { kind, address, state, reason, evidence }: journal::Change) -> Self {
+    fn from(journal::Change { kind, address, state, reason, evidence, clients }: journal::Change) -> Self {
         let time = humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string();
-        Self { time, kind: kind.into(), address, state, reason, evidence }
+        Self { time, kind: kind.into(), address, state, reason, evidence, clients }
     }
 }
 
@@ -340,6 +369,7 @@ pub enum Request {
     Maps,
     Watch,
     Handover,
+    Rebalance(Rebalance),
     /// None ends a drain.
     Drain {
         backend: SocketAddr,

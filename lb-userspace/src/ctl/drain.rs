@@ -17,6 +17,7 @@ use crate::{
         client,
         schema::{Request, Status},
     },
+    kube::{access::explain, nodes},
     process::block_on,
     text::since_1970,
 };
@@ -34,6 +35,9 @@ pub struct Terms {
     /// fail a slow write, cut `kubectl logs -f`, `exec` and `port-forward`, and end `kubectl get -w` without an error
     #[arg(long)]
     pub disconnect: bool,
+    /// Why, for those who see the drain
+    #[arg(long, value_name = "TEXT", value_parser = values::reason)]
+    reason: Option<String>,
     /// Show progress until no connection is left
     #[arg(long)]
     pub wait: bool,
@@ -50,6 +54,8 @@ impl Terms {
             since: Some(now.as_secs()),
             until: self.duration.map(|duration| (now + duration).as_secs_f64().ceil() as u64),
             disconnect: self.disconnect.then(|| Disconnect::for_fleet(fastrand::u32(..), nodes)),
+            reason: self.reason.clone(),
+            cordoned: None,
         }
     }
 }
@@ -90,12 +96,34 @@ impl WaitState {
     }
 }
 
-/// Of a name's addresses, those that the agent knows. If it knows none, the agent gets to say so.
+/// Finds the backends that an address, a host's name or a Node's name stands for. If none of them is `known`, the caller
+/// gets to say so. The API is asked only if DNS does not settle it.
+pub async fn find_backends(
+    seed: &Seed,
+    known: &[SocketAddr],
+    client: impl AsyncFnOnce() -> Result<kube::Client>,
+) -> Result<Vec<SocketAddr>> {
+    let resolved = api::resolve(seed).await;
+    let mut found: Vec<_> = resolved.iter().flatten().copied().filter(|address| known.contains(address)).collect();
+    if found.is_empty() && seed.address().is_none() {
+        let of_node = async { nodes::addresses_of(&client().await?, &seed.host).await }.await;
+        let why = of_node.as_ref().map_or_else(
+            |error| format!("the Nodes cannot be read: {}", explain(error)),
+            |_| "no Node has that name".into(),
+        );
+        let ips = of_node.unwrap_or_default();
+        let Some(&first) = ips.first() else { return resolved.map_err(|error| anyhow!("{error:#}; and {why}")) };
+        found.extend(known.iter().filter(|backend| ips.contains(&backend.ip())));
+        found.extend(found.is_empty().then_some(SocketAddr::new(first, seed.port)));
+    }
+    if found.is_empty() { resolved } else { Ok(found) }
+}
+
 fn backends_named(dirs: &Dirs, seed: &Seed) -> Result<Vec<SocketAddr>> {
     let status: Status = client::request(&dirs.state, &Request::Status)?;
-    let named = block_on(api::resolve(seed))?;
-    let known: Vec<_> = status.backends.iter().map(|backend| backend.address).filter(|a| named.contains(a)).collect();
-    Ok(if known.is_empty() { named } else { known })
+    let known: Vec<_> = status.backends.iter().map(|backend| backend.address).collect();
+    let client = async || Ok(api::Cluster::of_operator(&Default::default(), &known).await?.client);
+    block_on(find_backends(seed, &known, client))
 }
 
 pub fn drain(dirs: &Dirs, seed: &Seed, terms: &Terms) -> Result<()> {

@@ -13,11 +13,13 @@ mod hooks;
 mod node;
 mod owners;
 mod processes;
+mod rebalance;
 mod show;
 
 use std::{
     io::{self, Write},
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::{Result, bail};
@@ -43,8 +45,9 @@ Examples:
   lbctl status --cluster                and every other node's?
   lbctl events                          what happened here earlier?
   lbctl flows --process kubelet         where are kubelet's connections?
-  lbctl drain 192.0.2.11 --cluster --for 2h --disconnect --wait
+  lbctl drain cp1 --cluster --for 2h --disconnect --wait
                                         before maintenance on that machine
+  lbctl rebalance --cluster             and after it
   lbctl doctor --backend 192.0.2.11     will it work here? Run it before installing
 
 Exit codes: 0 fine, 1 failed or unhealthy, 2 bad usage.";
@@ -81,10 +84,16 @@ enum Command {
     /// Print changes of state as they happen
     Watch,
     /// The last thousand changes of state, with their evidence. They outlive the agent
-    Events,
+    Events {
+        /// Only those of this last period, as in 30m or 2h [default: all, or with --cluster 1h]
+        #[arg(long, value_name = "DURATION", value_parser = values::long_duration)]
+        since: Option<Duration>,
+        #[command(flatten)]
+        scope: fleet::ClusterFlags,
+    },
     /// Send a backend no new connections, until `undrain`. It survives restarts
     Drain {
-        #[arg(value_name = "HOST[:PORT]", value_parser = values::seed)]
+        #[arg(value_name = "NODE|HOST[:PORT]", value_parser = values::seed)]
         backend: Seed,
         #[command(flatten)]
         terms: drain::Terms,
@@ -93,8 +102,16 @@ enum Command {
     },
     /// Use a drained backend again
     Undrain {
-        #[arg(value_name = "HOST[:PORT]", value_parser = values::seed)]
+        #[arg(value_name = "NODE|HOST[:PORT]", value_parser = values::seed)]
         backend: Seed,
+        #[command(flatten)]
+        scope: fleet::ClusterFlags,
+    },
+    /// Move the excess connections to the apiservers that have too few. Each is reset once, as by `drain --disconnect`
+    Rebalance {
+        /// Only show the counts before and after
+        #[arg(long)]
+        dry_run: bool,
         #[command(flatten)]
         scope: fleet::ClusterFlags,
     },
@@ -182,8 +199,19 @@ fn run(command: Command, dirs: &Dirs, output: Output) -> Result<bool> {
         }
         Command::Maps => node::kernel(dirs).and_then(|kernel| output.print(&kernel, &show::kernel(&kernel))),
         Command::Watch => watch(dirs, output),
-        Command::Events => {
-            let events = history::read(&dirs.state)?;
+        Command::Events { since, scope } if scope.cluster => {
+            let timeline = block_on(fleet::events::run(&scope, since.unwrap_or(Duration::from_secs(3600))))?;
+            output.print(&timeline, &timeline.to_string())
+        }
+        Command::Rebalance { dry_run, scope } => {
+            let outcome = match scope.cluster {
+                true => block_on(fleet::rebalance::run(&scope, dry_run))?,
+                false => rebalance::run(dirs, dry_run)?,
+            };
+            output.print(&outcome, &outcome.to_string())
+        }
+        Command::Events { since, .. } => {
+            let events = history::read_recent(&dirs.state, since.unwrap_or(Duration::MAX))?;
             output.print(&json!({ "events": events }), &show::events(&events))
         }
         Command::Drain { backend, terms, scope } if scope.cluster => {

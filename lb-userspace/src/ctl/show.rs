@@ -180,13 +180,14 @@ pub fn backends(backends: &[Backend]) -> String {
             since(drain.since.as_ref()),
             until,
             yes_or_no(drain.disconnect),
+            or_dash(drain.reason.as_ref()),
         ]
     };
     let drains: Vec<_> = backends.iter().flat_map(|b| b.drains.iter().map(move |drain| row(b, drain))).collect();
     if drains.is_empty() {
         states
     } else {
-        states + "\n" + &table(["DRAINED", "FOR", "SINCE", "UNTIL", "DISCONNECT"], drains)
+        states + "\n" + &table(["DRAINED", "FOR", "SINCE", "UNTIL", "DISCONNECT", "REASON"], drains)
     }
 }
 
@@ -209,9 +210,12 @@ pub fn kernel(kernel: &KernelReport) -> String {
 }
 
 pub fn change(change: &Change) -> String {
-    let Change { time, kind, address, state, reason, .. } = change;
-    let line =
+    let Change { time, kind, address, state, reason, clients, .. } = change;
+    let mut line =
         format!("{time}  {kind:8}  {:21}  {state:9}  {}", or_dash(*address), reason.as_deref().unwrap_or_default());
+    if !clients.is_empty() {
+        line += &format!(": {}", clients.join(", "));
+    }
     format!("{}\n", printable(line.trim_end()))
 }
 

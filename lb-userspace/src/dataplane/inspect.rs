@@ -3,7 +3,7 @@
 //! Apart from the lookups that a self-test makes, these calls walk tables, and must not be made on the agent's loop.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::SocketAddr,
     path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -112,11 +112,6 @@ impl Inspector {
         let mut total = BTreeMap::new();
         counts.into_iter().for_each(|(backend, count)| *total.entry(backend).or_default() += count);
         Ok(total)
-    }
-
-    /// The backends that have any connection which we could reset.
-    pub fn connected_backends(&self) -> Result<BTreeSet<SocketAddr>> {
-        Ok(self.connections()?.into_iter().filter(|&(_, count)| count > 0).map(|(backend, _)| backend).collect())
     }
 
     pub fn flows(&self) -> Result<Vec<Flow>> {

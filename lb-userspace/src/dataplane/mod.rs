@@ -150,8 +150,14 @@ impl Dataplanes {
     }
 
     /// Each dataplane first takes any plan that it was given before, so a client that is reset finds a better backend.
-    pub fn reset(&self, selector: FlowSelector) -> impl Future<Output = ResetOutcome> + use<> {
+    fn reset(&self, selector: FlowSelector) -> impl Future<Output = ResetOutcome> + use<> {
         self.workers.reset(selector)
+    }
+
+    /// Resets the connections to a backend whose samples have these ids, once the future is awaited.
+    pub fn reset_sampled(&self, backend: SocketAddr, ids: Vec<u64>) -> impl Future<Output = ResetOutcome> + use<> {
+        let workers = self.workers.clone();
+        async move { workers.reset(FlowSelector::Sampled { backend, ids }).await }
     }
 
     /// Resets a failed backend's connections, or those whose clients wait. With `endpoint`, only those addressed to it.

@@ -112,14 +112,15 @@ pub fn sample_id(dataplane: Dataplane, number: u64) -> u64 {
 
 #[derive(Debug, Default)]
 pub struct ResetOutcome {
-    pub count: u64,
+    /// This has the client's address of each connection that was reset.
+    pub clients: Vec<SocketAddr>,
     /// This is set if some connections were left as they were.
     pub error: Option<anyhow::Error>,
 }
 
 impl ResetOutcome {
     pub fn merge(&mut self, other: Self) {
-        self.count += other.count;
+        self.clients.extend(other.clients);
         self.error = self.error.take().or(other.error);
     }
 }

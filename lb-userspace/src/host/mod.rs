@@ -8,6 +8,7 @@ mod changes;
 pub mod cilium;
 pub mod own;
 pub mod resolver;
+pub mod sockets;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

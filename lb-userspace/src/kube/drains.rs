@@ -10,7 +10,7 @@ use kube::{
     api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
     runtime::watcher,
 };
-use lb_core::{model::Drain, node::DrainsReport};
+use lb_core::{balance::Rebalance, model::Drain, node::DrainsReport};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
@@ -18,6 +18,7 @@ use tracing::{debug, info};
 
 use super::{
     access::{ApiAccess, explain, status_of, with_timeout},
+    rebalances,
     watch::{self, Backoff},
 };
 
@@ -59,38 +60,46 @@ pub struct Records {
     pub drains: BTreeMap<SocketAddr, Drain>,
     /// The user who gave each drain, where that is known.
     pub authors: BTreeMap<SocketAddr, String>,
+    /// These are by the names of their annotations.
+    pub rebalances: BTreeMap<String, Rebalance>,
     /// A warning for each annotation that cannot be used.
     pub warnings: Vec<String>,
 }
 
-fn key(backend: SocketAddr) -> String {
-    format!("{PREFIX}{}-{}", backend.ip(), backend.port()).replace(':', ".")
+/// A change to annotations, in which None removes one.
+pub type Annotations = BTreeMap<String, Option<String>>;
+
+pub fn key(prefix: &str, backend: SocketAddr) -> String {
+    format!("{prefix}{}-{}", backend.ip(), backend.port()).replace(':', ".")
 }
 
 fn parse_record(name: &str, value: &str) -> Result<Record> {
     let record: Record = serde_json::from_str(value)?;
     ensure!(record.version == VERSION, "it is of version {}, and this release reads version {VERSION}", record.version);
-    ensure!(name == key(record.backend), "its name should be {}", key(record.backend));
+    ensure!(name == key(PREFIX, record.backend), "its name should be {}", key(PREFIX, record.backend));
     Ok(record)
 }
 
 fn parse(place: Place, annotations: &BTreeMap<String, String>) -> Records {
     let mut records = Records::default();
-    let mut ours = annotations.iter().filter(|(name, _)| name.starts_with(PREFIX));
+    let is_ours = |name: &str| name.starts_with(PREFIX) || name.starts_with(rebalances::PREFIX);
+    let mut ours = annotations.iter().filter(|(name, _)| is_ours(name));
     for (name, value) in ours.by_ref().take(MOST_RECORDS) {
-        match parse_record(name, value) {
-            Ok(Record { backend, drain, by, .. }) => {
+        let added = if name.starts_with(PREFIX) {
+            parse_record(name, value).map(|Record { backend, drain, by, .. }| {
                 records.drains.insert(backend, drain);
                 records.authors.extend(by.map(|by| (backend, by)));
-            }
-            Err(error) => {
-                let why: String = error.to_string().chars().take(200).collect();
-                records.warnings.push(format!("the annotation {name} of {place} is ignored: {why}"));
-            }
+            })
+        } else {
+            rebalances::parse(value).map(|order| drop(records.rebalances.insert(name.clone(), order)))
+        };
+        if let Err(error) = added {
+            let why: String = error.to_string().chars().take(200).collect();
+            records.warnings.push(format!("the annotation {name} of {place} is ignored: {why}"));
         }
     }
     if let Some((name, _)) = ours.next() {
-        let warning = format!("{place} has over {MOST_RECORDS} drains, so those from {name} on are ignored");
+        let warning = format!("{place} has over {MOST_RECORDS} orders, so those from {name} on are ignored");
         records.warnings.push(warning);
     }
     records
@@ -107,19 +116,23 @@ pub async fn read(client: &kube::Client, place: Place) -> Result<(Records, Optio
     Ok(service.map(|service| (parse(place, service.annotations()), service.resource_version())).unwrap_or_default())
 }
 
-/// Writes drains, and removes those that are None. It fails with 409 if the Service has changed since `version`.
+/// Sets drains, and removes those that are None.
+pub fn annotations(changes: impl IntoIterator<Item = (SocketAddr, Option<Drain>)>, by: Option<&str>) -> Annotations {
+    let annotation = |(backend, drain): (_, Option<Drain>)| {
+        let record = |drain| Record { version: VERSION, backend, drain, by: by.map(String::from) };
+        (key(PREFIX, backend), drain.map(|drain| json!(record(drain)).to_string()))
+    };
+    changes.into_iter().map(annotation).collect()
+}
+
+/// It fails with 409 if the Service has changed since `version`.
 pub async fn write(
     client: &kube::Client,
     place: Place,
-    changes: &BTreeMap<SocketAddr, Option<Drain>>,
-    by: Option<&str>,
+    mut annotations: Annotations,
     version: Option<&str>,
 ) -> Result<()> {
-    let annotation = |(&backend, drain): (&SocketAddr, &Option<Drain>)| {
-        let record = |drain| Record { version: VERSION, backend, drain, by: by.map(String::from) };
-        (key(backend), drain.map(|drain| json!(record(drain)).to_string()))
-    };
-    let (api, mut annotations) = (api(client.clone(), place), BTreeMap::from_iter(changes.iter().map(annotation)));
+    let api = api(client.clone(), place);
     if let Some(version) = version {
         let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
         return with_timeout(api.patch(place.name, &PatchParams::default(), &patch)).await.map(drop);
@@ -146,10 +159,11 @@ pub async fn migrate(client: &kube::Client, drains: &BTreeMap<SocketAddr, Drain>
     let (present, version) = read(client, ORDERS).await?;
     let (former, _) = read(client, FORMER).await?;
     let is_due = |backend: &SocketAddr| former.drains.contains_key(backend) && !present.drains.contains_key(backend);
-    let due = drains.iter().filter(|(backend, _)| is_due(backend)).map(|(&backend, &drain)| (backend, Some(drain)));
-    let due: BTreeMap<_, _> = due.collect();
+    let due =
+        drains.iter().filter(|(backend, _)| is_due(backend)).map(|(&backend, drain)| (backend, Some(drain.clone())));
+    let due = annotations(due, None);
     if !due.is_empty() {
-        write(client, ORDERS, &due, None, version.as_deref()).await?;
+        write(client, ORDERS, due.clone(), version.as_deref()).await?;
         info!("copied {} drains from {FORMER} to {ORDERS}", due.len());
     }
     Ok(())
@@ -168,17 +182,32 @@ pub async fn migrate_if_allowed(mut access: ApiAccess, drains: BTreeMap<SocketAd
     }
 }
 
-pub async fn follow(mut access: ApiAccess, place: Place, report: impl Fn(DrainsReport), warn: impl Fn(Vec<String>)) {
+/// Calls `report` at each change of the Service, which may not exist.
+pub async fn watch(client: kube::Client, place: Place, mut report: impl FnMut(Records, Option<String>)) -> Result<()> {
+    let selector = watcher::Config::default().fields(&format!("metadata.name={}", place.name));
+    watch::follow(api(client, place), selector, |services, _| match services.first() {
+        Some(service) => report(parse(place, service.annotations()), service.resource_version()),
+        None => report(Records::default(), None),
+    })
+    .await
+}
+
+pub async fn follow(
+    mut access: ApiAccess,
+    place: Place,
+    report: impl Fn(DrainsReport),
+    report_rebalances: impl Fn(Vec<Rebalance>),
+    warn: impl Fn(Vec<String>),
+) {
     let (mut backoff, mut denied_since) = (Backoff::new(), None);
     loop {
         let (started, mut has_listed) = (Instant::now(), false);
         let work = async |client| {
-            let selector = watcher::Config::default().fields(&format!("metadata.name={}", place.name));
-            watch::follow(api(client, place), selector, |services, _| {
+            watch(client, place, |records, _| {
                 has_listed = true;
-                let records = services.first().map(|it| parse(place, it.annotations())).unwrap_or_default();
                 warn(records.warnings);
                 report(DrainsReport::Watching(records.drains));
+                report_rebalances(records.rebalances.into_values().collect());
             })
             .await
         };
@@ -218,7 +247,12 @@ mod tests {
 
     #[test]
     fn version_1_is_read() {
-        let drain = Drain { since: Some(5), until: Some(9), disconnect: Some(Disconnect { id: 7, spread_seconds: 2 }) };
+        let drain = Drain {
+            since: Some(5),
+            until: Some(9),
+            disconnect: Some(Disconnect { id: 7, spread_seconds: 2 }),
+            ..Drain::default()
+        };
         let drains = [("[2001:db8::11]:6443".parse().unwrap(), drain)].into();
         assert_eq!(parsed(VERSION_1.1), Records { drains, ..Records::default() });
     }
@@ -227,8 +261,8 @@ mod tests {
     fn records_beyond_the_limit_are_warned_of() {
         let annotation = |host| {
             let backend = SocketAddr::from(([192, 0, 2, host], 6443));
-            let drain = Drain { since: None, until: None, disconnect: None };
-            (key(backend), json!(Record { version: VERSION, backend, drain, by: None }).to_string())
+            let drain = Drain::default();
+            (key(PREFIX, backend), json!(Record { version: VERSION, backend, drain, by: None }).to_string())
         };
         let records = parse(ORDERS, &(0..=MOST_RECORDS as u8).map(annotation).collect());
         assert_eq!((records.drains.len(), records.warnings.len()), (MOST_RECORDS, 1));

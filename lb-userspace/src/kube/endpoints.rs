@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 use anyhow::Result;
 use k8s_openapi::api::{core::v1::Endpoints, discovery::v1::EndpointSlice};
 use kube::{
-    api::{Api, ListParams},
+    api::{Api, GetParams, ListParams},
     runtime::watcher,
 };
 use lb_core::{model::DiscoveryMethod as Method, node::Input};
@@ -32,31 +32,19 @@ enum Selector {
 }
 
 pub async fn follow(mut access: ApiAccess, report: impl Fn(Input)) {
-    let mut method = Method::WatchEndpointslices;
-    let mut upgrade_at = Instant::now() + UPGRADE_INTERVAL;
-    let (mut backoff, mut selector) = (Backoff::new(), Selector::Label);
+    let mut backoff = Backoff::new();
     loop {
-        let started = Instant::now();
-        let mut listed = false;
-        let outcome = access
-            .session(async |client| {
-                let work = run(client, method, selector, |addresses| {
-                    listed = true;
-                    report(Input::Listed(method, addresses));
-                });
-                if method == Method::WatchEndpointslices {
-                    work.await
-                } else {
-                    timeout(upgrade_at.saturating_duration_since(started), work).await.unwrap_or(Ok(()))
-                }
-            })
-            .await;
+        let (started, mut listed) = (Instant::now(), false);
+        let on_list = |method, addresses| {
+            listed = true;
+            report(Input::Listed(method, addresses));
+        };
+        let outcome = access.session(async |client| run_best_allowed(client, on_list).await).await;
         let was_brief = started.elapsed() < Duration::from_secs(1);
         if listed && !was_brief {
             backoff.reset();
         }
         let Some(Err(error)) = outcome else {
-            (method, upgrade_at) = (Method::WatchEndpointslices, Instant::now() + UPGRADE_INTERVAL);
             if outcome.is_none() {
                 report(Input::ListLost);
             }
@@ -65,36 +53,43 @@ pub async fn follow(mut access: ApiAccess, report: impl Fn(Input)) {
             }
             continue;
         };
-        debug!(%method, error = explain(&error), "cannot follow the cluster's endpoints");
-        method = match (status_of(&error), method) {
-            (Some(403), Method::WatchEndpointslices) if selector == Selector::Label => {
-                selector = Selector::Name;
-                method
-            }
-            (Some(403 | 404), Method::WatchEndpointslices) => {
-                selector = Selector::Label;
-                upgrade_at = Instant::now() + UPGRADE_INTERVAL;
-                Method::WatchEndpoints
-            }
-            (Some(403), Method::WatchEndpoints) => Method::PollEndpoints,
-            (status, _) => {
-                report(Input::ListLost);
-                // One failure is an apiserver restarting, which the pool reports.
-                if backoff.failures() == 2 {
-                    warn!("cannot read the cluster's endpoints: {}; the known backends stay", explain(&error));
-                }
-                if backoff.failures() >= 6 && matches!(status, Some(401 | 403)) {
-                    // New credentials end the wait.
-                    access.pause(backoff.pause_when_denied(POLL_INTERVAL * 4)).await;
-                }
-                backoff.wait().await;
-                if status == Some(403) { Method::WatchEndpointslices } else { method }
-            }
-        };
+        debug!(error = explain(&error), "cannot follow the cluster's endpoints");
+        report(Input::ListLost);
+        // One failure is an apiserver restarting, which the pool reports.
+        if backoff.failures() == 2 {
+            warn!("cannot read the cluster's endpoints: {}; the known backends stay", explain(&error));
+        }
+        if backoff.failures() >= 6 && matches!(status_of(&error), Some(401 | 403)) {
+            // New credentials end the wait.
+            access.pause(backoff.pause_when_denied(POLL_INTERVAL * 4)).await;
+        }
+        backoff.wait().await;
     }
 }
 
-/// Returns only on an error.
+/// Every try uses the same connection, since a handshake costs an apiserver more than several requests.
+async fn run_best_allowed(client: kube::Client, mut report: impl FnMut(Method, BTreeSet<SocketAddr>)) -> Result<()> {
+    let mut attempt = async |method, selector| run(client.clone(), method, selector, |all| report(method, all)).await;
+    let is_denied =
+        |result: &Result<()>| result.as_ref().is_err_and(|error| matches!(status_of(error), Some(403 | 404)));
+    loop {
+        for selector in [Selector::Label, Selector::Name] {
+            let result = attempt(Method::WatchEndpointslices, selector).await;
+            if !is_denied(&result) {
+                return result;
+            }
+        }
+        let lesser = async {
+            let result = attempt(Method::WatchEndpoints, Selector::Name).await;
+            if is_denied(&result) { attempt(Method::PollEndpoints, Selector::Name).await } else { result }
+        };
+        if let Ok(result) = timeout(UPGRADE_INTERVAL, lesser).await {
+            return result;
+        }
+    }
+}
+
+/// Returns only on an error, or when a new list is needed.
 async fn run(
     client: kube::Client,
     method: Method,
@@ -116,7 +111,7 @@ async fn run(
             watch::follow(api, selector, |all, _| report(all.into_iter().flat_map(of_endpoints).collect())).await
         }
         Method::PollEndpoints => loop {
-            report(get(&client).await?);
+            report(read(&client, &GetParams::any()).await?);
             sleep(POLL_INTERVAL + Duration::from_millis(fastrand::u64(..2000))).await;
         },
     }
@@ -124,8 +119,15 @@ async fn run(
 
 /// Makes the one request that even kubelet's credentials allow.
 pub async fn get(client: &kube::Client) -> Result<BTreeSet<SocketAddr>> {
-    let api = Api::<Endpoints>::namespaced(client.clone(), "default");
-    Ok(with_timeout(api.get_opt("kubernetes")).await?.iter().flat_map(of_endpoints).collect())
+    read(client, &GetParams::default()).await
+}
+
+/// With [`GetParams::any`] the apiserver's cache answers, which spares etcd.
+async fn read(client: &kube::Client, version: &GetParams) -> Result<BTreeSet<SocketAddr>> {
+    match with_timeout(Api::<Endpoints>::namespaced(client.clone(), "default").get_with("kubernetes", version)).await {
+        Err(error) if status_of(&error) == Some(404) => Ok(BTreeSet::new()),
+        result => Ok(of_endpoints(&result?).into_iter().collect()),
+    }
 }
 
 /// Reads the list once, by whichever kind of object we may read.

@@ -27,13 +27,13 @@ pub async fn probe(
     let attempt = async {
         let stream = connection::connect(address).await?;
         let Ok(opened) = timeout_at(deadline, Connection::open(stream, None, &report)).await else {
-            return Ok(Outcome::Failed("the TLS handshake hangs; it may be out of file descriptors".into()));
+            return Ok(Outcome::Failed("the TLS handshake hangs".into()));
         };
         let mut connection = opened?;
         let identity = connection.identity(credentials.as_ref()).unwrap_or_default();
         if with_request {
             let Ok(reply) = timeout_at(deadline, connection.get(PATH, PADDING)).await else {
-                return Ok(Outcome::Failed("a large request gets no answer; check the path's MTU".into()));
+                return Ok(Outcome::Failed("a large request gets no answer".into()));
             };
             reply?;
         }

@@ -8,13 +8,14 @@ use std::{
     path::{Path, PathBuf},
     sync::mpsc,
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
 use tracing::warn;
 
-use crate::control::schema::Change;
+use crate::{control::schema::Change, text::since_1970};
 
 pub const FILE: &str = "events.jsonl";
 pub const TEMPORARY: &str = "events.jsonl.new";
@@ -38,6 +39,12 @@ pub fn read(dir: &Path) -> Result<Vec<Change>> {
     let mut changes: Vec<_> = lines.filter_map(|line| serde_json::from_slice(line).ok()).collect();
     changes.drain(..changes.len().saturating_sub(KEPT));
     Ok(changes)
+}
+
+/// The changes of the last `period`, by this node's clock.
+pub fn read_recent(dir: &Path, period: Duration) -> Result<Vec<Change>> {
+    let start = since_1970().saturating_sub(period);
+    Ok(read(dir)?.into_iter().filter(|change| change.since_1970() >= start).collect())
 }
 
 fn line(change: &Change) -> String {

@@ -21,7 +21,7 @@ pub fn check(status: &Status, findings: &mut Findings) {
         lines.iter().take(MOST_NAMED).for_each(|line| findings.add(CheckResult::Warn, "clients", line));
         match lines.len() {
             0 => findings.add(CheckResult::Ok, "clients", "none is without failover"),
-            ..=MOST_NAMED => {}
+            1..=MOST_NAMED => {}
             _ => findings.add(CheckResult::Warn, "clients", "there are more, which `lbctl status` lists"),
         }
     }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use lb_core::{
     backends::pool::{Identity, ProbeOutcome},
+    balance::Rebalance,
     fleet::{self, Readiness},
     model::{Drain, DrainScope, Seed},
 };
@@ -26,14 +27,14 @@ use super::{ClusterFlags, NodeAnswers, nodes, survey};
 use crate::{
     control::schema::BackendDrain,
     ctl::{
-        api::{self, Cluster, KubeconfigFlags},
-        drain::{Terms, WaitState},
+        api::{Cluster, KubeconfigFlags},
+        drain::{Terms, WaitState, find_backends},
         show::{self, or_dash, table},
     },
     kube::{
         access::{explain, status_of, with_timeout},
         drains::{self, FORMER, ORDERS, Records},
-        endpoints,
+        endpoints, rebalances,
     },
     probe::readyz::{self, Prober},
     sys::direct,
@@ -65,7 +66,12 @@ fn has_expired(drain: &Drain) -> bool {
 }
 
 fn in_force(records: &Records) -> BTreeMap<SocketAddr, Drain> {
-    records.drains.iter().filter(|(_, drain)| !has_expired(drain)).map(|(&backend, &drain)| (backend, drain)).collect()
+    records
+        .drains
+        .iter()
+        .filter(|(_, drain)| !has_expired(drain))
+        .map(|(&backend, drain)| (backend, drain.clone()))
+        .collect()
 }
 
 /// An earlier release's drains. Whoever may not read them cannot have given them.
@@ -115,13 +121,15 @@ impl fmt::Display for Drains {
                 until,
                 show::yes_or_no(drain.disconnect),
                 or_dash(by.as_ref()),
+                or_dash(drain.reason.as_ref()),
             ]
         };
         match self.drains.is_empty() {
             true => writeln!(f, "No apiserver is drained for the whole cluster.")?,
-            false => {
-                f.write_str(&table(["DRAINED", "SINCE", "UNTIL", "DISCONNECT", "BY"], self.drains.iter().map(row)))?
-            }
+            false => f.write_str(&table(
+                ["DRAINED", "SINCE", "UNTIL", "DISCONNECT", "BY", "REASON"],
+                self.drains.iter().map(row),
+            ))?,
         }
         f.write_str(&show::warnings(&self.warnings))
     }
@@ -143,28 +151,34 @@ async fn own_user(client: &kube::Client) -> Option<String> {
 /// Takes the chosen drains off the Service where an earlier release stored them.
 async fn remove_former(client: &kube::Client, is_chosen: impl Fn(&SocketAddr) -> bool) -> Result<()> {
     let (former, version) = read_former(client).await?;
-    let changes: BTreeMap<_, _> = former.drains.into_keys().filter(is_chosen).map(|backend| (backend, None)).collect();
+    let changes = drains::annotations(former.drains.into_keys().filter(is_chosen).map(|backend| (backend, None)), None);
     if changes.is_empty() {
         return Ok(());
     }
-    let removed = drains::write(client, FORMER, &changes, None, version.as_deref()).await;
+    let removed = drains::write(client, FORMER, changes, version.as_deref()).await;
     removed.map_err(|error| anyhow!("cannot remove an earlier release's drain from {FORMER}: {}", explain(&error)))
 }
 
 /// Makes the changes if `check` allows the drains that would result, and removes those that have expired. When two
 /// operators write at once, the later one is checked again against what the first one wrote.
-async fn update(
+pub(super) async fn update(
     client: &kube::Client,
     changes: BTreeMap<SocketAddr, Option<Drain>>,
+    rebalance: Option<&Rebalance>,
     check: impl Fn(&BTreeSet<SocketAddr>) -> Result<()>,
 ) -> Result<()> {
     let by = own_user(client).await;
     for _ in 0..WRITE_ATTEMPTS {
-        let (Records { drains, .. }, version) = read(client).await?;
+        let (Records { drains, rebalances, .. }, version) = read(client).await?;
         let (expired, in_force): (BTreeMap<_, _>, _) = drains.into_iter().partition(|(_, drain)| has_expired(drain));
         check(&in_force.keys().chain(changes.keys()).copied().collect())?;
-        let all = expired.into_keys().map(|backend| (backend, None)).chain(changes.clone()).collect();
-        match drains::write(client, ORDERS, &all, by.as_deref(), version.as_deref()).await {
+        let mut all = drains::annotations(
+            expired.into_keys().map(|backend| (backend, None)).chain(changes.clone()),
+            by.as_deref(),
+        );
+        all.extend(rebalances::without_expired(&rebalances));
+        all.extend(rebalance.map(|order| rebalances::annotation(None, order.clone(), by.as_deref())));
+        match drains::write(client, ORDERS, all, version.as_deref()).await {
             Err(error) if status_of(&error) == Some(409) => {}
             Err(error) => bail!("cannot annotate {ORDERS}: {}", explain(&error)),
             Ok(()) => return Ok(()),
@@ -195,8 +209,20 @@ async fn probe_listed(cluster: &Cluster) -> Result<BTreeMap<SocketAddr, Readines
     Ok(join_all(probes).await.into_iter().collect())
 }
 
+async fn backends_named(client: &kube::Client, seed: &Seed) -> Result<Vec<SocketAddr>> {
+    let drains = read(client).await?.0.drains;
+    let mut for_cordon = drains.iter().filter(|(_, drain)| drain.cordoned.as_ref() == Some(&seed.host)).peekable();
+    if for_cordon.peek().is_some() {
+        return Ok(for_cordon.map(|(&backend, _)| backend).collect());
+    }
+    let mut known = endpoints::list(client).await.unwrap_or_default();
+    known.extend(drains.keys());
+    find_backends(seed, &Vec::from_iter(known), async || Ok(client.clone())).await
+}
+
 pub async fn drain(scope: &ClusterFlags, seed: &Seed, terms: &Terms) -> Result<Drains> {
-    let (cluster, backends) = (scope.connect().await?, api::resolve(seed).await?);
+    let cluster = scope.connect().await?;
+    let backends = backends_named(&cluster.client, seed).await?;
     let listed = if terms.force { BTreeMap::new() } else { probe_listed(&cluster).await? };
     let is_drained = read(&cluster.client).await?.0.drains.keys().any(|backend| backends.contains(backend));
     ensure!(
@@ -214,7 +240,7 @@ pub async fn drain(scope: &ClusterFlags, seed: &Seed, terms: &Terms) -> Result<D
         );
         Ok(())
     };
-    update(&cluster.client, changes, check).await?;
+    update(&cluster.client, changes, None, check).await?;
     if terms.wait {
         wait(scope, &cluster.client, &backends).await.with_context(|| format!("the drain of {seed} was recorded"))?;
     }
@@ -222,9 +248,10 @@ pub async fn drain(scope: &ClusterFlags, seed: &Seed, terms: &Terms) -> Result<D
 }
 
 pub async fn undrain(scope: &ClusterFlags, seed: &Seed) -> Result<Drains> {
-    let (client, backends) = (scope.connect().await?.client, api::resolve(seed).await?);
+    let client = scope.connect().await?.client;
+    let backends = backends_named(&client, seed).await?;
     remove_former(&client, |backend| backends.contains(backend)).await?;
-    update(&client, backends.into_iter().map(|backend| (backend, None)).collect(), |_| Ok(())).await?;
+    update(&client, backends.into_iter().map(|backend| (backend, None)).collect(), None, |_| Ok(())).await?;
     Drains::read(&client).await
 }
 

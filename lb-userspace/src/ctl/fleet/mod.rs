@@ -2,7 +2,9 @@
 
 mod agent;
 pub mod drain;
+pub mod events;
 mod nodes;
+pub mod rebalance;
 pub mod status;
 
 use anyhow::Result;
@@ -37,15 +39,36 @@ impl ClusterFlags {
 }
 
 /// Each node's name, with what its agent says or why it could not be asked.
-type NodeAnswers = Vec<(String, Result<NodeView, String>)>;
+type NodeAnswers<T = NodeView> = Vec<(String, Result<T, String>)>;
 
 async fn survey(client: &kube::Client, nodes: &[Node]) -> NodeAnswers {
+    ask_all(client, nodes, "/summary", agent::parse_summary).await
+}
+
+async fn ask_all<T>(
+    client: &kube::Client,
+    nodes: &[Node],
+    path: &str,
+    parse: fn(&[u8]) -> Option<T>,
+) -> NodeAnswers<T> {
     let ask = async |node: &Node| {
         let view = match &node.route {
-            Ok(route) => agent::ask(client, route).await.map_err(|error| explain(&error)),
+            Ok(route) => agent::ask(client, route, path, parse).await.map_err(|error| explain(&error)),
             Err(why) => Err(why.clone()),
         };
         (node.name.clone(), view)
     };
     stream::iter(nodes).map(ask).buffer_unordered(NODES_AT_ONCE).collect().await
+}
+
+/// A warning that names the nodes which could not be asked, if there are any.
+fn unanswered<T>(answers: &NodeAnswers<T>) -> Option<String> {
+    let silent: Vec<_> = answers.iter().filter_map(|(name, answer)| Some((name, answer.as_ref().err()?))).collect();
+    let ((name, why), others) = (silent.iter().min()?, silent.len() - 1);
+    let more = if others > 0 {
+        format!("; nor can {others} more, which `lbctl status --cluster` lists")
+    } else {
+        String::new()
+    };
+    Some(format!("{name} cannot be asked: {why}{more}"))
 }

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, fmt, net::SocketAddr};
 
 use anyhow::Result;
-use lb_core::fleet::{self, NodeView, Oddity};
+use lb_core::{
+    balance::{self, Totals},
+    fleet::{self, NodeView, Oddity},
+};
 use serde::Serialize;
 
 use super::{ClusterFlags, NodeAnswers, drain::Drains, nodes, survey};
@@ -20,6 +23,10 @@ pub struct Report {
     pub protected: bool,
     nodes: Vec<NodeRow>,
     apiservers: Vec<Share>,
+    /// How far the farthest ready apiserver is from its even share, as a part of that.
+    skew: f64,
+    /// How many connections `lbctl rebalance --cluster` would move.
+    excess_connections: usize,
     #[serde(flatten)]
     drains: Drains,
 }
@@ -57,13 +64,24 @@ impl Report {
         }
         let total = counts.values().sum::<u64>().max(1) as f64;
         let share = |(address, connections)| Share { address, connections, share: connections as f64 / total };
+        let loads: Vec<_> = views.iter().flatten().map(|view| view.load()).collect();
+        let (skew, excess_connections) =
+            (Totals::of(&loads).skew(), balance::plan(&loads, 0, 0).map_or(0, |plan| plan.moves));
         let ready = !views.is_empty() && views.iter().all(|view| view.is_some_and(|view| view.ready));
         let protected = views.iter().all(|view| view.is_some_and(|view| !view.lacks_protection()));
         let mut nodes: Vec<_> = (fleet::oddities(&views).into_iter().zip(survey))
             .map(|(odd, (name, view))| NodeRow { name, odd, reason: view.clone().err(), agent: view.ok() })
             .collect();
         nodes.sort_by_cached_key(|node| (node.odd.is_empty(), node.odd.first().copied(), node.name.clone()));
-        Self { ready, protected, nodes, apiservers: counts.into_iter().map(share).collect(), drains }
+        Self {
+            ready,
+            protected,
+            nodes,
+            apiservers: counts.into_iter().map(share).collect(),
+            skew,
+            excess_connections,
+            drains,
+        }
     }
 
     fn row(&self, node: &NodeRow) -> Vec<String> {
@@ -117,6 +135,11 @@ impl fmt::Display for Report {
             let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
             writeln!(f, "{}", printable(&format!("kubelet on {}{more}: {reason}", names[0])))?;
         }
+        let advice = match self.excess_connections {
+            0 => "no move would help".into(),
+            count => format!("`lbctl rebalance --cluster` would move {count} of the connections"),
+        };
+        writeln!(f, "Skew: an apiserver is {:.0}% from its even share, and {advice}.", 100.0 * self.skew)?;
         let sum =
             |count: fn(&NodeView) -> usize| agents().map(|(_, agent)| count(agent)).fold(0, usize::saturating_add);
         let (with, without) = (sum(|agent| agent.protected_clients), sum(|agent| agent.unprotected_clients));

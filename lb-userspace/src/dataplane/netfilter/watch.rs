@@ -122,11 +122,14 @@ impl Watch {
         let has_better =
             plan.target == Target::Endpoint || selector.backend().is_some_and(|backend| plan.has_better_than(backend));
         if !chosen.is_empty() && !has_better {
-            return ResetOutcome { count: 0, error: Some(anyhow!("the Service lists no better backend")) };
+            return ResetOutcome { clients: Vec::new(), error: Some(anyhow!("the Service lists no better backend")) };
         }
-        let resets: Vec<_> = chosen.into_iter().map(|client| connections.reset(client, now())).collect();
-        let count = resets.iter().filter(|actions| !actions.is_empty()).count() as u64;
-        ResetOutcome { count, error: self.perform_all(resets.concat(), shared).err() }
+        let resets: Vec<_> = chosen.iter().map(|&client| connections.reset(client, now())).collect();
+        let were_reset = chosen.into_iter().zip(&resets).filter(|(_, actions)| !actions.is_empty());
+        ResetOutcome {
+            clients: were_reset.map(|(client, _)| client).collect(),
+            error: self.perform_all(resets.concat(), shared).err(),
+        }
     }
 }
 

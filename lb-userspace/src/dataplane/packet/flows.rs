@@ -109,7 +109,7 @@ fn reset_each(maps: &mut Maps, selector: &FlowSelector, outcome: &mut ResetOutco
             continue;
         }
         match injector.send(vip, client, Segment::Reset { seq: seen.backend_end }) {
-            Ok(()) => outcome.count += 1,
+            Ok(()) => outcome.clients.push(client),
             // No later attempt would do better, and without its flow the client is at least reset when it next sends.
             Err(error) if inject::is_forbidden(&error) => outcome.error = Some(error),
             // The flow stays, so that the next attempt finds it.

@@ -159,9 +159,9 @@ impl PacketDriver {
 
 /// Returns false if it should be tried again.
 fn reset_former_vips(maps: &mut Maps, selector: &FlowSelector) -> bool {
-    let ResetOutcome { count, error } = flows::reset(maps, selector);
-    if count > 0 {
-        info!("reset {count} connections to VIPs that the packet dataplane no longer serves");
+    let ResetOutcome { clients, error } = flows::reset(maps, selector);
+    if !clients.is_empty() {
+        info!("reset {} connections to VIPs that the packet dataplane no longer serves", clients.len());
     }
     if let Some(error) = &error {
         warn!("some connections to former VIPs were not reset: {error:#}");
@@ -210,9 +210,9 @@ impl Driver for PacketDriver {
         let outcome = match self.open_maps() {
             Ok(Some(mut maps)) => flows::reset(&mut maps, selector),
             Ok(None) => ResetOutcome::default(),
-            Err(error) => ResetOutcome { count: 0, error: Some(error) },
+            Err(error) => ResetOutcome { clients: Vec::new(), error: Some(error) },
         };
-        if let Some(Loaded { instance, clients, .. }) = self.loaded.as_mut().filter(|_| outcome.count > 0) {
+        if let Some(Loaded { instance, clients, .. }) = self.loaded.as_mut().filter(|_| !outcome.clients.is_empty()) {
             // The next sweep counts again.
             let _ = clients.recount_shares(&instance.maps);
         }

@@ -118,7 +118,7 @@ impl ProxyDriver {
     fn reset_before_removing(&self, ip: IpAddr) {
         let Some(shared) = self.shared() else { return };
         for _ in 0..1000 {
-            if shared.reset(|vip, _, _| vip.ip() == ip) == 0 {
+            if shared.reset(|vip, _, _| vip.ip() == ip).is_empty() {
                 break;
             }
             sleep(Duration::from_millis(1));
@@ -162,14 +162,14 @@ impl Driver for ProxyDriver {
     }
 
     fn reset(&mut self, selector: &FlowSelector) -> ResetOutcome {
-        let count = match (self.shared(), selector) {
+        let clients = match (self.shared(), selector) {
             (Some(shared), FlowSelector::Floating) => shared.reset(|vip, _, _| shared.floating.contains(&vip)),
             (Some(shared), _) => shared.reset(|vip, backend, id| {
                 selector.has_connection(&Candidate { vip, backend, id, is_connecting: false })
             }),
-            (None, _) => 0,
+            (None, _) => Vec::new(),
         };
-        ResetOutcome { count, error: None }
+        ResetOutcome { clients, error: None }
     }
 
     fn clear_pass_over(&mut self, backend: SocketAddr) -> Result<()> {

@@ -49,17 +49,18 @@ impl Shared {
 
     /// Sends a RST to the established connections that are chosen by their VIP, backend and sample's id, and returns
     /// how many.
-    pub fn reset(&self, chosen: impl Fn(SocketAddr, SocketAddr, u64) -> bool) -> u64 {
+    pub fn reset(&self, chosen: impl Fn(SocketAddr, SocketAddr, u64) -> bool) -> Vec<SocketAddr> {
         let is_chosen = |&(&id, c): &(&u64, &Connection)| {
             c.source.is_some()
                 && c.backend.is_some_and(|backend| chosen(c.vip, backend, sample_id(Dataplane::Proxy, id)))
         };
         // A task takes the lock as it ends.
-        let tasks: Vec<_> = self.table().connections.iter().filter(is_chosen).map(|(_, c)| c.task.clone()).collect();
+        let (tasks, clients): (Vec<_>, _) =
+            self.table().connections.iter().filter(is_chosen).map(|(_, c)| (c.task.clone(), c.client)).unzip();
         for task in &tasks {
             task.abort();
         }
-        tasks.len() as u64
+        clients
     }
 }
 

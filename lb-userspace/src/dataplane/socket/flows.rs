@@ -44,12 +44,17 @@ impl FlowTable {
 
     /// Resets those of the backend's connections that are chosen.
     pub fn reset(&self, backend: SocketAddr, selector: &FlowSelector) -> ResetOutcome {
-        let mut cookies = BTreeSet::new();
-        let error = self.send_resets(backend, selector, &mut cookies).err();
-        ResetOutcome { count: cookies.len() as u64, error }
+        let mut clients = BTreeSet::new();
+        let error = self.send_resets(backend, selector, &mut clients).err();
+        ResetOutcome { clients: clients.into_iter().collect(), error }
     }
 
-    fn send_resets(&self, backend: SocketAddr, selector: &FlowSelector, reset: &mut BTreeSet<u64>) -> Result<()> {
+    fn send_resets(
+        &self,
+        backend: SocketAddr,
+        selector: &FlowSelector,
+        reset: &mut BTreeSet<SocketAddr>,
+    ) -> Result<()> {
         let Flows::Socket(flows) = &self.maps.flows else { return Ok(()) };
         let mut injector = Injector::default();
         for attempt in 0..=RESET_ATTEMPTS {
@@ -72,7 +77,7 @@ impl FlowTable {
                     Segment::Reset { seq: next_expected(&flow, socket) }
                 };
                 injector.send(backend, socket.local, segment)?;
-                reset.insert(socket.cookie);
+                reset.insert(socket.local);
             }
         }
         Ok(())

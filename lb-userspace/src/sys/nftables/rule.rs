@@ -56,7 +56,7 @@ impl Rule {
         self.compare(Operator::Equal, value)
     }
 
-    fn is_in(self, set: &str) -> Self {
+    fn found_in(self, set: &str) -> Self {
         self.and(Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(VALUE)]))
     }
 
@@ -120,12 +120,12 @@ impl Rule {
 
     /// `ip saddr @SET`
     pub fn source_in(self, set: &str) -> Self {
-        self.load_address(true).is_in(set)
+        self.load_address(true).found_in(set)
     }
 
     /// `ct original ip daddr @SET`
     pub fn dialled_in(self, set: &str) -> Self {
-        self.load_dialled_address().is_in(set)
+        self.load_dialled_address().found_in(set)
     }
 
     /// `meta priority PRIORITY`
