@@ -12,6 +12,8 @@ imagePullSecrets: []
 intercept: auto
 # auto or off: whether the clients of the `kubernetes` Service get failover and drains too.
 pods: auto
+# Cordoning a control-plane node drains its apiserver, and uncordoning it undoes that and rebalances.
+drainOnCordon: false
 # Apiservers to start from, as HOST[:PORT]. Empty means those that the cluster lists at install time or, where Helm
 # cannot ask, as under Argo CD, the `kubernetes` Service.
 backends: []

@@ -166,3 +166,18 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "n", role: worker, severity: warning}
             exp_annotations: {summary: "The kubelet of n has no failover. lbctl status says why, and what to do."}
+  - interval: 1m
+    input_series:
+      - {series: 'apiserver_lb_backend_connections{instance="n",backend="idle"}', values: 2x90}
+      - {series: 'apiserver_lb_backend_even_connections{instance="n",backend="idle"}', values: 20x90}
+      - {series: 'apiserver_lb_backend_connections{instance="n",backend="busy"}', values: 38x90}
+      - {series: 'apiserver_lb_backend_even_connections{instance="n",backend="busy"}', values: 20x90}
+      - {series: 'apiserver_lb_backend_connections{instance="n",backend="far"}', values: 0x90}
+      - {series: 'apiserver_lb_backend_even_connections{instance="n",backend="far"}', values: 0x90}
+    alert_rule_test:
+      - {alertname: ApiserverLbLoadUneven, eval_time: 30m}
+      - alertname: ApiserverLbLoadUneven
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {backend: idle, severity: info}
+            exp_annotations: {summary: "idle has had under half of its share of the connections for an hour. Run lbctl rebalance --cluster."}

@@ -28,6 +28,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.backend }} has had a {{ $labels.scope }} drain without an end for four hours. lbctl undrain ends it."
+      - alert: ApiserverLbLoadUneven
+        # An apiserver that is not ready, or that no node prefers, has an even share of zero.
+        expr: >-
+          sum by (backend) (apiserver_lb_backend_connections) < sum by (backend) (apiserver_lb_backend_even_connections) / 2
+          and sum by (backend) (apiserver_lb_backend_even_connections) >= 10
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.backend }} has had under half of its share of the connections for an hour. Run lbctl rebalance --cluster."
       - alert: ApiserverLbSettingsStale
         expr: apiserver_lb_settings_stale == 1
         for: 15m

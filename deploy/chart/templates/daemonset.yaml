@@ -76,6 +76,9 @@ spec:
             {{- if has (toString .Values.pods) (list "off" "false") }}
             - --pods=off
             {{- end }}
+            {{- if and $controlPlane .Values.drainOnCordon }}
+            - --drain-on-cordon
+            {{- end }}
             - --dataplane={{ .Values.dataplane }}
             - --calico-configmap={{ ternary (include "apiserver-lb.calicoMode" .) "never" $controlPlane }}
             - {{ printf "--health-addr=%s" .Values.healthAddress | quote }}

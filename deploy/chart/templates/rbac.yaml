@@ -22,10 +22,15 @@ metadata:
   (dict "resources" "configmaps" "names" "cluster-info" "verbs" "get"))) }}
 {{- end }}
 
-{{- /* Only those of control-plane nodes write. They copy the drains that an earlier release stored elsewhere. */}}
+{{- /* Only those of control-plane nodes write. They record Events, drain for a cordon, and copy an earlier release's drains. */}}
 {{- $writers := list $controlPlane }}
 {{- include "apiserver-lb.grant" (dict "release" $release "to" $writers "name" (printf "%s-write-drains" $fullName) "namespace" "kube-system" "rules" (list
-  (dict "resources" "services" "names" "apiserver-lb" "verbs" "get, patch"))) }}
+  (dict "resources" "services" "names" "apiserver-lb" "verbs" "get, patch")
+  (dict "resources" "events" "verbs" "create"))) }}
+{{- if .Values.drainOnCordon }}
+{{- include "apiserver-lb.grant" (dict "release" $release "to" $writers "name" (printf "%s-cordon" $fullName) "rules" (list
+  (dict "resources" "nodes" "verbs" "list, watch"))) }}
+{{- end }}
 {{- if ne (include "apiserver-lb.calicoMode" .) "never" }}
 {{- $name := printf "%s-calico" $fullName }}
 {{- /* Which namespace has the ConfigMap depends on how Calico is installed. */}}

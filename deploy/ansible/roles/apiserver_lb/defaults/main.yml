@@ -6,6 +6,8 @@ apiserver_lb_image: localhost/apiserver-lb:0.1.0
 apiserver_lb_image_archive: ""
 # This is `auto` or `off`: whether the clients of the `kubernetes` Service get failover and drains too.
 apiserver_lb_pods: auto
+# Cordoning a control-plane node drains its apiserver, and uncordoning it undoes that and rebalances.
+apiserver_lb_drain_on_cordon: false
 # Any other flags of `apiserver-lb run`.
 apiserver_lb_extra_args: []
 # Seconds that each check may take.

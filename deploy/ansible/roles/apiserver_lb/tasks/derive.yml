@@ -42,6 +42,7 @@
       {{ ['--vip=' ~ apiserver_lb_loopback_vips | join(','), '--backend=' ~ apiserver_lb_seeds | join(','),
           '--kubeconfig=' ~ apiserver_lb_config ~ '/kubelet.conf', '--calico-configmap=never']
          + ([] if apiserver_lb_pods == 'auto' else ['--pods=' ~ (apiserver_lb_pods or 'off')])
+         + (['--drain-on-cordon'] if apiserver_lb_drain_on_cordon | bool and 'kube_control_plane' in group_names else [])
          + apiserver_lb_floating_args
          + (['--health-addr=127.0.0.1:' ~ loadbalancer_apiserver_healthcheck_port] if loadbalancer_apiserver_healthcheck_port is defined else [])
          + apiserver_lb_extra_args }}

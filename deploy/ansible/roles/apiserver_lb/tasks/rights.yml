@@ -6,20 +6,18 @@
     cmd: >-
       {{ apiserver_lb_kubectl }} {{ apiserver_lb_rights }} --filename -
       {{ '--ignore-not-found' if apiserver_lb_rights == 'delete' else '' }} {{ '--dry-run=server' if ansible_check_mode else '' }}
-    # The file ends with the binding that lets control-plane nodes keep the floating VIP's Lease.
+    # Each file ends with a binding for the control-plane nodes. The second also has the Service that holds the drains.
     stdin: |
-      {{ lookup('ansible.builtin.file', 'node-rights.yaml') }}
+      {% for file in ['node-rights.yaml'] + (['cordon-rights.yaml'] if apiserver_lb_drain_on_cordon | bool or apiserver_lb_rights == 'delete' else []) %}
+      ---
+      {{ lookup('ansible.builtin.file', file) }}
       subjects:
       {% for host in groups['kube_control_plane'] %}
         - apiGroup: rbac.authorization.k8s.io
           kind: User
           name: {{ ('system:node:' ~ hostvars[host].kube_override_hostname | default(host, true) | lower) | to_json }}
       {% endfor %}
-      {% if apiserver_lb_rights == 'delete' %}
-      ---
-      # `lbctl drain --cluster` may have made this.
-      {apiVersion: v1, kind: Service, metadata: {name: apiserver-lb, namespace: kube-system}}
-      {% endif %}
+      {% endfor %}
   register: apiserver_lb_granted
   changed_when: apiserver_lb_granted.stdout is search('created|configured|deleted')
   check_mode: false

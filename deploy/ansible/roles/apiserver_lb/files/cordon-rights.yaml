@@ -1,0 +1,1 @@
+../../../../cordon-rights.yaml
