@@ -33,7 +33,7 @@ impl Callback for Subprotocol {
     }
 }
 
-fn forward(stream: TcpStream, config: Arc<ServerConfig>, summary: &dyn Fn() -> Result<String>) -> Result<()> {
+fn forward(stream: TcpStream, config: Arc<ServerConfig>, answer: &dyn Fn(&str) -> Result<String>) -> Result<()> {
     stream.set_nodelay(true)?;
     let tls = StreamOwned::new(ServerConnection::new(config)?, stream);
     let mut socket = tungstenite::accept_hdr(tls, Subprotocol).map_err(|error| anyhow!("{error}"))?;
@@ -41,8 +41,11 @@ fn forward(stream: TcpStream, config: Arc<ServerConfig>, summary: &dyn Fn() -> R
     for channel in [DATA, ERRORS] {
         socket.send(message(channel, &HEALTH_PORT.to_le_bytes()))?;
     }
-    while !socket.read()?.into_data().ends_with(b"\r\n\r\n") {}
-    socket.send(match summary() {
+    let mut request = String::new();
+    while !request.ends_with("\r\n\r\n") {
+        request += &String::from_utf8_lossy(&socket.read()?.into_data());
+    }
+    socket.send(match answer(request.split(' ').nth(1).unwrap_or_default()) {
         Ok(text) => {
             message(DATA, format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{text}", text.len()).as_bytes())
         }
@@ -54,19 +57,19 @@ fn forward(stream: TcpStream, config: Arc<ServerConfig>, summary: &dyn Fn() -> R
 }
 
 impl Lab {
-    /// Answers each port-forward to the host with what `summary` returns there. It ends with the process.
+    /// Answers each port-forward to the host with what `answer` returns there for the path. It ends with the process.
     pub fn stand_in_kubelet(
         &self,
         host: &Host,
-        summary: impl Fn() -> Result<String> + Send + Sync + 'static,
+        answer: impl Fn(&str) -> Result<String> + Send + Sync + 'static,
     ) -> Result<()> {
-        let (config, summary) = (self.authority.serving(host, false)?.server_config()?, Arc::new(summary));
+        let (config, answer) = (self.authority.serving(host, false)?.server_config()?, Arc::new(answer));
         let listener = host.enter(|| Ok(TcpListener::bind(SocketAddr::new(host.v4, KUBELET_PORT))?))?;
         socket2::SockRef::from(&listener).listen(1024)?;
         let accept = move || {
             for stream in listener.incoming().flatten() {
-                let (config, summary) = (config.clone(), summary.clone());
-                thread::spawn(move || forward(stream, config, &*summary));
+                let (config, answer) = (config.clone(), answer.clone());
+                thread::spawn(move || forward(stream, config, &*answer));
             }
         };
         host.spawn(accept).map(drop)
@@ -103,7 +106,7 @@ impl<'a> Registry<'a> {
 
     /// A node whose real agent is reached through a pod of `app`.
     pub fn add_agent(&mut self, agent: &Agent, app: &str) -> Result<()> {
-        self.lab.stand_in_kubelet(&agent.host, || Ok(http_get(([127, 0, 0, 1], HEALTH_PORT).into(), "/summary")?.1))?;
+        self.lab.stand_in_kubelet(&agent.host, |path| Ok(http_get(([127, 0, 0, 1], HEALTH_PORT).into(), path)?.1))?;
         self.add_node(&agent.host.name, &agent.host)?;
         self.add_pod(&agent.host.name, app)
     }

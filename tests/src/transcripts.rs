@@ -119,7 +119,9 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     drop(fault);
     workers.iter().try_for_each(|agent| agent.wait_all_ready(&backends))?;
     recorder.on_node("events", first, "events", "reset")?;
-    if let Some(text) = recorder.transcripts.get_mut("events") {
+
+    recorder.on_cluster("timeline", &cluster, "events --since 1h", "as it is dead")?;
+    for (_, text) in recorder.transcripts.iter_mut().filter(|(name, _)| ["events", "timeline"].contains(name)) {
         // What comes before the outage is only this recording's own preparation.
         let lines: Vec<_> = text.lines().collect();
         let start = lines.iter().position(|line| line.contains(" dead ")).unwrap_or(1);
@@ -127,9 +129,18 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     }
 
     let drained = backends[1].ip();
-    recorder.on_cluster("drain", &cluster, &format!("drain {drained} --for 2h --disconnect --wait"), "DRAINED")?;
+    recorder.on_cluster(
+        "drain",
+        &cluster,
+        &format!("drain {drained} --for 2h --disconnect --wait --reason upgrade"),
+        "DRAINED",
+    )?;
     recorder.on_cluster("undrain", &cluster, &format!("undrain {drained}"), "No apiserver is drained")?;
     workers.iter().try_for_each(|agent| agent.wait_all_ready(&backends))?;
+    for agent in &workers[1..] {
+        held.extend(agent.steered(backends[2], || lab.connect_many(&agent.host, LOOPBACK_VIP, 3))?);
+    }
+    recorder.on_cluster("rebalance", &cluster, "rebalance --dry-run", "This would move")?;
     fs::write(&file, "dead-after: 500")?;
     recorder.on_node("bad-file", first, "status", "the old ones stay in force")?;
     fs::write(&file, "dead-after: 1s")?;

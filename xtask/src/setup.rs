@@ -20,6 +20,8 @@ use crate::{
 /// bpf-linker's LLVM must have the major version of rustc's.
 pub const LLVM: &str = "/usr/lib/llvm-22";
 pub const KUBERNETES: &str = "1.34.3";
+/// `e2e upgrade` starts from this one.
+const OLDER_KUBERNETES: &str = "1.33.4";
 const KUBERNETES_PROGRAMS: [&str; 7] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "kubelet", "kubeadm", "kubectl"];
 const HELM: &str = "3.19.0";
@@ -161,18 +163,38 @@ fn conda(prefix: &str, arguments: &[String]) -> Result<PathBuf> {
     Ok(prefix)
 }
 
+fn conda_packages(version: &str) -> [String; 3] {
+    ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"))
+}
+
+fn download_kubernetes(version: &str, bin: &Path) -> Result<()> {
+    fs::create_dir_all(bin)?;
+    KUBERNETES_PROGRAMS.into_iter().try_for_each(|program| {
+        let url = format!("https://dl.k8s.io/release/v{version}/bin/linux/{ARCH}/{program}");
+        download(&url, &format!("{url}.sha256"), &bin.join(program))
+    })
+}
+
+/// Returns the directory whose `bin` has the programs. It is below the tools, so that it is not on the `PATH`.
+pub fn older_kubernetes() -> Result<PathBuf> {
+    let name = format!("kubernetes/{OLDER_KUBERNETES}");
+    let dir = tools().join(&name);
+    if KUBERNETES_PROGRAMS.iter().all(|program| dir.join("bin").join(program).exists()) {
+        Ok(dir)
+    } else if has("micromamba") {
+        conda(&name, &conda_packages(OLDER_KUBERNETES))
+    } else {
+        download_kubernetes(OLDER_KUBERNETES, &dir.join("bin")).map(|()| dir)
+    }
+}
+
 fn kubernetes() -> Result<()> {
     if has("micromamba") {
-        let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
-        return conda("conda", &[&parts[..], &["kubernetes-helm".into()]].concat()).map(drop);
+        return conda("conda", &[&conda_packages(KUBERNETES)[..], &["kubernetes-helm".into()]].concat()).map(drop);
     }
     let bin = tools().join("bin");
     println!("Downloading Kubernetes {KUBERNETES} and Helm {HELM} from their makers into {}", bin.display());
-    fs::create_dir_all(&bin)?;
-    for program in KUBERNETES_PROGRAMS {
-        let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{ARCH}/{program}");
-        download(&url, &format!("{url}.sha256"), &bin.join(program))?;
-    }
+    download_kubernetes(KUBERNETES, &bin)?;
     let url = format!("https://get.helm.sh/helm-v{HELM}-linux-{ARCH}.tar.gz");
     unpack(&url, &format!("{url}.sha256sum"), &format!("linux-{ARCH}/helm"))
 }

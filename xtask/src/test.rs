@@ -19,12 +19,12 @@ const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];
 
 /// The slow tier has the scenarios whose names contain one of these.
 #[rustfmt::skip]
-const SLOW: [&str; 30] = [
+const SLOW: [&str; 31] = [
     // These run real installers and other releases, and check the manual against what is printed.
     "inventories::", "kubelet::", "kubespray::", "last_release::", "maintenance::", "next_release::", "playbooks::",
     "systemd::", "monitoring::", "the_manual_shows_the_commands",
     // These need a LAN of control planes, or a router, for the floating VIP.
-    "floating::", "floating_address::", "lan_faults::", "bgp::", "bgp_sessions::", "kernel_route::",
+    "floating::", "floating_address::", "lan_faults::", "bgp::", "bgp_sessions::", "kernel_route::", "cordon::",
     // These keep up a load, or go through a long list of cases.
     "a_minute_of_the_soak", "flow_tables::", "slow_backends::", "churn_evicts_nothing", "twenty_restarts",
     "a_rolling_restart", "large_transfers", "a_leading_scheduler", "a_leader_in_a_pod", "layouts::", "anonymous_access", "every_kind_of_certificate",

@@ -44,8 +44,31 @@ fn stage_work_dir(dir: &Path) -> Result<()> {
 impl Lab {
     /// An archive of the image `localhost/NAME:TAG`, for one of the programs that kubeadm runs.
     pub fn kubeadm_image(&self, name: &str, tag: &str) -> Result<PathBuf> {
-        let (layer, path) =
-            (made("LB_MACHINE_DIR")?.join(format!("layers/{name}.tar")), self.dir.join(format!("{name}.tar")));
+        self.image_of(name, tag, &made("LB_MACHINE_DIR")?.join(format!("layers/{name}.tar")))
+    }
+
+    /// The same with the program of the release of Kubernetes before the lab's.
+    pub fn older_kubeadm_image(&self, name: &str, tag: &str) -> Result<PathBuf> {
+        let (layer, program) = (self.dir.join(format!("{name}-layer.tar")), format!("./bin/{name}"));
+        fs::copy(made("LB_MACHINE_DIR")?.join(format!("layers/{name}.tar")), &layer)?;
+        output(Command::new("tar").args(["--delete", "--file"]).arg(&layer).arg(&program))?;
+        output(
+            Command::new("tar")
+                .current_dir(self.older_kubernetes()?)
+                .args(["--append", "--file"])
+                .arg(&layer)
+                .arg(&program),
+        )?;
+        self.image_of(name, tag, &layer)
+    }
+
+    /// This directory's `bin` has that release's programs, and its name is the version.
+    pub fn older_kubernetes(&self) -> Result<PathBuf> {
+        made("LB_OLDER_KUBERNETES")
+    }
+
+    fn image_of(&self, name: &str, tag: &str, layer: &Path) -> Result<PathBuf> {
+        let path = self.dir.join(format!("{name}.tar"));
         let image =
             oci::image_of_layer(&format!("localhost/{name}:{tag}"), fs::read(layer)?, &format!("/bin/{name}"), &[])?;
         Ok(fs::write(&path, image).map(|()| path)?)

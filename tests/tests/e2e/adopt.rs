@@ -10,8 +10,8 @@ use crate::{
     control_plane, leader, say,
 };
 
-const ENDPOINT: &str = "api.lab.test:6443";
-const CONFIGURATION: &str = "apiVersion: kubeadm.k8s.io/v1beta4
+pub const ENDPOINT: &str = "api.lab.test:6443";
+pub const CONFIGURATION: &str = "apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 controlPlaneEndpoint: api.lab.test:6443
 ";

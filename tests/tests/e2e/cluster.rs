@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -13,6 +14,7 @@ use crate::say;
 pub const WORKER: usize = 3;
 /// The lab has one release of Kubernetes. Its images also have the tag before, so that an upgrade replaces every pod.
 pub const VERSIONS: [&str; 2] = ["v1.34.2", "v1.34.3"];
+pub const COMPONENTS: [&str; 4] = ["kube-proxy", "kube-scheduler", "kube-apiserver", "kube-controller-manager"];
 /// An idle kube-proxy is moved within 8 s, and then needs a moment. By itself it would wait for over 30 s.
 const SERVICE_LIMIT: Duration = Duration::from_secs(12);
 const SLOW_STEP: Duration = Duration::from_secs(240);
@@ -42,48 +44,57 @@ pub struct Cluster<'a> {
     /// This control plane answers [`Cluster::kubectl`], directly.
     asked: usize,
     services: usize,
+    /// The cluster is created with this version.
+    pub version: String,
 }
 
 impl<'a> Cluster<'a> {
     /// Boots the machines, and gives them our programs and every image.
     pub fn boot(lab: &'a Lab) -> Result<Self> {
-        say("booting four machines");
+        let cluster = Self::boot_with(lab, &[], VERSIONS[0].into())?;
         let [old, new] = VERSIONS;
-        let images = [
-            ("pause", "3.10.1"),
-            ("kube-proxy", old),
-            ("kube-scheduler", old),
-            ("etcd", "3.5.16-0"),
-            ("kube-apiserver", old),
-            ("kube-controller-manager", old),
-        ];
-        let archives = in_parallel(&images, |(name, tag)| lab.kubeadm_image(name, tag))?;
-        let machines = in_parallel(&[("cp1", 11), ("cp2", 12), ("cp3", 13), ("worker", 21)], |&(name, number)| {
+        let tag = format!(
+            "for image in $(ctr -n k8s.io images ls -q | grep :{old}); do ctr -n k8s.io images tag $image ${{image%:*}}:{new}; done"
+        );
+        in_parallel(&cluster.machines, |machine| machine.sh(&tag))?;
+        Ok(cluster)
+    }
+
+    /// The same with more workers. The images have only the tag `version`.
+    pub fn boot_with(lab: &'a Lab, workers: &[(&str, u8)], version: String) -> Result<Self> {
+        say("booting the machines");
+        let names = [&[("cp1", 11), ("cp2", 12), ("cp3", 13), ("worker", 21)], workers].concat();
+        let machines = in_parallel(&names, |&(name, number)| {
             let machine = SystemdMachine::boot(lab, name, number)?;
-            for ((image, tag), archive) in
-                images.iter().zip(&archives).take(if name == "worker" { 3 } else { images.len() })
-            {
-                machine.import(archive)?;
-                if *tag == old {
-                    machine.sh(&format!("ctr -n k8s.io images tag localhost/{image}:{old} localhost/{image}:{new}"))?;
-                }
-            }
             machine.install_programs().map(|()| machine)
         })?;
-        Ok(Self { lab, machines, asked: 0, services: 0 })
+        let cluster = Self { lab, machines, asked: 0, services: 0, version };
+        let images = COMPONENTS.map(|name| (name, cluster.version.as_str()));
+        for (name, tag) in images.into_iter().chain([("pause", "3.10.1"), ("etcd", "3.5.16-0")]) {
+            cluster.import(name, &lab.kubeadm_image(name, tag)?)?;
+        }
+        Ok(cluster)
+    }
+
+    /// Gives an image to the machines that may run it.
+    pub fn import(&self, name: &str, archive: &Path) -> Result<()> {
+        let is_for_workers = ["pause", "kube-proxy", "kube-scheduler"].contains(&name);
+        let machines = &self.machines[..if is_for_workers { self.machines.len() } else { WORKER }];
+        in_parallel(machines, |machine| machine.import(archive)).map(drop)
     }
 
     /// `init` is a script that runs `kubeadm init` on `kubeadm.yaml`, which starts with `configuration`.
     pub fn create(&self, configuration: &str, init: &str) -> Result<()> {
         say("kubeadm init");
         let first = &self.machines[0];
-        let configuration = format!("{configuration}kubernetesVersion: {}{FOR_THE_LAB}", VERSIONS[0]);
+        let configuration = format!("{configuration}kubernetesVersion: {}{FOR_THE_LAB}", self.version);
         fs::write(first.path("/root/work/kubeadm.yaml")?, configuration)?;
         let printed = first.sh(init)?.replace("\\\n", " ");
         fs::copy(first.path("/etc/kubernetes/admin.conf")?, self.lab.dir.join("admin.conf"))?;
         let joins: Vec<_> = printed.lines().filter(|line| line.trim_start().starts_with("kubeadm join")).collect();
         let [as_control_plane, as_worker] = joins[..] else { anyhow::bail!("kubeadm init printed: {printed}") };
-        for (index, join) in [(WORKER, as_worker), (1, as_control_plane), (2, as_control_plane)] {
+        let workers = (WORKER..self.machines.len()).map(|index| (index, as_worker));
+        for (index, join) in workers.chain([(1, as_control_plane), (2, as_control_plane)]) {
             say(&format!("kubeadm join on {}", self.machines[index].name));
             self.machines[index].sh(join)?;
         }
@@ -107,7 +118,8 @@ impl<'a> Cluster<'a> {
     /// Waits for every machine to run a ready kubelet and kube-proxy, and every control plane a ready apiserver.
     pub fn wait_until_whole(&self) -> Result<()> {
         in_parallel(&self.machines, |machine| {
-            let apiserver = if machine.name == "worker" { "true" } else { "curl -fsk https://localhost:6443/readyz" };
+            let apiserver =
+                if machine.name.starts_with("worker") { "true" } else { "curl -fsk https://localhost:6443/readyz" };
             within(SLOW_STEP, &format!("{} to work", machine.name), || {
                 machine.sh(&format!("{apiserver}; curl -fs localhost:10256/healthz"))?;
                 self.kubectl(&format!("wait --timeout=0 --for=condition=Ready node/{}", machine.name))

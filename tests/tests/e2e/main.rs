@@ -8,6 +8,8 @@ mod kubeadm;
 mod kubespray;
 mod leader;
 mod selinux;
+mod upgrade;
+mod witnesses;
 
 use std::{process::ExitCode, sync::LazyLock, time::Instant};
 
@@ -33,6 +35,7 @@ fn main() -> ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let trials = vec![
         trial("adopt", adopt::run),
+        trial("upgrade", upgrade::run),
         trial("kubeadm", kubeadm::run),
         trial("bgp", |lab| bgp::run(lab, Daemon::Bird, "masquerade")),
         trial("bgp-local", |lab| bgp::run(lab, Daemon::Frr, "local")),

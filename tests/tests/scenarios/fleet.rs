@@ -41,7 +41,7 @@ fn the_odd_nodes_come_first_and_an_unknown_one_has_its_reason(lab: &Lab) -> Resu
     let _silence = lab.silence(&off)?;
     let mut summary: Value = serde_json::from_str(&agents[0].http("/summary")?.1)?;
     (summary["version"], summary["ready"], summary["backends"]) = (json!("\u{1b}[2J"), json!(false), json!({}));
-    lab.stand_in_kubelet(&hostile, move || Ok(summary.to_string()))?;
+    lab.stand_in_kubelet(&hostile, move |_| Ok(summary.to_string()))?;
     for (name, host) in [("f-off", &off), ("h-hostile", &hostile)] {
         registry.add_node(name, host).and_then(|()| registry.add_pod(name, "apiserver-lb"))?;
     }

@@ -23,7 +23,7 @@ fn the_history_has_an_outage_with_its_evidence_and_outlives_the_agent(lab: &Lab)
     let fault = lab.silence(&servers[0].host)?;
     was_reset(&mut held)?;
     let died = eventually("the reset to be recorded", || {
-        has(&agent.lbctl("events")?, "1 connections, as it is dead")?;
+        has(&agent.lbctl("events")?, "1 connection, as it is dead")?;
         Ok(agent.backends()?[&seeds[0]]["since"].clone())
     })?;
     has(&agent.lbctl("backends")?, "s ago")?;

@@ -81,7 +81,7 @@ fn the_static_pod_carries_kubelet_through_faults_and_reboots(lab: &Lab) -> Resul
     renews_again(&cluster, survivors[0])?;
     // This is the limit after which the node would be marked NotReady.
     ensure!(died.elapsed() < Duration::from_secs(40), "the Lease was renewed only after {:?}", died.elapsed());
-    has(&machine.sh("cat /var/log/pods/*apiserver-lb*/*/0.log")?, "connections, as it is dead")?;
+    has(&machine.sh("cat /var/log/pods/*apiserver-lb*/*/0.log")?, ", as it is dead")?;
     same(fs::read_to_string(lab.dir.join("kubelet-node.log"))?.contains("Failed to update lease"), false)?;
 
     faults.truncate(1);

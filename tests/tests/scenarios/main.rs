@@ -11,6 +11,7 @@ mod chart;
 mod cni;
 mod cni_hooks;
 mod common;
+mod cordon;
 mod coverage;
 mod dead_agent;
 mod discovery;
@@ -49,6 +50,7 @@ mod playbooks;
 mod pods;
 mod pods_limits;
 mod proxy;
+mod rebalance;
 mod reload;
 mod resets;
 mod restarts;
@@ -57,6 +59,7 @@ mod slow_backends;
 mod stalls;
 mod systemd;
 mod takeover;
+mod timeline;
 mod translation;
 mod usage;
 mod vlans;
@@ -94,6 +97,9 @@ fn main() -> ExitCode {
         pods::ALL,
         pods_limits::ALL,
         drains::ALL,
+        cordon::ALL,
+        rebalance::ALL,
+        timeline::ALL,
         translation::ALL,
         bgp::ALL,
         health::ALL,

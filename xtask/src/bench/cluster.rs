@@ -38,7 +38,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     let (mut registry, hosts) = (Registry::new(&cluster)?, [lab.node("most")?, lab.node("some")?]);
     for host in &hosts {
         let summary = summary.clone();
-        lab.stand_in_kubelet(host, move || Ok(summary.clone()))?;
+        lab.stand_in_kubelet(host, move |_| Ok(summary.clone()))?;
     }
     for number in 0..NODES {
         let name = format!("node{number}");

@@ -59,7 +59,7 @@ pub fn seconds(from: Instant, to: Option<Instant>) -> f64 {
 
 /// Who is on a node when its backend goes silent. Each gets nodes of its own, or one would warn the others.
 enum Clients {
-    Sending(&'static str, KubectlProxy, Option<Informers>),
+    Sending(&'static str, KubectlProxy, Option<Box<Informers>>),
     Watching(Informers),
     Connecting,
 }
@@ -84,7 +84,7 @@ impl<'a> Run<'a> {
         let hasty = Dataplane::ALL.iter().map(|&on| Contestant::on(lab, on, &backends, &["--dead-after=300ms"]));
         let (usual, quick) = ("Silent while sending: a request succeeds, s", "The same with `--dead-after 300ms`, s");
         let mut nodes =
-            prepare(self.contestants()?, &|c| Ok(Clients::Sending(usual, sender(c)?, Some(informers(c)?))))?;
+            prepare(self.contestants()?, &|c| Ok(Clients::Sending(usual, sender(c)?, Some(informers(c)?.into()))))?;
         nodes.extend(prepare(hasty.collect::<Result<_>>()?, &|c| Ok(Clients::Sending(quick, sender(c)?, None)))?);
         nodes.extend(prepare(self.contestants()?, &|c| informers(c).map(Clients::Watching))?);
         nodes.extend(prepare(self.contestants()?, &|_| Ok(Clients::Connecting))?);

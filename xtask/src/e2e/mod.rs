@@ -17,6 +17,8 @@ use crate::{
 pub enum Name {
     /// One `helm install` on a kubeadm cluster behind haproxy
     Adopt,
+    /// That cluster goes from Kubernetes 1.33 to 1.34, beside a worker that has no agent
+    Upgrade,
     /// kubeadm's init, join, upgrade and reset on a floating VIP
     Kubeadm,
     /// kubeadm's init, join and reset on a VIP that BIRD routes
@@ -61,6 +63,9 @@ pub fn run_all(names: &[Name], checkout: Option<PathBuf>, profile: Profile) -> R
     }
     setup::ensure(&[Need::Lab, Need::Scenarios])?;
     words.push(machine_variable()?);
+    if names.contains(&Name::Upgrade) {
+        words.push(format!("LB_OLDER_KUBERNETES={}", setup::older_kubernetes()?.display()));
+    }
     if names.contains(&Name::Selinux) {
         setup::ensure(&[Need::Vm])?;
         words.push(format!("LB_GUEST_DIR={}", roots::guest()?.display()));
