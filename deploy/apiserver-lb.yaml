@@ -12,6 +12,26 @@ metadata:
   name: apiserver-lb-control-plane
   namespace: kube-system
 ---
+# For those who run `lbctl --cluster`. It is bound to nobody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: apiserver-lb-operator
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    verbs: [get, create]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [apiserver-lb]
+    verbs: [get, patch]
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -85,6 +105,9 @@ rules:
     resources: [services]
     resourceNames: [apiserver-lb]
     verbs: [get, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

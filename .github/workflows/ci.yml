@@ -32,6 +32,7 @@ jobs:
       matrix:
         task:
           - e2e kubeadm
+          - e2e upgrade
           - e2e bgp
           - e2e bgp-local
           - e2e selinux

@@ -3,10 +3,7 @@
 //! A node has only a few connections, so it cannot tell its own unevenness from the fleet's. [`plan`] looks at all nodes, and
 //! writes one short order. From that and its own counts, each node works out its part by [`Rebalance::moves`].
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-};
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use lb_common::Tier;
 use serde::{Deserialize, Serialize};
@@ -96,7 +93,8 @@ pub struct Rebalance {
     pub until: UnixTime,
     /// Each agent starts at a random moment within this time.
     pub spread_seconds: u16,
-    pub from: BTreeSet<SocketAddr>,
+    /// Each of these is willing to give in so many thousandths of all cases.
+    pub from: BTreeMap<SocketAddr, u32>,
     /// Each of these gets so many thousandths of what it lacks on a node.
     pub to: BTreeMap<SocketAddr, u32>,
 }
@@ -108,12 +106,12 @@ impl Rebalance {
     fn new(id: u32, nodes: usize, now: UnixTime) -> Self {
         let spread_seconds = spread_seconds(nodes);
         let until = now + u64::from(spread_seconds) + LIFETIME_SECONDS;
-        Self { id, until, spread_seconds, from: BTreeSet::new(), to: BTreeMap::new() }
+        Self { id, until, spread_seconds, from: BTreeMap::new(), to: BTreeMap::new() }
     }
 
     /// Gives an apiserver that has been drained its share. That needs no look at the fleet, since it has nothing anywhere.
     pub fn refill(backend: SocketAddr, plan: &[PlanEntry], id: u32, nodes: usize, now: UnixTime) -> Self {
-        let from = plan.iter().map(|entry| entry.address).filter(|&other| other != backend).collect();
+        let from = plan.iter().filter(|entry| entry.address != backend).map(|entry| (entry.address, IN_FULL)).collect();
         Self { from, to: [(backend, IN_FULL)].into(), ..Self::new(id, nodes, now) }
     }
 
@@ -125,13 +123,15 @@ impl Rebalance {
             let lack = load.lack(to);
             let wanted = (lack * f64::from(thousandths) / f64::from(IN_FULL) + rng.f64()).min(lack.ceil());
             for _ in 0..wanted as u64 {
+                let lot = rng.u32(..IN_FULL);
                 let can_give = |&(from, choice, count): &(SocketAddr, Choice, u64)| {
                     let kept = if choice == Choice::Second { 0 } else { load.count(to) };
-                    let is_named = self.from.contains(&from) && !self.to.contains_key(&from);
-                    is_named && choice != Choice::Own && count > kept && is_same_family(from, to)
+                    let is_willing =
+                        self.from.get(&from).is_some_and(|&share| lot < share) && !self.to.contains_key(&from);
+                    is_willing && choice != Choice::Own && count > kept && is_same_family(from, to)
                 };
                 let rank = |&(_, choice, count): &(_, Choice, u64)| (choice == Choice::Second, count, rng.u32(..));
-                let Some((from, ..)) = load.ready().filter(can_give).max_by_key(rank) else { break };
+                let Some((from, ..)) = load.ready().filter(can_give).max_by_key(rank) else { continue };
                 load.backends.entry(from).and_modify(|(_, count)| *count -= 1);
                 load.backends.entry(to).and_modify(|(_, count)| *count += 1);
                 *moves.entry((from, to)).or_default() += 1;
@@ -198,21 +198,23 @@ pub fn plan(nodes: &[Load], seed: u64, now: UnixTime) -> Option<Plan> {
         return None;
     }
     let mut order = Rebalance::new(0, nodes.len(), now);
+    let greatest_excess = before.0.keys().map(|&backend| -before.lack(backend)).fold(0.0, f64::max);
+    let scaled = |thousandths: u32, factor: f64| (f64::from(thousandths) * factor).ceil() as u32;
     for &backend in before.0.keys() {
         if before.lack(backend) > 0.0 {
             let part = before.lack(backend) / nodes.iter().map(|node| node.lack(backend)).sum::<f64>();
-            order.to.insert(backend, (part * f64::from(IN_FULL)).ceil() as u32);
+            order.to.insert(backend, scaled(IN_FULL, part));
         } else if before.lack(backend) < 0.0 {
-            order.from.insert(backend);
+            order.from.insert(backend, scaled(IN_FULL, -before.lack(backend) / greatest_excess));
         }
     }
     let attempt = |_| {
         order.id = rng.u32(..);
         let plan = Plan::foresee(order.clone(), nodes, &before);
-        // Some nodes cannot give what is asked of them, so the others must give more.
-        for (&backend, thousandths) in &mut order.to {
-            let gained = before.lack(backend) - plan.after.lack(backend);
-            *thousandths = (f64::from(*thousandths) * (before.lack(backend) / gained).clamp(0.8, 1.25)).ceil() as u32;
+        // Not every node can do what is asked of it, so the next order asks for more where this one fell short.
+        for (&backend, thousandths) in order.to.iter_mut().chain(&mut order.from) {
+            let achieved = (before.lack(backend) - plan.after.lack(backend)).abs();
+            *thousandths = scaled(*thousandths, (before.lack(backend).abs() / achieved).clamp(0.8, 1.25));
         }
         plan
     };

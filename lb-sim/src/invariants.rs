@@ -144,7 +144,7 @@ impl Machine {
             ResetCause::GiveBack => was_unwell && target == ENDPOINT && served(ENDPOINT),
             ResetCause::Drain => has_other && self.is_ordered_off(connection.peer),
             ResetCause::Rebalance => {
-                let is_ordered = self.history.rebalances.iter().any(|order| order.from.contains(&connection.peer));
+                let is_ordered = self.history.rebalances.iter().any(|order| order.from.contains_key(&connection.peer));
                 has_other && is_ordered && self.own_apiserver != Some(connection.apiserver)
             }
             ResetCause::Adoption => target == ENDPOINT && connection.dataplane.is_none(),

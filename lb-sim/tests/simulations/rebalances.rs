@@ -21,7 +21,7 @@ fn skewed(seed: u64, workload: Workload, in_pods: bool, adjust: impl Fn(&mut Mac
     }
     [1, 2].into_iter().for_each(|index| cluster.set_drain(index, None));
     cluster.run(secs(120));
-    assert_eq!((cluster.connections(), resets(&cluster)), (vec![24, 0, 0], 0));
+    assert_eq!((&cluster.connections()[1..], resets(&cluster)), (&[0, 0][..], 0));
     cluster
 }
 

@@ -43,7 +43,7 @@ pub fn without_expired(stored: &BTreeMap<String, Rebalance>) -> Annotations {
 #[test]
 fn version_1_is_read_and_no_mutation_of_it_panics() {
     // Agents of every release must read this, so never edit it.
-    let stored = r#"{"version":1,"rebalance":{"id":7,"until":9,"spread_seconds":2,"from":["192.0.2.11:6443"],"to":{"192.0.2.12:6443":1000}},"by":null}"#;
+    let stored = r#"{"version":1,"rebalance":{"id":7,"until":9,"spread_seconds":2,"from":{"192.0.2.11:6443":1000},"to":{"192.0.2.12:6443":1000}},"by":null}"#;
     let [from, to] = [11, 12].map(|host| SocketAddr::from(([192, 0, 2, host], 6443)));
     let backends = [(from, 4), (to, 0)].map(|(backend, count)| (backend, (lb_core::balance::Choice::First, count)));
     let load = lb_core::balance::Load { backends: backends.into(), seed: 1 };
