@@ -117,7 +117,7 @@ fn kubelet_is_protected_behind_each_distributions_balancer(lab: &Lab) -> Result<
                 node.balancer = Some((
                     host.clone(),
                     listens,
-                    Incumbent::Haproxy.start_on(listens, lab, &host, &cluster.addresses())?,
+                    Incumbent::Nginx.start_on(listens, lab, &host, &cluster.addresses())?,
                 ));
             }
             is_protected(node)?;
@@ -137,6 +137,7 @@ fn kubelet_is_protected_behind_each_distributions_balancer(lab: &Lab) -> Result<
     let fault = lab.cut_from_etcd(&cluster.servers[0].host)?;
     in_parallel(&nodes, |node| {
         eventually("kubelet to be moved", || same(kubelets_backends(node)?, [cluster.address(1).to_string()]))?;
+        eventually("the reset to name it", || has(&node.agent.lbctl("events")?, "as it is unready: kubelet"))?;
         same(node.kubelet.relists(), 0).context(node.agent.host.name.clone())
     })?;
     drop(fault);

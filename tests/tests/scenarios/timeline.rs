@@ -19,9 +19,8 @@ fn an_outage_is_one_line_for_all_nodes_and_its_reset_names_the_clients(lab: &Lab
     registry.add_node("absent", &lab.switch)?;
     let [socket, packet, proxy] = [0, 1, 2].map(|index| &agents[index]);
     let pod = lab.pod(&packet.host, &[])?;
-    let _kubelet = socket.steered(victim, || {
-        Informers::start_as_kubelet(lab, &socket.host.unit(lab, "kubelet.service")?, socket.vip())
-    })?;
+    let _informers =
+        socket.steered(victim, || Informers::start(lab, &socket.host.unit(lab, "scheduler.service")?, socket.vip()))?;
     let _in_pod = packet.steered(victim, || KubectlProxy::start(lab, &pod, packet.vip()))?;
     let _backup =
         proxy.steered(victim, || KubectlProxy::start(lab, &proxy.host.unit(lab, "backup.service")?, proxy.vip()))?;
@@ -32,7 +31,7 @@ fn an_outage_is_one_line_for_all_nodes_and_its_reset_names_the_clients(lab: &Lab
         let reset =
             rows(&timeline["events"]).iter().find(|event| event["state"] == "reset").context("there is none")?;
         same(rows(&reset["nodes"]).len(), 3)?;
-        ["kubelet", "backup.service", &pod.v4.to_string()]
+        ["scheduler.service", "backup.service", &pod.v4.to_string()]
             .iter()
             .try_for_each(|name| has(&reset["clients"].to_string(), name))?;
         same(&reset["address"], &json!(victim)).map(|()| timeline)
