@@ -15,6 +15,8 @@ const TOLERATED_SKEW: f64 = 0.05;
 /// An order lasts this long beyond its spread, so that a node can wait for a backend or for a quiet moment.
 const LIFETIME_SECONDS: u64 = 300;
 const ATTEMPTS: usize = 40;
+/// One order moves no more than this to a backend on one node, whatever that node says it has.
+const MOST_MOVES: u64 = 10_000;
 const IN_FULL: u32 = 1000;
 
 /// Whether a node sends new connections to a backend.
@@ -122,7 +124,7 @@ impl Rebalance {
         for (&to, &thousandths) in &self.to {
             let lack = load.lack(to);
             let wanted = (lack * f64::from(thousandths) / f64::from(IN_FULL) + rng.f64()).min(lack.ceil());
-            for _ in 0..wanted as u64 {
+            for _ in 0..(wanted as u64).min(MOST_MOVES) {
                 let lot = rng.u32(..IN_FULL);
                 let can_give = |&(from, choice, count): &(SocketAddr, Choice, u64)| {
                     let kept = if choice == Choice::Second { 0 } else { load.count(to) };
@@ -248,6 +250,12 @@ mod tests {
         assert_eq!(outcome(&[node(1, [(Own, 1), (Second, 2), (Second, 0)])]), Some((vec![3, 0, 0], 2)));
         assert_eq!(outcome(&[node(1, [(First, 8), (First, 0), (Second, 0)])]), Some((vec![4, 4, 0], 4)));
         assert_eq!(outcome(&[node(1, [(First, 8), (First, 0), (None, 3)])]), Some((vec![4, 4], 4)));
+    }
+
+    #[test]
+    fn a_count_that_cannot_be_true_does_not_take_for_ever() {
+        let moves = outcome(&[node(1, [(First, u32::MAX.into()), (First, 0), (None, 0)])]).map(|(_, moves)| moves);
+        assert_eq!(moves, Some(10_000));
     }
 
     #[test]

@@ -7,9 +7,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use lb_common::Tier;
-
-use crate::model::{BackendReason, BackendState, Drain, PlanEntry};
+use crate::model::{BackendState, Drain, PlanEntry};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ControlPlane {
@@ -24,7 +22,7 @@ pub enum Decision {
     Drain(String),
     /// End the drain, and give the apiserver its share again.
     Refill,
-    /// End the drain of an apiserver or a Node that is gone.
+    /// End the drain and move nothing, since the apiserver or its Node is gone, or every control plane is cordoned.
     Forget,
 }
 
@@ -55,8 +53,9 @@ impl Cordons {
             let entry = plan.iter().find(|entry| entry.address == backend);
             match (nodes.iter().find(|node| node.name == *name), entry) {
                 (Some(node), _) if node.is_cordoned && !are_all_cordoned => {}
+                (Some(node), _) if node.is_cordoned => drop(decisions.insert(backend, Decision::Forget)),
                 (None, _) | (_, None) => drop(decisions.insert(backend, Decision::Forget)),
-                (_, Some(entry)) => decisions.extend(is_only_drained(entry).then_some((backend, Decision::Refill))),
+                (_, Some(entry)) => decisions.extend(entry.is_only_drained().then_some((backend, Decision::Refill))),
             }
         }
         for node in nodes.iter().filter(|node| node.is_cordoned && self.armed.contains(&node.name)) {
@@ -64,7 +63,7 @@ impl Cordons {
                 plan.iter().partition(|entry| node.addresses.contains(&entry.address.ip()));
             let is_free =
                 |entry: &&PlanEntry| !drains.contains_key(&entry.address) && !decisions.contains_key(&entry.address);
-            if others.into_iter().filter(is_free).any(|entry| entry.state == BackendState::Ready) {
+            if others.into_iter().filter(is_free).any(|entry| entry.state == BackendState::Ready && entry.weight > 0) {
                 let due: Vec<_> = own.into_iter().filter(is_free).collect();
                 decisions.extend(due.into_iter().map(|entry| (entry.address, Decision::Drain(node.name.clone()))));
             }
@@ -73,13 +72,12 @@ impl Cordons {
     }
 }
 
-fn is_only_drained(entry: &PlanEntry) -> bool {
-    entry.tier == Tier::Backup && entry.reason == Some(BackendReason::Drained)
-}
-
 #[cfg(test)]
 mod tests {
+    use lb_common::Tier;
+
     use super::*;
+    use crate::model::BackendReason;
 
     /// Three control planes, with an agent whose decisions are carried out at once.
     struct World {
@@ -155,7 +153,7 @@ mod tests {
     fn a_cordon_for_good_drains_nothing() {
         let mut world = World::new(&[2]);
         assert_eq!(world.cordon(&[1, 2]), [1]);
-        assert_eq!(world.cordon(&[1, 2, 3]), NONE);
+        assert_eq!((world.cordon(&[1, 2, 3]), world.refilled.len()), (vec![], 0));
         assert_eq!(world.cordon(&[1, 3]), NONE);
         assert_eq!(World::new(&[1, 2, 3]).cordon(&[1, 2]), NONE);
     }

@@ -38,13 +38,20 @@ spec:
       priorityClassName: system-node-critical
       # The pod of a node that is down then leaves the API at once.
       terminationGracePeriodSeconds: 0
-      {{- include "apiserver-lb.pod" . | nindent 6 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- $values := .Values }}
+      {{- $roles := ternary (list true false) (list $step.controlPlane) $checks }}
+      {{- /* A worker that the chart leaves out must not pass for protected. */}}
+      {{- if and (eq $step.name "test") (not (include "apiserver-lb.isEverywhere" .)) }}
+        {{- $values = set (omit .Values "nodeSelector" "affinity") "tolerations" (list (dict "operator" "Exists")) }}
+        {{- $roles = list false }}
+      {{- end }}
+      {{- include "apiserver-lb.pod" (dict "Values" $values) | nindent 6 }}
+      tolerations: {{- toYaml $values.tolerations | nindent 8 }}
       {{- $terms := list }}
-      {{- range ternary (list true false) (list $step.controlPlane) $checks }}
+      {{- range $roles }}
         {{- $terms = append $terms (include "apiserver-lb.byRole" . | fromYaml) }}
       {{- end }}
-      {{- include "apiserver-lb.affinity" (dict "values" (dict "affinity" (pick (.Values.affinity | default dict) "nodeAffinity")) "terms" $terms) | nindent 6 }}
+      {{- include "apiserver-lb.affinity" (dict "values" (dict "affinity" (pick ($values.affinity | default dict) "nodeAffinity")) "terms" $terms) | nindent 6 }}
       containers:
         - name: lbctl
           {{- include "apiserver-lb.image" . | nindent 10 }}

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 pub use self::survey::{Client, Ports, Role, Survey};
 use crate::{
     frontends::endpoint::{EndpointStatus, Reason},
-    model::{EndpointState, Interception, Member, MemberStatus},
+    model::{EndpointState, Member, MemberStatus},
 };
 
-/// A scheduler or a controller-manager listens on one of these, and so shows a control-plane node.
+/// A controller-manager and a scheduler listen on these. Both together, as root's, show a control-plane node.
 pub const CONTROL_PLANE_PORTS: [u16; 2] = [10_257, 10_259];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +56,7 @@ Self::LeftAlone(reason) => write!(f, "the endpoint is left alone: {reason}"),
 Self::NotYetMoved => f.write_str("its connection has not been moved from the endpoint: wait a minute, or restart it"),
 Self::Shadowed => f.write_str("another process has the VIP: stop that, or intercept it in place of --vip"),
 Self::Service => f.write_str("the Service is not protected here: see the line Pods"),
-Self::NowhereElse => f.write_str("no other ready apiserver serves that address: add it to their certificates or, if it is a balancer, give them with --backend"),
+Self::NowhereElse => f.write_str("no other apiserver serves that address: add it to their certificates or, if it is a balancer, give them with --backend"),
 Self::BehindLastResort => f.write_str("it is behind the kubeconfig's server: give the apiservers with --backend"),
 }
     }
@@ -78,7 +78,8 @@ pub struct Addresses<'a> {
     pub members: &'a [Member],
     pub vips: &'a [SocketAddr],
     pub endpoints: &'a [EndpointStatus],
-    pub interceptions: &'a [Interception],
+    /// In each of these, the second cannot serve the endpoint's address that is the first.
+    pub unfit: Vec<(SocketAddr, SocketAddr)>,
     pub service: Option<SocketAddr>,
     /// kubelet or kube-proxy dials these.
     pub found: Vec<SocketAddr>,
@@ -91,10 +92,14 @@ impl Addresses<'_> {
         let dialled = client.dialled;
         let member = |address| self.members.iter().find(|member| member.address == address);
         if let Some(backend) = client.carried_to {
-            let leads_to_itself = |each: &Interception| each.address == dialled && each.backends == [dialled];
+            // One that is down or drained counts, since it is expected back.
+            let can_serve = |member: &&Member| {
+                let is_apiserver = !matches!(member.status, MemberStatus::Removed | MemberStatus::KubeconfigServer);
+                is_apiserver && !self.unfit.contains(&(dialled, member.address))
+            };
             return Some(match member(backend) {
                 Some(Member { status: MemberStatus::KubeconfigServer, .. }) => Some(Gap::BehindLastResort),
-                _ => self.interceptions.iter().any(leads_to_itself).then_some(Gap::NowhereElse),
+                _ => (self.members.iter().filter(can_serve).count() < 2).then_some(Gap::NowhereElse),
             });
         }
         let endpoint = self.endpoints.iter().find(|endpoint| endpoint.address == Some(dialled));

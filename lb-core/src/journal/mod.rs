@@ -18,9 +18,7 @@ use crate::{
         service::{Obstacle, PodsState, PodsStatus},
         vip::VipStatus,
     },
-    model::{
-        BackendReason, BackendState, Dataplane, Drain, DrainScope, EndpointState, PlanEntry, Time, VipState, timestamp,
-    },
+    model::{BackendState, Dataplane, Drain, DrainScope, EndpointState, PlanEntry, Time, VipState, timestamp},
 };
 
 /// A reset names at most this many of its clients.
@@ -128,7 +126,7 @@ impl Journal {
 
     pub fn record_plan(&mut self, plan: &[PlanEntry], pool: &Pool, now: Time) {
         let mut before = std::mem::take(&mut self.backends);
-        for &PlanEntry { address, state, ref reason, .. } in plan {
+        for entry @ &PlanEntry { address, state, ref reason, .. } in plan {
             let mut logged = before.remove(&address).unwrap_or_else(LoggedBackend::new);
             logged.reason = reason.as_ref().map(ToString::to_string);
             if logged.state != state {
@@ -146,7 +144,7 @@ impl Journal {
             }
             let fails = state.is_down() && logged.has_worked_since_failing;
             self.records.extend(fails.then_some(Record::Failover(state)));
-            let is_back = state == BackendState::Ready || *reason == Some(BackendReason::Drained);
+            let is_back = state == BackendState::Ready || entry.is_only_drained();
             if (fails && !logged.has_failed) || (is_back && logged.has_failed) {
                 logged.has_failed = fails;
                 self.outages.push(Change::new("backend", Some(address), state, logged.reason.clone()));

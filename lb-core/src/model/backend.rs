@@ -90,6 +90,11 @@ impl PlanEntry {
         self.tier <= Tier::Backup
     }
 
+    /// Whether it would be ready if it were not drained.
+    pub fn is_only_drained(&self) -> bool {
+        self.tier == Tier::Backup && self.reason == Some(BackendReason::Drained)
+    }
+
     /// Whether it accepts connections, as far as we know.
     pub fn answers(&self) -> bool {
         self.tier <= Tier::Answering

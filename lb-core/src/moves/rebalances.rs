@@ -93,7 +93,7 @@ impl Rebalances {
         let Some(to) = to.filter(|&to| is_ready(to, plan)) else { return };
         let is_rival = |entry: &&mut PlanEntry| {
             let is_of_family = entry.address.is_ipv4() == to.is_ipv4();
-            entry.address != to && is_of_family && entry.state == BackendState::Ready && entry.tier != Tier::Own
+            entry.address != to && is_of_family && entry.state == BackendState::Ready
         };
         for entry in plan.iter_mut().filter(is_rival) {
             (entry.tier, entry.reason) = (Tier::Suspect, Some(BackendReason::Rebalancing));

@@ -100,7 +100,9 @@ impl Node {
     pub(super) fn advance_evidence(&mut self) {
         let Some(host) = &self.seen.host else { return };
         let listeners = host.listeners.as_deref().unwrap_or_default();
-        self.clients.has_run_control_plane |= listeners.iter().any(|bound| CONTROL_PLANE_PORTS.contains(&bound.port()));
+        let has_root_on =
+            |port| listeners.iter().any(|bound| bound.port() == port && !host.listener_users.contains_key(bound));
+        self.clients.has_run_control_plane |= CONTROL_PLANE_PORTS.into_iter().all(has_root_on);
         let (found, is_control_plane) = (self.clients.finder.found(), self.is_control_plane());
         let (kubelet_dials, only_listed) = (self.clients.kubelet_dials.clone(), self.only_listed());
         self.interceptor.set_evidence(Evidence { found: found.clone(), kubelet_dials, only_listed, is_control_plane });
@@ -142,7 +144,7 @@ impl Node {
             members: &self.members,
             vips: &vips,
             endpoints,
-            interceptions: self.interceptor.interceptions(),
+            unfit: self.interceptor.unfit_backends(),
             service: self.service.address(),
             found: self.clients.finder.found().into_keys().collect(),
             is_control_plane: self.is_control_plane(),

@@ -74,3 +74,14 @@ fn an_endpoint_that_nobody_dials_any_more_is_forgotten() {
     cluster.machines[0].add_client(ENDPOINT, Workload::Idle, false);
     assert_eq!(cluster.machines[0].clients[0].dataplane(), None);
 }
+
+#[test]
+fn one_apiserver_is_no_failover_and_a_listener_on_one_port_is_no_control_plane() {
+    let mut cluster = Cluster::new(1, 1);
+    let machine = cluster.add(Path::Intercepted.config(&cluster));
+    machine.host.listeners = Some(vec![([127, 0, 0, 1], 10_259).into()]);
+    machine.start_agent().add_client(ENDPOINT, Workload::Idle, false);
+    cluster.run(secs(35));
+    assert_eq!(kubelet(&cluster.machines[0]), (KubeletState::Unprotected, Some(Gap::NowhereElse)));
+    assert!(cluster.machines[0].status().is_some_and(|status| !status.clients.is_control_plane));
+}

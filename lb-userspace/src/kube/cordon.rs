@@ -145,7 +145,7 @@ async fn reconcile(
         match decision {
             Decision::Drain(node) => info!(%backend, "drained {backend} for the cluster, as {node} is cordoned"),
             Decision::Refill => info!(%backend, "ended the drain of {backend}, and ordered a rebalance"),
-            Decision::Forget => info!(%backend, "ended the drain of {backend}, as it or its Node is gone"),
+            Decision::Forget => info!(%backend, "ended the drain of {backend}, for which no cordon calls any more"),
         }
     }
     Ok(())

@@ -136,6 +136,9 @@ fn it_takes_the_usual_values_and_works_as_a_dependency(lab: &Lab) -> Result<()> 
     ] {
         has(&words, part)?;
     }
+    let test =
+        rendered.split("---").find(|object| object.contains("apiserver-lb/hook: test")).context("there is no test")?;
+    ensure!(!test.contains("pool"), "the workers that are left out would not be tested: {test}");
     // The nodes that the affinity leaves out would be sent to a VIP that nothing serves.
     ensure!(!rendered.contains("--calico-configmap=auto"), "{rendered}");
 

@@ -26,7 +26,7 @@ fn restart(agent: &mut Agent, flags: &[&str]) -> Result<()> {
 }
 
 fn a_wrong_endpoint_does_not_pass_for_protection(lab: &Lab) -> Result<()> {
-    let (cluster, node) = (Cluster::start(lab, 1, &[])?, lab.node("node")?);
+    let (cluster, node) = (Cluster::start(lab, 2, &[])?, lab.node("node")?);
     cluster.grant_discovery()?;
     let (_balancer, _kube_proxy) = (
         balancer(lab, ENDPOINT, &cluster.addresses())?,

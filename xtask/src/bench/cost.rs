@@ -13,7 +13,7 @@ const NODES: u16 = 200;
 const WINDOW: Duration = Duration::from_secs(120);
 
 /// The apiserver's live heap and its goroutines' stacks, in bytes.
-fn memory(cluster: &Cluster, index: usize) -> Result<f64> {
+fn memory(cluster: &Cluster, index: usize) -> Result<(f64, f64)> {
     let host = &cluster.servers[index].host;
     let mut connection = cluster.lab.connect(host, host.address())?;
     // Go's pools of buffers outlive one collection.
@@ -23,7 +23,7 @@ fn memory(cluster: &Cluster, index: usize) -> Result<f64> {
         let value = metrics.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<f64>().ok());
         value.with_context(|| format!("the apiserver has no metric {name}"))
     };
-    Ok(metric("go_gc_heap_live_bytes ")? + metric("go_memory_classes_heap_stacks_bytes ")?)
+    Ok((metric("go_gc_heap_live_bytes ")?, metric("go_memory_classes_heap_stacks_bytes ")?))
 }
 
 fn cpu_time(cluster: &Cluster, index: usize) -> Result<Duration> {
@@ -64,7 +64,9 @@ pub fn run(lab: &Lab) -> Result<()> {
     let mut table = Table::default();
     for (index, name) in [(1, "watching"), (2, "polling"), (3, "haproxy")] {
         table.add("CPU, µs a second", name, (cpu(index) - cpu(0)) / f64::from(NODES) * 1e6);
-        table.add("Memory, kB", name, (with[index] - without[index]) / f64::from(NODES) / 1e3);
+        let (heap, stacks) = (with[index].0 - without[index].0, with[index].1 - without[index].1);
+        table.add("Memory, kB", name, (heap + stacks) / f64::from(NODES) / 1e3);
+        table.add("Of that, goroutines' stacks", name, stacks / f64::from(NODES) / 1e3);
     }
     println!("\n{table}\nThe apiserver that had nobody used {:.1}% of a core.", cpu(0) * 100.0);
     Ok(())

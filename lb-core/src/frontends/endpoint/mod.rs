@@ -391,6 +391,19 @@ impl Interceptor {
             && endpoint.addresses().iter().all(is_no_endpoint)
     }
 
+    /// Pairs each endpoint's address with the backends whose certificates do not name that endpoint.
+    pub fn unfit_backends(&self) -> Vec<(SocketAddr, SocketAddr)> {
+        let mut pairs = Vec::new();
+        for endpoint in &self.endpoints {
+            let is_unfit =
+                |backend| endpoint.certificates.certificate(backend).is_some_and(|shown| !shown.names_endpoint);
+            for entry in self.plan.iter().filter(|entry| is_unfit(entry.address)) {
+                pairs.extend(endpoint.addresses().iter().map(|&address| (address, entry.address)));
+            }
+        }
+        pairs
+    }
+
     /// These are intercepted, although nothing shows that they are endpoints.
     pub fn silent_endpoints(&self) -> impl Iterator<Item = SocketAddr> {
         let is_silent = |&address: &SocketAddr| {

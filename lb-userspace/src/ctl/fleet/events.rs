@@ -57,12 +57,10 @@ impl Entry for Seen {
 
     fn news(&self) -> Self::News {
         let Change { kind, address, state, reason, .. } = &self.change;
-        (
-            kind.clone(),
-            *address,
-            state.clone(),
-            self.count_and_cause().map(|(_, cause)| cause.into()).or(reason.clone()),
-        )
+        // Which checks a starting apiserver fails depends on the moment at which a node asks.
+        let gist =
+            reason.as_deref().map(|reason| if reason.starts_with("/readyz fails") { "/readyz fails" } else { reason });
+        (kind.clone(), *address, state.clone(), self.count_and_cause().map(|(_, cause)| cause).or(gist).map(Into::into))
     }
 }
 
