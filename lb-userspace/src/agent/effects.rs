@@ -19,7 +19,7 @@ use super::{Agent, queries::FRESHNESS_TIMEOUT, systemd};
 use crate::{dataplane::ResetOutcome, host::sockets::Sockets, probe::readyz, sys::thread::blocking};
 
 /// A reset waits no longer than this for the list by which its clients are named.
-const NAMING_PATIENCE: Duration = Duration::from_millis(50);
+const NAMING_PATIENCE: Duration = Duration::from_millis(200);
 
 impl Agent {
     pub(super) fn perform(&mut self, effect: Effect) -> Result<()> {

@@ -19,7 +19,7 @@ const SERVER_PORTS: [u16; 5] = [6443, 6444, 7443, 7445, 16_443];
 const OTHER_ENDPOINT_PORTS: [u16; 2] = [443, 8443];
 
 pub fn take(ports: &Ports, inspector: &Inspector) -> Result<Survey> {
-    let sockets = Sockets::read()?;
+    let sockets = Sockets::read_others()?;
     let flows: BTreeMap<_, _> = inspector
         .flows()?
         .into_iter()

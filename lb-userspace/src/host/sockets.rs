@@ -28,7 +28,6 @@ pub fn is_anyones(socket: &TcpSocket) -> bool {
     socket.cgroup_id.is_none_or(|id| id == 1)
 }
 
-/// The agent's own are left out.
 #[derive(Default)]
 pub struct Sockets {
     listeners: Vec<TcpSocket>,
@@ -37,13 +36,20 @@ pub struct Sockets {
 
 impl Sockets {
     pub fn read() -> Result<Self> {
-        let mut listeners = diag::listeners().context("cannot list sockets, which needs the module tcp_diag")?;
-        let listening: BTreeSet<_> = listeners.iter().map(|listener| listener.local.port()).collect();
-        let (own_before, mut outgoing) = (own::socket_inodes()?, diag::established()?);
-        let own: BTreeSet<_> = own_before.into_iter().chain(own::socket_inodes()?).collect();
-        listeners.retain(|it| !own.contains(&it.inode));
-        outgoing.retain(|it| it.inode != 0 && !own.contains(&it.inode) && !listening.contains(&it.local.port()));
+        let listeners = diag::listeners().context("cannot list sockets, which needs the module tcp_diag")?;
+        let (listening, mut outgoing) =
+            (BTreeSet::from_iter(listeners.iter().map(|it| it.local.port())), diag::established()?);
+        outgoing.retain(|it| it.inode != 0 && !listening.contains(&it.local.port()));
         Ok(Self { listeners, outgoing })
+    }
+
+    /// The same without the agent's own, which takes much longer.
+    pub fn read_others() -> Result<Self> {
+        let (own_before, mut sockets) = (own::socket_inodes()?, Self::read()?);
+        let own: BTreeSet<_> = own_before.into_iter().chain(own::socket_inodes()?).collect();
+        sockets.listeners.retain(|it| !own.contains(&it.inode));
+        sockets.outgoing.retain(|it| !own.contains(&it.inode));
+        Ok(sockets)
     }
 
     pub fn has_kubelet(&self) -> bool {

@@ -109,8 +109,8 @@ fn a_control_planes_own_clients_are_named_and_its_loopback_is_left_alone(lab: &L
         let agent = lab.agent(host, &[], &cluster.addresses())?.as_in_the_chart().started()?;
         has(&agent.wait_kubelet("unprotected")?, "it dials this node's own apiserver")?;
         same(agent.metric("kubelet_protected{role=\"control-plane\"")?, 0.0)?;
-        // The second is that of nginx, which stands in for a part of k3s.
-        same(rows(&agent.json("status")?["clients"]["unprotected"]).len(), 1 + usize::from(dialled == other_port))?;
+
+        same(rows(&agent.json("status")?["clients"]["unprotected"]).len(), 1)?;
         if dialled == other_port {
             has(&wait_endpoint(&agent, "yielded")?, "loopback may lead to its own apiserver")?;
         }

@@ -10,6 +10,7 @@ use crate::common::*;
 crate::scenarios![an_outage_is_one_line_for_all_nodes_and_its_reset_names_the_clients];
 
 fn an_outage_is_one_line_for_all_nodes_and_its_reset_names_the_clients(lab: &Lab) -> Result<()> {
+    lab.prioritize()?;
     let cluster = Cluster::start(lab, 2, &[])?;
     let (victim, mut registry) = (cluster.address(0), Registry::new(&cluster)?);
     let agents = nodes_of(lab, &cluster.addresses(), &Dataplane::ALL, |agent| {

@@ -26,7 +26,11 @@ use crate::{
 };
 
 pub async fn check(config: &Config, installed: Option<&Status>, plan: &[PlanEntry], findings: &mut Findings) {
-    let vips = config.vips();
+    let mut vips = config.vips();
+    if let Some(status) = installed.filter(|status| config.given_vips.is_empty() && !status.endpoints.is_empty()) {
+        // A default VIP makes way for an intercepted balancer that has its port.
+        vips.retain(|&vip| !vip.ip().is_loopback() || status.vips.iter().any(|served| served.address == vip));
+    }
     if vips.iter().any(|vip| !vip.ip().is_loopback()) {
         let paths = plan.iter().filter_map(|entry| network::path(entry.address.ip(), None).ok()?);
         for index in paths.filter(|path| !path.local).map(|path| path.ifindex).collect::<BTreeSet<_>>() {

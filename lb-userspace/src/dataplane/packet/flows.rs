@@ -6,10 +6,13 @@ use anyhow::Result;
 use lb_common::{Exchange, PacketFlow, Tuple};
 use lb_core::{backends::pool::Sample, model::Dataplane};
 
-use crate::dataplane::{
-    ebpf::maps::{Flows, Maps},
-    inject::{self, Injector, Segment},
-    worker::{Candidate, FlowKey, FlowSelector, ResetOutcome, sample_id},
+use crate::{
+    dataplane::{
+        ebpf::maps::{Flows, Maps},
+        inject::{self, Injector, Segment},
+        worker::{Candidate, FlowKey, FlowSelector, ResetOutcome, sample_id},
+    },
+    sys::conntrack,
 };
 
 pub fn list(maps: &Maps) -> Result<Vec<(Tuple, PacketFlow)>> {
@@ -91,15 +94,26 @@ fn selects(selector: &FlowSelector, key: &Tuple, flow: &PacketFlow) -> bool {
         }
 }
 
+const MOST_LOOKED_UP: usize = 64;
+
 pub fn reset(maps: &mut Maps, selector: &FlowSelector) -> ResetOutcome {
-    let mut outcome = ResetOutcome::default();
-    if let Err(error) = reset_each(maps, selector, &mut outcome) {
+    let (mut outcome, mut vips) = (ResetOutcome::default(), Vec::new());
+    if let Err(error) = reset_each(maps, selector, &mut outcome, &mut vips) {
         outcome.error = Some(error);
+    }
+    // A masqueraded pod's connection has the node's address by the time that we see it.
+    for (client, vip) in outcome.clients.iter_mut().zip(vips).take(MOST_LOOKED_UP) {
+        *client = conntrack::before_nat(*client, vip).ok().flatten().map_or(*client, |(pod, _)| pod);
     }
     outcome
 }
 
-fn reset_each(maps: &mut Maps, selector: &FlowSelector, outcome: &mut ResetOutcome) -> Result<()> {
+fn reset_each(
+    maps: &mut Maps,
+    selector: &FlowSelector,
+    outcome: &mut ResetOutcome,
+    vips: &mut Vec<SocketAddr>,
+) -> Result<()> {
     let mut injector = Injector::default();
     for (key, seen) in list(maps)?.into_iter().filter(|(key, flow)| selects(selector, key, flow)) {
         let (vip, client) = (key.dst.into(), key.src.into());
@@ -109,7 +123,10 @@ fn reset_each(maps: &mut Maps, selector: &FlowSelector, outcome: &mut ResetOutco
             continue;
         }
         match injector.send(vip, client, Segment::Reset { seq: seen.backend_end }) {
-            Ok(()) => outcome.clients.push(client),
+            Ok(()) => {
+                outcome.clients.push(client);
+                vips.push(vip);
+            }
             // No later attempt would do better, and without its flow the client is at least reset when it next sends.
             Err(error) if inject::is_forbidden(&error) => outcome.error = Some(error),
             // The flow stays, so that the next attempt finds it.
