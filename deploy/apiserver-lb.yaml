@@ -1,4 +1,4 @@
-# Made from the chart by `cargo xtask manifest`. Fill in --backend, as docs/install.md shows.
+# Made from the chart by `cargo xtask manifest`. Fill in --backend, as docs/helm.md shows.
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -1,5 +1,5 @@
 # Removes what apiserver-lb.yaml left on one node. It fails, and is tried again, while an agent still runs there.
-# Replace NODE_NAME, as docs/install.md shows.
+# Replace NODE_NAME, as docs/helm.md shows.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -14,11 +14,12 @@ fn root() -> PathBuf {
 }
 
 pub fn pages() -> Result<Vec<PathBuf>> {
-    let docs = fs::read_dir(root().join("docs"))?.flatten().map(|entry| entry.path());
-    Ok(docs
-        .filter(|path| path.extension().is_some_and(|ending| ending == "md"))
-        .chain([root().join("README.md")])
-        .collect())
+    let mut files = Vec::new();
+    for dir in [".", "docs", "docs/design"] {
+        files.extend(fs::read_dir(root().join(dir))?.flatten().map(|entry| entry.path()));
+    }
+    files.retain(|path| path.extension().is_some_and(|ending| ending == "md"));
+    Ok(files)
 }
 
 /// A page in which each block that follows a line `<!-- output: NAME -->` holds that transcript.

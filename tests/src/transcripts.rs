@@ -1,13 +1,13 @@
 //! The output that the manual shows. It is recorded from a small cluster that goes through an outage and a maintenance.
 
-use std::{collections::BTreeMap, fs, net::SocketAddr, process::Command, thread::sleep, time::Duration};
+use std::{collections::BTreeMap, process::Command, thread::sleep, time::Duration};
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use crate::{
-    Agent, Cluster, Daemon, FLOATING_VIP, Floaters, Informers, KubectlProxy, LOOPBACK_VIP, Lab, Neighbour, PACKET_VIP,
-    Registry, Restriction, Router, SERVICE, User, eventually, has,
+    Agent, Cluster, FLOATING_VIP, Floaters, Informers, KubectlProxy, LOOPBACK_VIP, Lab, PACKET_VIP, Registry,
+    Restriction, SERVICE, User, eventually, has,
 };
 
 /// Each is a command and what it printed, by the name that the manual gives it.
@@ -46,19 +46,6 @@ impl Recorder<'_> {
     fn on_cluster(&mut self, name: &'static str, cluster: &Cluster, args: &str, expected: &str) -> Result<()> {
         self.record(name, &format!("lbctl {args} --cluster"), expected, || cluster.lbctl_command(args))
     }
-
-    /// The second of the node's two peers is given with the wrong AS number.
-    fn bgp(&mut self, backends: &[SocketAddr]) -> Result<()> {
-        const OWN_ASN: u32 = 64_501;
-        let (hosts, router) = ([self.lab.node("announcer")?], Router::new(self.lab, &[])?);
-        let _speaker = router.speak(Daemon::Bird, &Neighbour::of(&hosts, OWN_ASN, None), "")?;
-        let mut agent = self.lab.agent(&hosts[0], &[LOOPBACK_VIP], backends)?;
-        agent = agent.flag(&format!("--floating-vip={PACKET_VIP}")).flag("--announce=bgp");
-        agent = agent.flag(&format!("--bgp-asn={OWN_ASN}")).flag(&format!("--bgp-peer=192.0.2.1,asn={}", Router::ASN));
-        agent = agent.flag("--bgp-peer=2001:db8::1,asn=64502").started()?;
-        agent.wait_all_ready(backends)?;
-        self.on_node("bgp", &agent, "status", "but --bgp-peer says")
-    }
 }
 
 pub fn record(lab: &Lab) -> Result<Transcripts> {
@@ -69,10 +56,9 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     let worker = |name, vips: &[_]| {
         lab.agent(&lab.node(name)?, vips, &backends)?.flag("--calico-configmap=never").user(User::Agent)
     };
-    let file = lab.dir.join("apiserver-lb.yaml");
-    fs::write(&file, "dead-after: 1s")?;
+
     let mut workers = [
-        worker("worker1", &[LOOPBACK_VIP, PACKET_VIP])?.flag(&format!("--config={}", file.display())),
+        worker("worker1", &[LOOPBACK_VIP, PACKET_VIP])?,
         worker("worker2", &[LOOPBACK_VIP])?.flag(&format!("--intercept={FLOATING_VIP}")),
         worker("worker3", &[LOOPBACK_VIP])?.restricted(Restriction::DenyBpf(libc::EPERM)),
         worker("worker4", &[LOOPBACK_VIP])?,
@@ -91,7 +77,7 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
         )?);
         agent.wait_pods("protected")?;
     }
-    let [first, intercepting, on_proxy, _] = &workers;
+    let first = &workers[0];
     let pod = lab.pod(&first.host, &[])?;
     let _scheduler = first.steered(backends[0], || Informers::start(lab, &first.host, LOOPBACK_VIP))?;
     let _kubectl = KubectlProxy::start(lab, &pod, PACKET_VIP)?;
@@ -101,20 +87,15 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
     }
     held.iter_mut().try_for_each(crate::Connection::check)?;
     sleep(Duration::from_secs(2));
-    recorder.on_node("status", first, "status", "Agent      ready")?;
+    let stray = KubectlProxy::start(lab, &first.host.unit(lab, "backup.service")?, backends[0])?;
+    recorder.on_node("status", first, "status", "NO FAILOVER")?;
+    drop(stray);
     recorder.on_node("flows", first, "flows --process kube", "kubectl")?;
     recorder.on_node("maps", first, "maps", "lb_flows")?;
-    let stray = KubectlProxy::start(lab, &on_proxy.host.unit(lab, "backup.service")?, backends[0])?;
-    recorder.on_node("unprotected", on_proxy, "status", "NO FAILOVER")?;
-    drop(stray);
-    recorder.on_node("doctor", first, "doctor", "This node will work")?;
-    recorder.on_node("intercepted", intercepting, "status", "intercepted")?;
-    recorder.on_node("on-proxy", on_proxy, "status", "EPERM")?;
-    recorder.on_node("floating", &floaters.agents[holder], "status", "held")?;
     recorder.on_node("handover", &floaters.agents[holder], "handover", "is handed over")?;
 
     let fault = lab.silence(&cluster.servers[0].host)?;
-    recorder.on_node("outage", first, "backends", "dead")?;
+
     eventually("the reset", || has(&first.lbctl("events")?, "as it is dead"))?;
     drop(fault);
     workers.iter().try_for_each(|agent| agent.wait_all_ready(&backends))?;
@@ -135,20 +116,16 @@ pub fn record(lab: &Lab) -> Result<Transcripts> {
         &format!("drain {drained} --for 2h --disconnect --wait --reason upgrade"),
         "DRAINED",
     )?;
-    recorder.on_cluster("undrain", &cluster, &format!("undrain {drained}"), "No apiserver is drained")?;
+    cluster.lbctl(&format!("undrain {drained}"))?;
     workers.iter().try_for_each(|agent| agent.wait_all_ready(&backends))?;
     for agent in &workers[1..] {
         held.extend(agent.steered(backends[2], || lab.connect_many(&agent.host, LOOPBACK_VIP, 3))?);
     }
     recorder.on_cluster("rebalance", &cluster, "rebalance --dry-run", "This would move")?;
-    fs::write(&file, "dead-after: 500")?;
-    recorder.on_node("bad-file", first, "status", "the old ones stay in force")?;
-    fs::write(&file, "dead-after: 1s")?;
-    eventually("the file to be taken", || crate::same(first.metric("settings_stale")?, 0.0))?;
     workers[3].stop(Signal::SIGKILL)?;
-    recorder.on_node("unattended", &workers[3], "status", "unattended")?;
+
     recorder.on_cluster("cluster", &cluster, "status", "3 ready, 0 not ready, 1 unknown")?;
-    recorder.bgp(&backends)?;
+
     ensure!(
         !recorder.transcripts.values().any(|text| text.contains("lb-lab-")),
         "a transcript names the lab's directory"

@@ -33,3 +33,25 @@ fn every_link_in_the_manual_leads_somewhere() {
     }
     assert_eq!(broken, [""; 0]);
 }
+
+#[test]
+fn the_manual_has_every_flag_value_and_variable_and_a_runbook_for_each_alert() {
+    let read = |path| fs::read_to_string(crate::shell::root().join(path)).unwrap();
+    let keys = |path| -> Vec<_> {
+        let is_top_level = |line: &&str| line.starts_with(char::is_alphabetic);
+        read(path)
+            .lines()
+            .filter(is_top_level)
+            .filter_map(|line| Some(format!("`{}`", line.split_once(':')?.0)))
+            .collect()
+    };
+    let mut names =
+        [keys("deploy/chart/values.yaml"), keys("deploy/ansible/roles/apiserver_lb/defaults/main.yml")].concat();
+    names.extend(read("deploy/chart/files/flags.txt").lines().map(|flag| format!("| `{flag}")));
+    let alerts = read("deploy/chart/files/alerts.yaml");
+    names.extend(alerts.lines().filter_map(|line| Some(format!("### {}\n", line.split_once("- alert: ")?.1))));
+    let pages = read("docs/reference.md") + &read("docs/runbooks.md");
+    assert!(names.len() > 60, "{names:?}");
+    names.retain(|name| !pages.contains(name));
+    assert_eq!(names, [""; 0]);
+}

@@ -64,7 +64,7 @@ pub fn manifest(check: bool) -> Result<()> {
     let rendered = output(command("helm").args(flags.split(' ')))?.replace("=placeholder", "=<apiservers>");
     // Helm's versions differ in their blank lines.
     let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));
-    let header = "# Made from the chart by `cargo xtask manifest`. Fill in --backend, as docs/install.md shows.\n";
+    let header = "# Made from the chart by `cargo xtask manifest`. Fill in --backend, as docs/helm.md shows.\n";
     let text = lines.fold(header.to_owned(), |text, line| text + line + "\n");
     if check {
         ensure!(fs::read_to_string(root().join(MANIFEST))? == text, "{MANIFEST} is stale: run `cargo xtask manifest`");

@@ -10,6 +10,7 @@ use crate::{
     control_plane, leader, say,
 };
 
+pub const PAGE: &str = "docs/helm.md";
 pub const ENDPOINT: &str = "api.lab.test:6443";
 pub const CONFIGURATION: &str = "apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
@@ -79,9 +80,9 @@ fn uninstalling_is_refused_while_a_client_needs_a_vip(cluster: &Cluster, uninsta
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let [install, test, status] = manual::blocks("docs/intercept.md", "Adopting a cluster")?;
+    let ([install], [test, status]) = (manual::blocks(PAGE, "Install")?, manual::blocks(PAGE, "Verify")?);
     let [in_readme, _] = manual::blocks("README.md", "apiserver-lb")?;
-    let [uninstall, _] = manual::blocks("docs/install.md", "Removing the chart")?;
+    let [uninstall, _] = manual::blocks(PAGE, "Uninstall")?;
     same(in_readme, install.as_str())?;
     same(install.contains("--set"), false)?;
 

@@ -39,7 +39,7 @@ fn kubelet_works(cluster: &Cluster) -> Result<()> {
 
 pub fn run(lab: &Lab) -> Result<()> {
     let ([unit], [static_pod]) = (manual::blocks(PAGE, "systemd unit")?, manual::blocks(PAGE, "Static pod")?);
-    let [remove_unit, _] = manual::blocks(PAGE, "Removing another form")?;
+    let [remove_unit] = manual::blocks(PAGE, "Uninstall")?;
     let cluster = Cluster::start(lab, 1, &[])?;
     let (kubeconfig, config) = (lab.dir.join("kubelet.conf"), lab.dir.join("config.yaml"));
     let mut flatten = lab.switch.command("kubectl");

@@ -117,7 +117,8 @@ fn a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone(lab: &
     eventually("the worker to register through nginx", || cluster.kubectl("get node worker"))?;
     let load = Load::connects(&worker.host, LOOPBACK_VIP, 20)?;
 
-    let variables = json!({"kube_vip_address": FLOATING_VIP.ip(), "kube_vip_lb_enable": true, "kube_vip_lb_fwdmethod": "masquerade"});
+    let variables = json!({"kube_vip_address": FLOATING_VIP.ip(), "kube_vip_lb_enable": true, "kube_vip_lb_fwdmethod": "masquerade",
+        "apiserver_lb_drain_on_cordon": true});
     // The last check fails, when nginx is already gone.
     let failure = error_of(play(
         &ansible,
@@ -142,6 +143,11 @@ fn a_migration_from_nginx_goes_back_by_itself_then_succeeds_and_is_undone(lab: &
     eventually("the Lease", || {
         has(&cluster.kubectl("-n kube-system get lease apiserver-lb-floating-vip")?, "cp1_02:")
     })?;
+
+    let drains_on_cordon =
+        |machine: &Machine| machine.sh("grep -c drain-on-cordon /etc/kubernetes/manifests/apiserver-lb.yml || true");
+    same([drains_on_cordon(&machines[0])?, drains_on_cordon(worker)?], ["1\n", "0\n"])?;
+    has(&cluster.kubectl("get clusterrolebinding apiserver-lb-nodes-cordon -o wide")?, "system:node:cp1")?;
 
     has(
         &error_of(play(&ansible, "install.yml", &machines, 1, &json!({})))?,

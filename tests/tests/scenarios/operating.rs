@@ -126,7 +126,7 @@ fn metrics_logs_and_watch_follow_an_outage(lab: &Lab) -> Result<()> {
     node.sh(&format!("promtool check metrics < {}/metrics", lab.dir.display()))?;
     let (alerts, docs) = (
         fs::read_to_string(source("deploy/prometheus/alerts.yaml"))?,
-        fs::read_to_string(source("docs/monitoring.md"))?,
+        fs::read_to_string(source("docs/reference.md"))?,
     );
     let words = alerts.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     // It has no credentials, and so nothing to sync with. It intercepts nothing, announces no route,

@@ -66,7 +66,7 @@ fn the_unit_starts_without_an_apiserver_rereads_its_file_and_has_a_watchdog(lab:
         systemctl daemon-reload; systemctl restart apiserver-lb")?;
     eventually("the route", || has(&machine.sh("ip route show table 198")?, "198.51.100.1 dev apiserver-lb"))?;
 
-    let [remove, _] = manual::blocks("docs/install.md", "Removing another form")?;
+    let [remove] = manual::blocks("docs/install.md", "Uninstall")?;
     machine.sh(&remove)?;
     same(machine.sh("ls /sys/fs/bpf /var/lib /run | grep apiserver-lb || true")?, "")
 }
@@ -74,7 +74,7 @@ fn the_unit_starts_without_an_apiserver_rereads_its_file_and_has_a_watchdog(lab:
 fn a_start_that_fails_says_so_and_backs_off_while_the_proxy_serves_port_443(lab: &Lab) -> Result<()> {
     let _server = StandIn::start(lab, &lab.host("cp1", 11)?)?;
     let machine = with_unit(lab)?;
-    let [remove, _] = manual::blocks("docs/install.md", "Removing another form")?;
+    let [remove] = manual::blocks("docs/install.md", "Uninstall")?;
     machine.sh(&remove)?;
     machine.sh(r"cd /etc/systemd/system; mkdir apiserver-lb.service.d
         printf '[Service]\nSystemCallFilter=~bpf\n' > apiserver-lb.service.d/no-bpf.conf; systemctl daemon-reload

@@ -97,7 +97,8 @@ pub fn with_the_chart(lab: &Lab) -> Result<()> {
     has(&nginx_clients()?, "kubelet")?;
 
     say("helm install, and helm test");
-    let [install, test, _] = manual::blocks("docs/intercept.md", "Adopting a cluster")?;
+    let ([install], [test, _]) =
+        (manual::blocks(crate::adopt::PAGE, "Install")?, manual::blocks(crate::adopt::PAGE, "Verify")?);
     site.machines.iter().try_for_each(Console::install_programs)?;
     first.sh(&format!("CHART=deploy/chart\n{install}{test}"))?;
     eventually("nginx to have no client", || same(nginx_clients()?, ""))?;
