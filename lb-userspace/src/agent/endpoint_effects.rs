@@ -21,10 +21,10 @@ use crate::{
 impl Agent {
     /// The future ends when the loop has been sent the result.
     pub(super) fn survey(&self, ports: Ports) -> impl Future<Output = ()> + use<> {
-        let (inspector, inbox) = (self.dataplanes.environment.inspector.clone(), self.inbox.clone());
+        let (environment, inbox) = (self.dataplanes.environment.clone(), self.inbox.clone());
         async move {
             inbox.send(Input::Surveyed(
-                blocking(move || survey::take(&ports, &inspector)).await.map_err(|error| format!("{error:#}")),
+                blocking(move || survey::take(&ports, &environment)).await.map_err(|error| format!("{error:#}")),
             ))
         }
     }

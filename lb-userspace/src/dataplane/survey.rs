@@ -3,10 +3,14 @@
 use std::{cell::LazyCell, collections::BTreeMap};
 
 use anyhow::Result;
-use lb_core::coverage::{Client, Ports, Role, Survey};
+use lb_core::{
+    coverage::{Client, Ports, Role, Survey},
+    model::Dataplane,
+};
 
-use super::Inspector;
+use super::{Environment, ebpf::maps::Maps};
 use crate::{
+    control::schema::Flow,
     host::{
         cgroup,
         sockets::{Sockets, is_anyones},
@@ -18,10 +22,9 @@ use crate::{
 const SERVER_PORTS: [u16; 5] = [6443, 6444, 7443, 7445, 16_443];
 const OTHER_ENDPOINT_PORTS: [u16; 2] = [443, 8443];
 
-pub fn take(ports: &Ports, inspector: &Inspector) -> Result<Survey> {
+pub fn take(ports: &Ports, environment: &Environment) -> Result<Survey> {
     let sockets = Sockets::read_others()?;
-    let flows: BTreeMap<_, _> = inspector
-        .flows()?
+    let flows: BTreeMap<_, _> = flows(environment)?
         .into_iter()
         .filter_map(|flow| Some(((flow.client, flow.peer()), (flow.vip?, flow.backend))))
         .collect();
@@ -48,4 +51,14 @@ pub fn take(ports: &Ports, inspector: &Inspector) -> Result<Survey> {
         })
     };
     Ok(Survey { clients: sockets.outgoing.iter().filter_map(client).collect(), has_kubelet: sockets.has_kubelet() })
+}
+
+/// Until this agent has loaded the connect hook, only an earlier agent's table tells what the hook's clients dialled.
+/// Without it they would seem to have dialled their apiserver.
+fn flows(Environment { pinning, inspector, .. }: &Environment) -> Result<Vec<Flow>> {
+    let root = pinning.readable().filter(|_| inspector.maps(Dataplane::Socket).is_none());
+    let inherited = root.map(|root| Maps::open_pinned_if_readable(root, Dataplane::Socket)).transpose()?.flatten();
+    let mut flows = inherited.map(|maps| maps.flows()).transpose()?.unwrap_or_default();
+    flows.extend(inspector.flows()?);
+    Ok(flows)
 }

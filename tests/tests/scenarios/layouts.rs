@@ -1,7 +1,7 @@
 //! The chart's defaults on each distribution's layout. The apiservers and client-go are real, and nginx or haproxy stands
 //! where the distribution has its own balancer.
 
-use std::{net::SocketAddr, thread::sleep, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
 use lb_lab::{
@@ -74,7 +74,11 @@ fn is_protected(Node { agent, dialled, .. }: &Node) -> Result<()> {
             [&status["ready"], &status["warnings"], &status["clients"]["unprotected"]],
             [&json!(true), &json!([]), &json!([])],
         )
-    })
+    })?;
+    // Not even for a moment may an apiserver's own address, as `cluster-info` names it, be taken for kubelet's endpoint.
+    let log = agent.log();
+    let taken = log.lines().filter_map(|line| Some(line.split_once(": intercepted address=")?.1));
+    same(BTreeSet::from_iter(taken.map(String::from)), BTreeSet::from([dialled.to_string()]))
 }
 
 fn kubelets_backends(Node { agent, dialled, .. }: &Node) -> Result<Vec<String>> {
