@@ -81,8 +81,10 @@ impl Node {
         let leads_to_api = |client: &&Client| {
             client.carried_to.is_some() || found.contains_key(&client.dialled) || is_apiserver(client.dialled)
         };
+        // A balancer that shares kubelet's cgroup dials the apiservers, which says nothing of kubelet.
+        let is_balancers = |client: &Client| client.is_server && is_apiserver(client.dialled);
         let of_kubelet =
-            clients.iter().filter(|client| client.role == Role::Kubelet && !client.is_server).filter(leads_to_api);
+            clients.iter().filter(|client| client.role == Role::Kubelet && !is_balancers(client)).filter(leads_to_api);
         if let Some(dialled) =
             Some(BTreeSet::from_iter(of_kubelet.map(|client| client.dialled))).filter(|all| !all.is_empty())
         {
@@ -92,7 +94,10 @@ impl Node {
     }
 
     pub(super) fn handle_shown(&mut self, address: SocketAddr, shown: Option<Shown>) {
-        let backends: Vec<_> = self.seen.certificates.values().map(|certificate| certificate.fingerprint).collect();
+        let mut backends: Vec<_> = self.seen.certificates.values().map(|certificate| certificate.fingerprint).collect();
+        // A balancer that is itself a backend shows each of its apiservers' certificates in turn.
+        backends
+            .extend(shown.iter().filter(|_| self.seen.certificates.contains_key(&address)).map(|it| it.fingerprint));
         self.clients.finder.handle_shown(address, shown, &backends, self.now);
     }
 
