@@ -255,7 +255,7 @@ spec:
                 operator: DoesNotExist
       containers:
         - name: apiserver-lb
-          image: "localhost/apiserver-lb:0.1.0"
+          image: "localhost/apiserver-lb:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - run
@@ -344,7 +344,7 @@ spec:
                 operator: Exists
       containers:
         - name: apiserver-lb
-          image: "localhost/apiserver-lb:0.1.0"
+          image: "localhost/apiserver-lb:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - run

@@ -18,7 +18,7 @@ spec:
     - operator: Exists
   containers:
     - name: cleanup
-      image: localhost/apiserver-lb:0.1.0
+      image: localhost/apiserver-lb:0.2.0
       command: [lbctl, cleanup, --pin-dir=/host/bpf/apiserver-lb, --state-dir=/host/lib/apiserver-lb]
       securityContext:
         allowPrivilegeEscalation: false

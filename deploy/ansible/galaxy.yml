@@ -1,7 +1,7 @@
 ---
 namespace: apiserver_lb
 name: kubespray
-version: 0.1.0
+version: 0.2.0
 description: Puts apiserver-lb in the place of kubespray's nginx, haproxy and kube-vip
 readme: README.md
 authors: [The apiserver-lb authors]

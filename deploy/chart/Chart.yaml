@@ -1,5 +1,5 @@
 apiVersion: v2
 name: apiserver-lb
 description: A node-local load balancer for the Kubernetes apiserver
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

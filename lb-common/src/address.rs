@@ -76,6 +76,18 @@ impl IpPort {
     pub const fn new(ip: Ip, port: Be16) -> Self {
         Self { ip, port, _pad: 0 }
     }
+
+    /// The address as three numbers, which is how the kernel programs pass one to an exported function.
+    #[inline(always)]
+    pub fn to_registers(&self) -> (u64, u64, u32) {
+        let [a, b, c, d] = self.ip.0.map(u64::from);
+        (a | b << 32, c | d << 32, self.port.0.into())
+    }
+
+    #[inline(always)]
+    pub fn from_registers(first: u64, second: u64, port: u32) -> Self {
+        Self::new(Ip([first as u32, (first >> 32) as u32, second as u32, (second >> 32) as u32]), Be16(port as u16))
+    }
 }
 
 impl From<SocketAddr> for IpPort {
@@ -123,5 +135,8 @@ mod tests {
         assert_eq!(stored.ip.0[0].to_ne_bytes(), [0x20, 0x01, 0x0d, 0xb8]);
         assert!(!stored.ip.is_v4());
         assert_eq!(SocketAddr::from(stored), v6);
+
+        let (first, second, port) = stored.to_registers();
+        assert_eq!(IpPort::from_registers(first, second, port), stored);
     }
 }

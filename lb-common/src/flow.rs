@@ -141,7 +141,7 @@ impl PacketFlow {
 pub struct FlowEntry {
     pub flow: PacketFlow,
     pub route: FlowRoute,
-    /// When the backend's [`crate::Stats::heard_at`] was last written for this flow, in ticks of about 8 ms.
+    /// When the backend's [`crate::Stats::heard_at`] was last written for this flow, in the kernel's timer ticks.
     pub heard_tick: u16,
     /// The part of the table that the flow counts against: see [`crate::may_open`].
     pub share: u16,

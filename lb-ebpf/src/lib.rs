@@ -1,6 +1,9 @@
 //! What the socket and packet programs share: the plan, the choice of a backend, and reports to the agent.
 //!
 //! Each of the two objects gets its own copy of these maps, so either dataplane can fail without the other.
+//!
+//! The functions named `lb_` are exported. The verifier checks such a function once, instead of once for each way of
+//! reaching it, which keeps the agent's start short. Before Linux 5.12 it may take only numbers and the program's context.
 #![no_std]
 #![cfg(feature = "kernel")]
 #![feature(core_intrinsics)]
@@ -10,6 +13,7 @@
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::{
+    Global,
     bindings::BPF_F_NO_PREALLOC,
     helpers::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns},
     macros::map,
@@ -39,6 +43,10 @@ static HEARTBEAT: Array<u64> = Array::with_max_entries(1, 0);
 #[map(name = "lb_failures")]
 static FAILURES: HashMap<IpPort, u64> = HashMap::with_max_entries(BACKEND_SLOTS, BPF_F_NO_PREALLOC);
 
+/// The loader sets this where the kernel has the coarse clock, which came with Linux 5.11.
+#[unsafe(no_mangle)]
+static HAS_COARSE_CLOCK: Global<u8> = Global::new(0);
+
 pub const MILLISECOND: u64 = 1_000_000;
 const REPORT_INTERVAL: u64 = 50 * MILLISECOND;
 const LOG_INTERVAL: u64 = 60_000 * MILLISECOND;
@@ -53,7 +61,7 @@ pub fn now() -> u64 {
 #[inline(always)]
 pub fn coarse_now() -> u64 {
     // SAFETY: the helper takes no arguments.
-    unsafe { bpf_ktime_get_coarse_ns() }
+    if HAS_COARSE_CLOCK.load() == 0 { now() } else { unsafe { bpf_ktime_get_coarse_ns() } }
 }
 
 #[inline(always)]
@@ -100,7 +108,8 @@ pub fn stats(backend: &IpPort) -> Option<&'static mut Stats> {
 
 #[inline(always)]
 pub fn is_vip(control: &Control, address: &IpPort) -> bool {
-    lb_find_vip(control.slot, address) != 0
+    let (first, second, port) = address.to_registers();
+    lb_find_vip(control.slot, first, second, port) != 0
 }
 
 #[inline(always)]
@@ -117,24 +126,21 @@ pub fn is_attended(now: u64) -> bool {
 /// The plan's entry for a VIP or an intercepted address.
 #[inline(always)]
 pub fn find_vip(control: &Control, address: &IpPort) -> Option<&'static PlannedVip> {
-    let slot = control.slot;
-    let index = lb_find_vip(slot, address).checked_sub(1)?;
+    let (slot, (first, second, port)) = (control.slot, address.to_registers());
+    let index = lb_find_vip(slot, first, second, port).checked_sub(1)?;
     Some(&PLANS.get(slot)?.vips[index as usize % MAX_VIPS])
 }
 
-// The verifier checks an exported function once, instead of once for each way of reaching it, and takes its pointers
-// for ones that may be null. Exporting each loop keeps loading, and so the agent's start, short.
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_find_vip(slot: u32, address: *const IpPort) -> u32 {
+extern "C" fn lb_find_vip(slot: u32, first: u64, second: u64, port: u32) -> u32 {
     let Some(plan) = PLANS.get(slot) else { return 0 };
-    // SAFETY: the pointer comes from a reference.
-    let Some(address) = (unsafe { address.as_ref() }) else { return 0 };
+    let address = IpPort::from_registers(first, second, port);
     for index in 0..MAX_VIPS {
         if index as u32 >= plan.vip_count {
             break;
         }
-        if plan.vips[index].address == *address {
+        if plan.vips[index].address == address {
             return index as u32 + 1;
         }
     }
@@ -214,9 +220,17 @@ extern "C" fn lb_key(slot: u32, index: u32, wanted: u32, from_lan: u32, now: u64
 }
 
 /// Tells the agent, if there is one, and passes over the backend for a while unless the sign is a mere hint.
-#[inline(never)]
+#[inline(always)]
 pub fn report(backend: &IpPort, sign: TroubleKind) {
-    let Some(stats) = stats(backend) else { return };
+    let (first, second, port) = backend.to_registers();
+    lb_report(first, second, port, sign);
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn lb_report(first: u64, second: u64, port: u32, sign: TroubleKind) -> u32 {
+    let backend = &IpPort::from_registers(first, second, port);
+    let Some(stats) = stats(backend) else { return 0 };
     let (now, severity) = (now(), sign.severity());
     if severity >= TroubleKind::Retransmission.severity() {
         stats.marked_at = now;
@@ -231,6 +245,7 @@ pub fn report(backend: &IpPort, sign: TroubleKind) {
         // The ring fills only while no agent reads it, and the mark above needs no agent.
         send_event(backend, sign);
     }
+    0
 }
 
 #[inline(always)]

@@ -9,8 +9,10 @@ use anyhow::{Context, Result, bail};
 use aya::{
     maps::{Array, HashMap},
     programs::{Program, TestRun, TestRunOptions},
+    util::KernelVersion,
 };
 use lb_common::{BackendInfo, Control, FlowEntry, Home, IpPort, Plan, PlannedBackend, PlannedVip, Stats, Tuple};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
@@ -147,18 +149,38 @@ impl PacketProgram {
         if self == Self::Xdp { 2 } else { u32::MAX }
     }
 
-    fn program(self) -> String {
-        format!("lb_{self:?}").to_lowercase()
+    fn program(self) -> &'static str {
+        match self {
+            Self::Egress => "lb_egress",
+            Self::Ingress => "lb_ingress",
+            Self::Xdp if kernel_is_at_least(5, 18) => "lb_xdp",
+            Self::Xdp => "lb_xdp_linear",
+        }
     }
+}
+
+fn kernel_is_at_least(major: u8, minor: u8) -> bool {
+    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(major, minor, 0))
+}
+
+/// Before Linux 5.11 maps count as locked memory. A test that loads programs itself calls this first.
+pub fn allow_locked_memory() -> Result<()> {
+    let (_, limit) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    Ok(setrlimit(Resource::RLIMIT_MEMLOCK, limit, limit)?)
 }
 
 pub struct Programs(aya::Ebpf);
 
 impl Programs {
     pub fn load(vips: &[SocketAddr], backends: &[SocketAddr]) -> Result<Self> {
-        let mut ebpf = aya::Ebpf::load(aya::include_bytes_aligned!("../../lb-userspace/ebpf/packet.o"))?;
-        for (_, program) in ebpf.programs_mut() {
+        allow_locked_memory()?;
+        let has_coarse_clock = u8::from(kernel_is_at_least(5, 11));
+        let mut ebpf = aya::EbpfLoader::new()
+            .override_global("HAS_COARSE_CLOCK", &has_coarse_clock, true)
+            .load(aya::include_bytes_aligned!("../../lb-userspace/ebpf/packet.o"))?;
+        for (name, program) in ebpf.programs_mut() {
             match program {
+                Program::Xdp(_) if name != PacketProgram::Xdp.program() => {}
                 Program::SchedClassifier(program) => program.load()?,
                 Program::Xdp(program) => program.load()?,
                 Program::FEntry(_) => {}
@@ -200,7 +222,7 @@ impl Programs {
         let mut out = vec![0; frame.len() + 256];
         let options =
             TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), repeat, ..TestRunOptions::new() };
-        let result = match self.0.program(&hook.program()) {
+        let result = match self.0.program(hook.program()) {
             Some(Program::SchedClassifier(program)) => program.test_run(options)?,
             Some(Program::Xdp(program)) => program.test_run(options)?,
             _ => bail!("there is no program for {hook:?}"),

@@ -5,7 +5,6 @@
 #![expect(unsafe_code, reason = "program contexts and kernel helpers are reached through raw pointers")]
 
 use aya_ebpf::{
-    Global,
     bindings::{
         BPF_F_NO_PREALLOC, BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_RETRANS_CB, BPF_SOCK_OPS_RETRANS_CB_FLAG,
         BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_LISTEN_CB, BPF_SOCK_OPS_TIMEOUT_INIT,
@@ -38,8 +37,11 @@ static LISTENED_AT: Array<u64> = Array::with_max_entries(1, 0);
 static BYPASSED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(2048, 0);
 
 /// The cookie of the node's network namespace. A pod's loopback is its own.
-#[unsafe(no_mangle)]
-static NODE_NAMESPACE: Global<u64> = Global::new(0);
+#[map(name = "lb_namespace")]
+static NODE_NAMESPACE: Array<u64> = Array::with_max_entries(1, 0);
+/// The cookie of a socket that the agent has made in that namespace.
+#[map(name = "lb_node_socket")]
+static NODE_SOCKET: Array<u64> = Array::with_max_entries(1, 0);
 
 /// A denied connect would make client-go list everything again, so the hooks always allow.
 const ALLOW: i32 = 1;
@@ -81,6 +83,18 @@ fn lb_connect4(ctx: SockAddrContext) -> i32 {
 #[cgroup_sock_addr(connect6)]
 fn lb_connect6(ctx: SockAddrContext) -> i32 {
     redirect::<true>(&ctx);
+    ALLOW
+}
+
+/// Before Linux 5.14 only a program can read a namespace's cookie. The agent then attaches this for one connect.
+#[cgroup_sock_addr(connect4)]
+fn lb_namespace_of(ctx: SockAddrContext) -> i32 {
+    if NODE_SOCKET.get(0) == Some(&cookie(ctx.sock_addr))
+        && let Some(namespace) = NODE_NAMESPACE.get_ptr_mut(0)
+    {
+        // SAFETY: an array's value lives as long as the map, and the helper gets this program's context.
+        unsafe { *namespace = bpf_get_netns_cookie(ctx.sock_addr.cast()) };
+    }
     ALLOW
 }
 
@@ -139,7 +153,7 @@ fn redirect<const V6: bool>(ctx: &SockAddrContext) -> Option<()> {
     let vip = address::<V6>(ctx);
     let planned = find_vip(control, &vip)?;
     // SAFETY: `raw` is this program's context.
-    if unsafe { bpf_get_netns_cookie(raw.cast()) } != NODE_NAMESPACE.load() {
+    if unsafe { bpf_get_netns_cookie(raw.cast()) } != *NODE_NAMESPACE.get(0)? {
         return None;
     }
     let families = if V6 { Families::Both } else { Families::V4 };

@@ -56,6 +56,8 @@ RuntimeDirectory=apiserver-lb
 RuntimeDirectoryPreserve=restart
 RestartPreventExitStatus=2
 LimitNOFILE=65536
+# Before Linux 5.11, eBPF maps count as locked memory.
+LimitMEMLOCK=infinity
 OOMScoreAdjust=-997
 {state}
 ReadWritePaths={bpffs}

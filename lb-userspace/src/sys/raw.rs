@@ -35,7 +35,24 @@ pub fn namespace_cookie() -> io::Result<u64> {
     unsafe { option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE) }
 }
 
-/// Gives freed memory back to the system. Loading programs parses the kernel's BTF, which leaves 15 MB behind.
+/// Has seccomp answer each later `openat` of the calling thread with ENOENT. Other threads are not affected.
+pub fn refuse_to_open_files() -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let instruction = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        instruction(BPF_LD | BPF_W | BPF_ABS, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
+        instruction(BPF_JMP | BPF_JEQ, libc::SYS_openat as u32, 1),
+        instruction(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOENT as u32, 0),
+        instruction(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    nix::sys::prctl::set_no_new_privs()?;
+    // SAFETY: the kernel copies the program, which has the length that is given.
+    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}
+
+/// Gives freed memory back to the system, such as what loading the programs took.
 pub fn release_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call has no preconditions.

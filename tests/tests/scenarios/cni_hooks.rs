@@ -24,6 +24,7 @@ pub fn connect_hook(lab: &Lab, exclusive: bool) -> Result<()> {
             object[at..at + 3].copy_from_slice(b"cil");
         }
     }
+    lb_lab::packet::allow_locked_memory()?;
     let mut ebpf = aya::Ebpf::load(&object)?;
     let program: &mut CgroupSockAddr = ebpf.program_mut("cilconnect4").context("no program")?.try_into()?;
     program.load()?;

@@ -1,11 +1,9 @@
 //! The flow table: who holds which tuple on the wire.
 //!
 //! Nothing is ever evicted. A flow leaves when TCP ends it, when its client reuses its tuple, or by the agent's sweep.
-//!
-//! The `lb_` functions are exported, so that the verifier checks each once and the agent starts quickly.
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_NOEXIST, BPF_TCP_LISTEN},
+    bindings::{BPF_NOEXIST, BPF_TCP_LISTEN},
     macros::map,
     maps::HashMap,
 };
@@ -14,7 +12,7 @@ use lb_common::{
 };
 use lb_ebpf::{coarse_now, count, entry, increment, random, socket_state, stats};
 
-use crate::{frame::Skb, parse::Header, shares};
+use crate::{frame::Skb, parse::Header, shares, tcp};
 
 #[map(name = "lb_flows")]
 static FLOWS: HashMap<Tuple, FlowEntry> = HashMap::with_max_entries(PACKET_FLOWS, 0);
@@ -25,21 +23,14 @@ static REPLIES: HashMap<Tuple, Tuple> = HashMap::with_max_entries(PACKET_FLOWS, 
 const PORT_ATTEMPTS: u32 = 8;
 const EEXIST: i32 = 17;
 
-/// Linux 6.1 takes no key or value that an exported function reached through one of its arguments. The
-/// functions that copy are kept apart, since a whole chain of calls has only 512 bytes of stack.
 #[inline(always)]
-pub fn on_stack<T: Copy>(value: &T) -> T {
-    *value
-}
-
-#[inline(never)]
 pub fn get(key: &Tuple) -> Option<&'static mut FlowEntry> {
-    entry(&FLOWS, &on_stack(key))
+    entry(&FLOWS, key)
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn key_of_reply(reply: &Tuple) -> Option<&'static Tuple> {
-    entry(&REPLIES, &on_stack(reply)).map(|key| &*key)
+    entry(&REPLIES, reply).map(|key| &*key)
 }
 
 /// Starts a flow from `source` to `backend`, on the client's own port if that is free and on another if not.
@@ -50,53 +41,40 @@ pub fn open(skb: Skb, header: &Header, source: &Ip, backend: &IpPort, kind: Flow
     let attempts = if header.opens() { PORT_ATTEMPTS } else { 1 };
     let share = shares::of(skb, header);
     shares::has_room(share)
-        && lb_claim(skb.0, &header.tuple, &mut reply, attempts, (kind == FlowKind::Direct).into()) != 0
+        && claim(skb, &header.tuple, &mut reply, attempts, kind == FlowKind::Direct)
         && insert(header, &reply, kind, share)
 }
 
 /// Takes `reply` for the flow `key`, changing its port if need be.
 #[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn lb_claim(skb: *mut __sk_buff, key: *const Tuple, reply: *mut Tuple, attempts: u32, direct: u32) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(key), Some(reply)) = (unsafe { (key.as_ref(), reply.as_mut()) }) else { return 0 };
-    for attempt in 0..PORT_ATTEMPTS {
-        if attempt >= attempts {
-            break;
-        }
+fn claim(skb: Skb, key: &Tuple, reply: &mut Tuple, attempts: u32, is_direct: bool) -> bool {
+    for attempt in 0..attempts.min(PORT_ATTEMPTS) {
         // A socket that has been idle since before we attached has no flow, but it owns its tuple all the same.
-        if (direct != 0 && attempt == 0) || lb_has_socket(skb, reply) == 0 {
-            let errno = lb_take(reply, key, attempt);
-            if errno != -EEXIST {
-                return (errno == 0).into();
+        if (is_direct && attempt == 0) || !has_socket(skb, reply) {
+            match REPLIES.insert(&*reply, key, BPF_NOEXIST.into()) {
+                Ok(()) => {
+                    if attempt > 0 {
+                        count(CounterKind::PortRewritten);
+                    }
+                    return true;
+                }
+                Err(errno) if errno == -EEXIST => {}
+                Err(_) => {
+                    count(CounterKind::TableFull);
+                    return false;
+                }
             }
         }
         reply.dst.port = Be16::new((1024 + random() % 64_512) as u16);
     }
-    0
+    false
 }
 
-/// Zero, or a negative errno.
-#[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn lb_take(reply: *const Tuple, key: *const Tuple, attempt: u32) -> i32 {
-    // SAFETY: both pointers come from references.
-    let (Some(reply), Some(key)) = (unsafe { (reply.as_ref(), key.as_ref()) }) else { return -EEXIST };
-    let errno = REPLIES.insert(&on_stack(reply), &on_stack(key), BPF_NOEXIST.into()).err().unwrap_or(0);
-    if errno == 0 && attempt > 0 {
-        count(CounterKind::PortRewritten);
-    } else if errno != 0 && errno != -EEXIST {
-        count(CounterKind::TableFull);
-    }
-    errno
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn lb_has_socket(skb: *mut __sk_buff, reply: *const Tuple) -> u32 {
-    // SAFETY: `skb` is this program's context, and `reply` comes from a reference.
-    let state = unsafe { reply.as_ref().map_or(0, |reply| socket_state(skb.cast(), &reply.src, &reply.dst)) };
-    u32::from(state != 0 && state != BPF_TCP_LISTEN)
+#[inline(always)]
+fn has_socket(skb: Skb, reply: &Tuple) -> bool {
+    // SAFETY: `skb` is this program's context.
+    let state = unsafe { socket_state(skb.0.cast(), &reply.src, &reply.dst) };
+    state != 0 && state != BPF_TCP_LISTEN
 }
 
 #[inline(never)]
@@ -116,7 +94,7 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind, share: u32) -> bool {
         seen_at: 0,
     };
     let entry = FlowEntry { flow, route: FlowRoute::default(), heard_tick: 0, share: share as u16, opened_at };
-    if FLOWS.insert(&on_stack(&header.tuple), &entry, BPF_NOEXIST.into()).is_err() {
+    if FLOWS.insert(&header.tuple, &entry, BPF_NOEXIST.into()).is_err() {
         let _ = REPLIES.remove(reply);
         return false;
     }
@@ -129,19 +107,22 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind, share: u32) -> bool {
     true
 }
 
-/// Frees a flow. Both directions and the agent may try at once; whoever removes the first entry does the rest.
+/// Frees a flow that TCP has ended.
 #[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_close(key: *const Tuple, entry: *const FlowEntry) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(key), Some(entry)) = (unsafe { (key.as_ref(), entry.as_ref()) }) else { return 0 };
+pub fn end(key: &Tuple, entry: &FlowEntry) {
+    tcp::report_end(&entry.flow);
+    close(key, entry);
+}
+
+/// Frees a flow. Both directions and the agent may try at once; whoever removes the first entry does the rest.
+#[inline(always)]
+pub fn close(key: &Tuple, entry: &FlowEntry) {
     let (reply, translated, share) = (entry.flow.wire.reversed(), entry.flow.is_translated(), entry.share);
-    if FLOWS.remove(&on_stack(key)).is_ok() {
+    if FLOWS.remove(key).is_ok() {
         let _ = REPLIES.remove(&reply);
         shares::count(share.into(), -1);
         if translated && let Some(stats) = stats(&reply.src) {
             increment(&mut stats.closed);
         }
     }
-    0
 }

@@ -7,15 +7,13 @@ use aya_ebpf::{
     bindings::{__sk_buff, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, xdp_md},
     helpers::{
         bpf_l4_csum_replace, bpf_skb_change_head, bpf_skb_change_tail, bpf_skb_load_bytes, bpf_skb_store_bytes,
-        bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+        bpf_xdp_get_buff_len,
     },
 };
 
-use lb_common::Ip;
-
 use crate::{
-    parse::{BARE, ETHERNET, ETHERTYPE, Header, lb_skb_network, lb_skb_plain, lb_xdp_network, lb_xdp_plain},
-    rewrite::{Sum, lb_skb_addresses, lb_xdp_addresses},
+    parse::{BARE, ETHERNET, ETHERTYPE},
+    rewrite::Sum,
 };
 
 pub trait Frame: Copy {
@@ -24,17 +22,11 @@ pub trait Frame: Copy {
     fn len(self) -> u32;
     /// The same packet for what only tc can do.
     fn skb(self) -> Option<Skb>;
-    /// Reads all headers of the usual kind of segment, and says whether it is one.
-    fn parse_plain(self, header: &mut Header) -> bool;
     /// `T` must be made of integers.
     fn load<T: Default>(self, offset: u32) -> Option<T>;
     fn store<T>(self, offset: u32, value: &T);
     /// Writes bytes whose checksum is the same as that of those they replace.
     fn store_neutral<T>(self, offset: u32, value: &T);
-    /// Reads the IP header at `at`, and says whether it is well formed.
-    fn network(self, at: u32, header: &mut Header) -> bool;
-    /// Writes new addresses into the IP header at `at`, and returns what that adds to a pseudo-header.
-    fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum;
     /// Corrects TCP's checksum for a change of addresses.
     fn correct_pseudo_header(self, tcp: u32, change: Sum);
     /// Writes new ports, and corrects TCP's checksum for them.
@@ -103,8 +95,8 @@ impl Skb {
 
     /// A redirect needs an Ethernet header, even between two devices that have none. Offsets are void afterwards.
     #[inline(always)]
-    pub fn ensure_ethernet(self, header: &Header) -> bool {
-        if header.link != BARE {
+    pub fn ensure_ethernet(self, link: u32) -> bool {
+        if link != BARE {
             return true;
         }
         // SAFETY: the pointer is the program's context.
@@ -170,21 +162,6 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn parse_plain(self, header: &mut Header) -> bool {
-        lb_skb_plain(self.0, header) != 0
-    }
-
-    #[inline(always)]
-    fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum {
-        Sum::of(&[lb_skb_addresses(self.0, at, old, src, dst)])
-    }
-
-    #[inline(always)]
-    fn network(self, at: u32, header: &mut Header) -> bool {
-        lb_skb_network(self.0, at, header) != 0
-    }
-
-    #[inline(always)]
     fn linear(self) -> (usize, usize) {
         // SAFETY: the pointer is the program's context.
         unsafe { ((*self.0).data as usize, (*self.0).data_end as usize) }
@@ -229,28 +206,23 @@ impl Frame for Skb {
     }
 }
 
+/// With `FRAGS` a frame may go on past its first buffer, which is where a driver puts the headers.
 #[derive(Clone, Copy)]
-pub struct XdpFrame(pub *mut xdp_md);
+pub struct XdpFrame<const FRAGS: bool>(pub *mut xdp_md);
 
-impl Frame for XdpFrame {
+impl<const FRAGS: bool> XdpFrame<FRAGS> {
+    #[inline(always)]
+    fn pointer<T>(self, offset: u32) -> Option<*mut T> {
+        // The verifier needs to see a bound, and no header lies this far in.
+        let ((start, end), offset) = (self.linear(), core::hint::black_box(offset) as usize & 0x7fff);
+        (start + offset + size_of::<T>() <= end).then_some((start + offset) as *mut T)
+    }
+}
+
+impl<const FRAGS: bool> Frame for XdpFrame<FRAGS> {
     #[inline(always)]
     fn skb(self) -> Option<Skb> {
         None
-    }
-
-    #[inline(always)]
-    fn parse_plain(self, header: &mut Header) -> bool {
-        lb_xdp_plain(self.0, header) != 0
-    }
-
-    #[inline(always)]
-    fn set_addresses(self, at: u32, old: &Header, src: &Ip, dst: &Ip) -> Sum {
-        Sum::of(&[lb_xdp_addresses(self.0, at, old, src, dst)])
-    }
-
-    #[inline(always)]
-    fn network(self, at: u32, header: &mut Header) -> bool {
-        lb_xdp_network(self.0, at, header) != 0
     }
 
     #[inline(always)]
@@ -261,22 +233,23 @@ impl Frame for XdpFrame {
 
     #[inline(always)]
     fn len(self) -> u32 {
+        let (start, end) = self.linear();
         // SAFETY: the pointer is the program's context.
-        unsafe { bpf_xdp_get_buff_len(self.0) as u32 }
+        if FRAGS { unsafe { bpf_xdp_get_buff_len(self.0) as u32 } } else { (end - start) as u32 }
     }
 
     #[inline(always)]
     fn load<T: Default>(self, offset: u32) -> Option<T> {
-        let mut value = T::default();
-        // SAFETY: the helper writes exactly the bytes of `value`.
-        let status = unsafe { bpf_xdp_load_bytes(self.0, offset, (&raw mut value).cast(), size_of::<T>() as u32) };
-        (status == 0).then_some(value)
+        // SAFETY: the bytes lie inside the packet.
+        self.pointer::<T>(offset).map(|pointer| unsafe { pointer.read() })
     }
 
     #[inline(always)]
     fn store<T>(self, offset: u32, value: &T) {
-        // SAFETY: the helper only reads, and exactly the bytes of `value`.
-        unsafe { bpf_xdp_store_bytes(self.0, offset, (&raw const *value).cast_mut().cast(), size_of::<T>() as u32) };
+        if let Some(pointer) = self.pointer::<T>(offset) {
+            // SAFETY: the bytes lie inside the packet, and `value` does not.
+            unsafe { pointer.copy_from_nonoverlapping(value, 1) };
+        }
     }
 
     #[inline(always)]

@@ -6,7 +6,6 @@ use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
 use lb_common::{IpPort, PACKET_FLOWS};
 
 use crate::{
-    flows::on_stack,
     frame::{Frame, Skb},
     parse::{ETHERNET, Header, parse},
 };
@@ -22,24 +21,19 @@ struct Hop {
 #[map(name = "lb_hops")]
 static HOPS: LruHashMap<IpPort, Hop> = LruHashMap::with_max_entries(PACKET_FLOWS, 0);
 
-/// Exported, so that the verifier checks it once.
 #[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_remember_hop(skb: *mut __sk_buff, client: *const IpPort) -> u32 {
-    // SAFETY: the pointer comes from a reference.
-    let (skb, Some(client)) = (Skb(skb), unsafe { client.as_ref() }) else { return 0 };
-    let Some(macs) = skb.load::<[u32; 3]>(0) else { return 0 };
-    let (client, ifindex) = (on_stack(client), skb.ifindex());
+pub fn remember(skb: Skb, client: &IpPort) {
+    let Some(macs) = skb.load::<[u32; 3]>(0) else { return };
+    let ifindex = skb.ifindex();
     // SAFETY: a map value stays allocated until the program returns.
-    let is_known = unsafe { HOPS.get(&client) }.is_some_and(|known| {
+    let is_known = unsafe { HOPS.get(client) }.is_some_and(|known| {
         (known.ifindex ^ ifindex) | (known.macs[0] ^ macs[0]) | (known.macs[1] ^ macs[1]) | (known.macs[2] ^ macs[2])
             == 0
     });
     if !is_known {
         // On failure, replies follow the routes.
-        let _ = HOPS.insert(&client, &Hop { ifindex, macs }, 0);
+        let _ = HOPS.insert(client, &Hop { ifindex, macs }, 0);
     }
-    0
 }
 
 /// Addresses a frame to the neighbour that its destination was last heard from. Returns the interface, or zero.

@@ -66,7 +66,7 @@ fn egress<const LINK: u32>(skb: Skb) -> i32 {
     if skb.has_vlan() || !parse::<LINK>(skb, &mut header) {
         return TC_ACT_UNSPEC;
     }
-    let verdict = Verdict(nat::lb_leaving(skb.0, &header));
+    let verdict = nat::leaving(skb, &header, control);
     // What the agent sends to a client in the floating VIP's name must take the way that the replies took.
     if verdict == Verdict::PASS
         && LINK == ETHERNET
@@ -101,9 +101,9 @@ fn ingress<const LINK: u32, const FLOATING: bool>(skb: Skb) -> i32 {
     {
         header.from_lan = true;
         if header.kind == Kind::Segment {
-            hops::lb_remember_hop(skb.0, &header.tuple.src);
+            hops::remember(skb, &header.tuple.src);
         }
-        Verdict(nat::lb_leaving(skb.0, &header))
+        nat::leaving(skb, &header, control)
     } else {
         nat::arriving(skb, &header)
     };
@@ -113,7 +113,17 @@ fn ingress<const LINK: u32, const FLOATING: bool>(skb: Skb) -> i32 {
 /// Runs only on the interface of the VIP's route, where a reply needs no redirect.
 #[xdp(frags)]
 fn lb_xdp(ctx: XdpContext) -> u32 {
-    let frame = XdpFrame(ctx.ctx);
+    xdp(XdpFrame::<true>(ctx.ctx))
+}
+
+/// Takes its place before Linux 5.18, where a frame has only one buffer.
+#[xdp]
+fn lb_xdp_linear(ctx: XdpContext) -> u32 {
+    xdp(XdpFrame::<false>(ctx.ctx))
+}
+
+#[inline(always)]
+fn xdp(frame: impl Frame) -> u32 {
     if concerns_us::<ETHERNET>(frame).is_some() {
         let mut header = Header::after(ETHERNET);
         if parse::<ETHERNET>(frame, &mut header) {

@@ -1,8 +1,8 @@
 //! Decides what happens to each packet.
 
-use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
+use aya_ebpf::{macros::map, maps::LruHashMap};
 use lb_common::{Control, CounterKind, FlowEntry, FlowKind, Ip, PacketFlow, TCP_PING, TroubleKind};
-use lb_ebpf::{Families, MILLISECOND, backend_info, choose, control, count, is_vip, now, random, report};
+use lb_ebpf::{Families, MILLISECOND, backend_info, choose, count, is_vip, now, random, report};
 
 use crate::{
     flows,
@@ -37,17 +37,8 @@ const FRAGMENT_LIFETIME: u64 = 2_000 * MILLISECOND;
 const SYN_TIMEOUT: u64 = 500 * MILLISECOND;
 const QUIET_CLIENT: u64 = 300 * MILLISECOND;
 
-/// Exported, so that the verifier checks it once.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_leaving(skb: *mut __sk_buff, header: *const Header) -> u32 {
-    // SAFETY: the pointer comes from a reference.
-    let Some(header) = (unsafe { header.as_ref() }) else { return Verdict::PASS.0 };
-    control().map_or(Verdict::PASS, |control| leaving(Skb(skb), header, control)).0
-}
-
 #[inline(always)]
-fn leaving(skb: Skb, header: &Header, control: &Control) -> Verdict {
+pub fn leaving(skb: Skb, header: &Header, control: &Control) -> Verdict {
     match header.kind {
         Kind::LaterFragment => later_fragment(skb, header),
         Kind::TooBig => too_big_for_backend(skb, header),
@@ -56,7 +47,7 @@ fn leaving(skb: Skb, header: &Header, control: &Control) -> Verdict {
             let may_be_reply = control.has_port(header.tuple.src.port) && skb.ingress_ifindex() == 0;
             let reply = if may_be_reply { from_backend(skb, header) } else { Verdict::PASS };
             if reply == Verdict::PASS && control.has_port(header.tuple.dst.port) {
-                from_client(skb, header)
+                from_client(skb, header, control)
             } else {
                 reply
             }
@@ -74,31 +65,34 @@ pub fn arriving(frame: impl Frame, header: &Header) -> Verdict {
 }
 
 #[inline(always)]
-fn from_client(skb: Skb, header: &Header) -> Verdict {
+fn from_client(skb: Skb, header: &Header, control: &Control) -> Verdict {
     let entry = match flows::get(&header.tuple) {
         Some(entry) if !header.opens() || !close_for_new_syn(skb, header, entry) => entry,
         _ => {
-            let verdict = Verdict(lb_admit(skb.0, header));
+            let verdict = admit(skb, header, control);
             let Some(entry) = flows::get(&header.tuple) else { return verdict };
             entry
         }
     };
     let flow = &mut entry.flow;
     if header.flags & (ACK | RST) & !flow.client_flags == ACK && flow.is_translated() {
-        stalls::lb_note_handshake(skb.0, header);
+        stalls::note_handshake(skb, header);
     }
     let seen_before = flow.seen_at;
-    let ends = tcp::lb_client_sent(flow, header) != 0;
+    let ends = tcp::client_sent(flow, header);
     if flow.wire != header.tuple {
         rewrite::segment(skb, header, &flow.wire.src, &flow.wire.dst);
         if header.fragmented {
             remember_fragment(header, &flow.wire.src.ip, &flow.wire.dst.ip, by_agents_route(flow));
         }
     }
-    let verdict =
-        if flow.is_translated() { routes::toward_backend(skb, header, entry, seen_before) } else { Verdict::GO_ON };
+    let verdict = if flow.is_translated() {
+        routes::toward_backend(skb, header, control, entry, seen_before)
+    } else {
+        Verdict::GO_ON
+    };
     if ends {
-        flows::lb_close(&header.tuple, entry);
+        flows::end(&header.tuple, entry);
     }
     verdict
 }
@@ -111,32 +105,23 @@ fn close_for_new_syn(skb: Skb, header: &Header, entry: &FlowEntry) -> bool {
         if !flow.is_translated() || now() < flow.seen_at.wrapping_add(SYN_TIMEOUT) {
             return false;
         }
-        stalls::lb_note_handshake(skb.0, header);
+        stalls::note_handshake(skb, header);
         if !flow.is_connecting() {
             return false;
         }
         report(&flow.wire.dst, TroubleKind::UnansweredSyn);
         count(CounterKind::Steered);
     }
-    flows::lb_close(&header.tuple, entry);
+    flows::close(&header.tuple, entry);
     true
 }
 
-/// Exported, so that the verifier checks it once.
-#[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn lb_admit(skb: *mut __sk_buff, header: *const Header) -> u32 {
-    // SAFETY: the pointer comes from a reference.
-    let Some(header) = (unsafe { header.as_ref() }) else { return Verdict::PASS.0 };
-    control().map_or(Verdict::PASS, |control| admit(Skb(skb), header, control)).0
-}
-
 /// Opens a flow for a segment that has none. The verdict applies if there still is none afterwards.
-#[inline(always)]
+#[inline(never)]
 fn admit(skb: Skb, header: &Header, control: &Control) -> Verdict {
     let tuple = &header.tuple;
     let direct = !is_vip(control, &tuple.dst);
-    if direct && backend_info(&flows::on_stack(&tuple.dst)).is_none() {
+    if direct && backend_info(&tuple.dst).is_none() {
         return Verdict::PASS;
     }
     // Its flow may be about to arrive, and TCP sends a dropped segment again.
@@ -189,7 +174,7 @@ fn by_agents_route(flow: &PacketFlow) -> Verdict {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
     let Some(&key) = flows::key_of_reply(&header.tuple) else { return Verdict::PASS };
     let Some(entry) = flows::get(&key) else { return Verdict::PASS };
@@ -197,11 +182,8 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
     if flow.wire.dst != header.tuple.src || flow.wire.src != header.tuple.dst {
         return Verdict::PASS;
     }
-    let mut verdict = if flow.kind == FlowKind::Translated as u8 {
-        Verdict::TO_NODE
-    } else {
-        Verdict(lb_reply_verdict(flow, header))
-    };
+    let mut verdict =
+        if flow.kind == FlowKind::Translated as u8 { Verdict::TO_NODE } else { reply_verdict(flow, header) };
     if flow.wire != key {
         rewrite::segment(frame, header, &key.dst, &key.src);
         if header.fragmented {
@@ -211,27 +193,23 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
     if entry.route.home != 0
         && let Some(skb) = frame.skb()
     {
-        verdict = Verdict(routes::lb_toward_own_home(skb.0, header, entry));
+        verdict = routes::toward_own_home(skb, header, entry);
     }
-    if tcp::lb_backend_sent(entry, header) != 0 {
-        flows::lb_close(&key, entry);
+    if tcp::backend_sent(entry, header) {
+        flows::end(&key, entry);
     }
     verdict
 }
 
-/// Exported, so that the verifier checks it once.
-#[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn lb_reply_verdict(flow: *const PacketFlow, header: *const Header) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(flow), Some(header)) = (unsafe { (flow.as_ref(), header.as_ref()) }) else { return Verdict::PASS.0 };
+#[inline(always)]
+fn reply_verdict(flow: &PacketFlow, header: &Header) -> Verdict {
     if !flow.is_floating() {
-        return Verdict::GO_ON.0;
+        return Verdict::GO_ON;
     }
     // The router that a quiet client last came through may have failed. So half of what the backend sends again follows
     // the node's routes, and the client's acknowledgement then shows the new way.
     let may_be_stale = tcp::is_sent_again(flow, header) && now() > flow.seen_at.wrapping_add(QUIET_CLIENT);
-    if may_be_stale && random() & 1 == 0 { Verdict::TO_CLIENT_BY_ROUTE } else { Verdict::TO_CLIENT }.0
+    if may_be_stale && random() & 1 == 0 { Verdict::TO_CLIENT_BY_ROUTE } else { Verdict::TO_CLIENT }
 }
 
 #[inline(always)]
@@ -250,7 +228,7 @@ fn later_fragment<F: Frame>(frame: F, header: &Header) -> Verdict {
     // SAFETY: a map value stays allocated until the program returns.
     match unsafe { FRAGMENTS.get(&datagram(header)) } {
         Some(first) if now() < first.at.wrapping_add(FRAGMENT_LIFETIME) => {
-            frame.set_addresses(header.link, header, &first.src, &first.dst);
+            rewrite::addresses(frame, header.link, header, &first.src, &first.dst);
             first.verdict
         }
         _ => Verdict::PASS,

@@ -1,9 +1,8 @@
 //! Reads the headers that translation needs. Whatever is malformed is not ours, and goes on untouched.
 
-use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use lb_common::{Be16, Control, Ip, IpPort, Tuple};
 
-use crate::frame::{Frame, Skb, XdpFrame};
+use crate::frame::Frame;
 
 /// The length of the link's header: Ethernet's, or that of a device such as WireGuard's.
 pub const ETHERNET: u32 = 14;
@@ -117,28 +116,13 @@ pub fn is_foreign<const LINK: u32>(frame: impl Frame, control: &Control) -> bool
 /// Fills in a header that has only its `link`.
 #[inline(always)]
 pub fn parse<const LINK: u32>(frame: impl Frame, header: &mut Header) -> bool {
-    (LINK == ETHERNET && frame.parse_plain(header)) || parse_any(frame, header)
-}
-
-// Exported, so that the verifier checks each once.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_skb_plain(skb: *mut __sk_buff, header: *mut Header) -> u32 {
-    plain(Skb(skb), header).is_some().into()
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_xdp_plain(xdp: *mut xdp_md, header: *mut Header) -> u32 {
-    plain(XdpFrame(xdp), header).is_some().into()
+    (LINK == ETHERNET && plain(frame, header).is_some()) || parse_any(frame, header)
 }
 
 /// Reads the usual segment, which has no IP options and is no fragment, without a helper call.
 #[inline(always)]
-fn plain(frame: impl Frame, header: *mut Header) -> Option<()> {
+fn plain(frame: impl Frame, header: &mut Header) -> Option<()> {
     const IP: usize = ETHERNET as usize;
-    // SAFETY: the pointer comes from a reference.
-    let header = unsafe { header.as_mut() }?;
     let tcp = match frame.peek::<u16>(ETHERTYPE as usize)? {
         IPV4 => {
             let (ip, tcp) = (frame.peek(IP)?, frame.peek(IP + 20)?);
@@ -163,7 +147,7 @@ fn parse_any<F: Frame>(frame: F, header: &mut Header) -> bool {
         Some(IPV6) => false,
         _ => return false,
     };
-    if !frame.network(header.link, header) {
+    if !network(frame, header.link, header) {
         return false;
     }
     // BIG TCP leaves the length at zero.
@@ -188,7 +172,7 @@ fn parse_any<F: Frame>(frame: F, header: &mut Header) -> bool {
 #[inline(always)]
 pub fn quoted<F: Frame>(frame: F, outer: &Header, inner: &mut Header) -> Option<()> {
     inner.v4 = outer.v4;
-    let is_tcp = frame.network(outer.l4 + 8, inner) && inner.protocol == TCP && inner.kind == Kind::Segment;
+    let is_tcp = network(frame, outer.l4 + 8, inner) && inner.protocol == TCP && inner.kind == Kind::Segment;
     if !is_tcp || inner.l4 + 4 > outer.end {
         return None;
     }
@@ -196,26 +180,12 @@ pub fn quoted<F: Frame>(frame: F, outer: &Header, inner: &mut Header) -> Option<
     Some(())
 }
 
-#[inline(always)]
-fn network(frame: impl Frame, at: u32, header: *mut Header) -> u32 {
-    // SAFETY: the pointer comes from a reference.
-    let Some(header) = (unsafe { header.as_mut() }) else { return 0 };
+/// Reads the IP header at `at`, and says whether it is well formed.
+#[inline(never)]
+fn network(frame: impl Frame, at: u32, header: &mut Header) -> bool {
     let parsed =
         if header.v4 { frame.load(at).and_then(|ip| ipv4(at, ip, header)) } else { extended_ipv6(frame, at, header) };
-    parsed.is_some().into()
-}
-
-// Exported, so that the verifier checks each once.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_skb_network(skb: *mut __sk_buff, at: u32, header: *mut Header) -> u32 {
-    network(Skb(skb), at, header)
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_xdp_network(xdp: *mut xdp_md, at: u32, header: *mut Header) -> u32 {
-    network(XdpFrame(xdp), at, header)
+    parsed.is_some()
 }
 
 #[inline(always)]

@@ -1,10 +1,9 @@
 //! Changes a packet's bytes and keeps its checksums true.
 
-use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use lb_common::{Ip, IpPort};
 
 use crate::{
-    frame::{Frame, Skb, XdpFrame},
+    frame::{Frame, Skb},
     parse::{ACK, Header, RST, TCP},
 };
 
@@ -57,37 +56,9 @@ fn ports(src: &IpPort, dst: &IpPort) -> u32 {
     u32::from(src.port.0) | u32::from(dst.port.0) << 16
 }
 
-// Exported, so that the verifier checks each once.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_skb_addresses(
-    skb: *mut __sk_buff,
-    at: u32,
-    old: *const Header,
-    src: *const Ip,
-    dst: *const Ip,
-) -> u32 {
-    addresses(Skb(skb), at, old, src, dst)
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_xdp_addresses(
-    xdp: *mut xdp_md,
-    at: u32,
-    old: *const Header,
-    src: *const Ip,
-    dst: *const Ip,
-) -> u32 {
-    addresses(XdpFrame(xdp), at, old, src, dst)
-}
-
+/// Writes new addresses into the IP header at `at`, and returns what that adds to a pseudo-header.
 #[inline(always)]
-fn addresses(frame: impl Frame, at: u32, header: *const Header, src: *const Ip, dst: *const Ip) -> u32 {
-    // SAFETY: the pointers come from references.
-    let (Some(header), Some(src), Some(dst)) = (unsafe { (header.as_ref(), src.as_ref(), dst.as_ref()) }) else {
-        return 0;
-    };
+pub fn addresses(frame: impl Frame, at: u32, header: &Header, src: &Ip, dst: &Ip) -> Sum {
     let change = Sum::ip_change(&header.tuple.src.ip, src) + Sum::ip_change(&header.tuple.dst.ip, dst);
     if header.v4 {
         let checksum = change.applied_to((header.third_word >> 16) as u16);
@@ -95,12 +66,12 @@ fn addresses(frame: impl Frame, at: u32, header: *const Header, src: *const Ip, 
     } else {
         frame.store(at + 8, &[*src, *dst]);
     }
-    change.fold().into()
+    change
 }
 
 #[inline(always)]
 pub fn segment(frame: impl Frame, header: &Header, src: &IpPort, dst: &IpPort) {
-    frame.correct_pseudo_header(header.l4, frame.set_addresses(header.link, header, &src.ip, &dst.ip));
+    frame.correct_pseudo_header(header.l4, addresses(frame, header.link, header, &src.ip, &dst.ip));
     let (old, new) = (ports(&header.tuple.src, &header.tuple.dst), ports(src, dst));
     if old != new {
         frame.store_ports(header.l4, new, Sum::change(old, new));
@@ -111,8 +82,8 @@ pub fn segment(frame: impl Frame, header: &Header, src: &IpPort, dst: &IpPort) {
 /// The quoted TCP checksum stays as it is: it may be cut off, and no receiver reads it.
 #[inline(always)]
 pub fn too_big(frame: impl Frame, outer: &Header, inner: &Header, sender: &Ip, src: &IpPort, dst: &IpPort) {
-    let outer_change = frame.set_addresses(outer.link, outer, sender, &src.ip);
-    let inner_change = frame.set_addresses(outer.l4 + 8, inner, &src.ip, &dst.ip);
+    let outer_change = addresses(frame, outer.link, outer, sender, &src.ip);
+    let inner_change = addresses(frame, outer.l4 + 8, inner, &src.ip, &dst.ip);
     let new = ports(src, dst);
     frame.store(inner.l4, &new);
     let port_change = Sum::change(ports(&inner.tuple.src, &inner.tuple.dst), new);
@@ -128,7 +99,7 @@ pub fn into_reset(skb: Skb, header: &Header) -> bool {
         return false;
     }
     let (src, dst) = (&header.tuple.dst, &header.tuple.src);
-    skb.set_addresses(header.link, header, &src.ip, &dst.ip);
+    addresses(skb, header.link, header, &src.ip, &dst.ip);
     let ip_len = (header.l4 + LEN - header.link) as u16;
     if header.v4 {
         let Some(old) = skb.load::<u16>(header.link + 2) else { return false };

@@ -10,10 +10,9 @@ use aya_ebpf::{
     helpers::{bpf_fib_lookup, bpf_redirect_neigh},
 };
 use lb_common::{Be16, Control, FlowEntry, FlowRoute, Ip, IpPort};
-use lb_ebpf::{backend_info, control, random};
+use lb_ebpf::{backend_info, random};
 
 use crate::{
-    flows::on_stack,
     frame::{Frame, Skb},
     parse::{ETHERNET, Header, TCP},
     tcp,
@@ -76,9 +75,15 @@ pub fn is_masqueraded(header: &Header, control: &Control) -> bool {
 
 /// Where a translated flow's segment goes. `seen_before` is when the client sent the one before it.
 #[inline(always)]
-pub fn toward_backend(skb: Skb, header: &Header, entry: &mut FlowEntry, seen_before: u64) -> Verdict {
+pub fn toward_backend(
+    skb: Skb,
+    header: &Header,
+    control: &Control,
+    entry: &mut FlowEntry,
+    seen_before: u64,
+) -> Verdict {
     if entry.route.exit == 0 || (entry.flow.seen_at ^ seen_before) >> EPOCH_BITS != 0 {
-        let verdict = Verdict(lb_find_route(skb.0, header, entry));
+        let verdict = find_route(skb, header, control, entry);
         // Such a segment goes through the kernel's neighbour cache, which then knows that the entry is in use.
         if seen_before != 0 || verdict.0 != entry.route.exit {
             return verdict;
@@ -89,24 +94,19 @@ pub fn toward_backend(skb: Skb, header: &Header, entry: &mut FlowEntry, seen_bef
         return Verdict(route.exit);
     }
     // It is on the right interface already, and is spared a second pass through it.
-    skb.store_neutral(0, &on_stack(&route.macs));
+    skb.store_neutral(0, &route.macs);
     Verdict::GO_ON
 }
 
-/// Exported, so that the verifier checks it once.
 #[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn lb_find_route(skb: *mut __sk_buff, header: *const Header, entry: *mut FlowEntry) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(header), Some(entry)) = (unsafe { (header.as_ref(), entry.as_mut()) }) else { return Verdict::DROP.0 };
-    let Some(control) = control() else { return Verdict::DROP.0 };
+fn find_route(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry) -> Verdict {
     (entry.route.exit, entry.route.has_macs) = (0, 0);
-    note_home(Skb(skb), header, control, &mut entry.route);
-    let verdict = find_exit(Skb(skb), header, control, entry);
+    note_home(skb, header, control, &mut entry.route);
+    let verdict = find_exit(skb, header, control, entry);
     if verdict != Verdict::REDIRECTED {
         entry.route.exit = verdict.0;
     }
-    verdict.0
+    verdict
 }
 
 #[inline(always)]
@@ -126,7 +126,7 @@ fn own_mac(skb: Skb, header: &Header) -> [u8; 6] {
 
 #[inline(always)]
 fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, route, .. }: &mut FlowEntry) -> Verdict {
-    let Some(info) = backend_info(&on_stack(&flow.wire.dst)) else { return Verdict::DROP };
+    let Some(info) = backend_info(&flow.wire.dst) else { return Verdict::DROP };
     if info.local != 0 {
         return Verdict::TO_NODE;
     }
@@ -138,7 +138,7 @@ fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, rou
 
     // What led such a client here may be lost to us: masquerading has replaced its source, or its socket is bound to
     // the interface. The next hop that it was given for the VIP is then the best guess.
-    if route.home != 0 && exit != route.home && (exit == 0 || lb_is_own(skb.0, &wire.src) != 0) {
+    if route.home != 0 && exit != route.home && (exit == 0 || is_own(skb, &wire.src)) {
         return Verdict::GO_ON;
     }
     if exit == 0 || (exit != info.ifindex && control.home(header.v4).is_only != 0) {
@@ -154,7 +154,7 @@ fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, rou
     }
     // Left to itself, the redirect would look for the next hop without regard to where the packet came from.
     let mut next_hop = [lookup.family.into(), lookup.dst.0[0], lookup.dst.0[1], lookup.dst.0[2], lookup.dst.0[3]];
-    if !skb.ensure_ethernet(header) {
+    if !skb.ensure_ethernet(header.link) {
         return Verdict::DROP;
     }
     skb.set_tc_index(LEFT);
@@ -163,30 +163,31 @@ fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, rou
     Verdict::REDIRECTED
 }
 
-/// Whether an address is one of the node's own. Exported, so that the verifier checks it once.
+/// Whether an address is one of the node's own.
+#[inline(always)]
+fn is_own(skb: Skb, address: &IpPort) -> bool {
+    let (first, second, port) = address.to_registers();
+    lb_is_own(skb.0, first, second, port) != 0
+}
+
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_is_own(skb: *mut __sk_buff, address: *const IpPort) -> u32 {
-    // SAFETY: the pointer comes from a reference.
-    let Some(address) = (unsafe { address.as_ref() }) else { return 0 };
+extern "C" fn lb_is_own(skb: *mut __sk_buff, first: u64, second: u64, port: u32) -> u32 {
+    let address = &IpPort::from_registers(first, second, port);
     (Lookup::default().run(Skb(skb), address, address, LOOPBACK) == BPF_FIB_LKUP_RET_NOT_FWDED as i32).into()
 }
 
 /// Brings a reply in on the interface that the client's rules lead out of, as a strict `rp_filter` demands.
 #[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_toward_own_home(skb: *mut __sk_buff, header: *const Header, entry: *const FlowEntry) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(header), Some(entry)) = (unsafe { (header.as_ref(), entry.as_ref()) }) else { return Verdict::DROP.0 };
+pub fn toward_own_home(skb: Skb, header: &Header, entry: &FlowEntry) -> Verdict {
     // The rules may have changed since a quiet client last sent, so half of what comes again takes the usual way.
-    let verdict = if header.span > 0 && tcp::is_sent_again(&entry.flow, header) && random() & 1 == 0 {
+    if header.span > 0 && tcp::is_sent_again(&entry.flow, header) && random() & 1 == 0 {
         Verdict::TO_NODE
-    } else if Skb(skb).ingress_ifindex() == entry.route.home {
+    } else if skb.ingress_ifindex() == entry.route.home {
         Verdict::GO_ON
     } else {
-        deliver(Skb(skb), header, entry.route.home, &entry.route.home_mac)
-    };
-    verdict.0
+        deliver(skb, header, entry.route.home, &entry.route.home_mac)
+    }
 }
 
 /// The same for a segment that has been turned into its own answer.

@@ -25,7 +25,6 @@ pub fn has_room(share: u32) -> bool {
     share == HOST_SHARE || lb_has_room(share) != 0
 }
 
-/// Exported, so that the verifier checks it once.
 #[inline(never)]
 #[unsafe(no_mangle)]
 extern "C" fn lb_has_room(share: u32) -> u32 {

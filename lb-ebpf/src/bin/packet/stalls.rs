@@ -2,7 +2,7 @@
 //!
 //! The agent can connect only from the host. This is how it learns that a pod cannot. The map is not pinned.
 
-use aya_ebpf::{bindings::__sk_buff, macros::map, maps::LruHashMap};
+use aya_ebpf::{macros::map, maps::LruHashMap};
 use lb_common::{DIRECT_PRIORITY, VipClient};
 
 use crate::{frame::Skb, parse::Header};
@@ -10,15 +10,12 @@ use crate::{frame::Skb, parse::Header};
 #[map(name = "lb_stalls")]
 static STALLS: LruHashMap<VipClient, u64> = LruHashMap::with_max_entries(1024, 0);
 
-/// Takes a repeated SYN, or the segment that finishes a handshake. Exported, so that the verifier checks it once.
+/// Takes a repeated SYN, or the segment that finishes a handshake.
 #[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_note_handshake(skb: *mut __sk_buff, header: *const Header) -> u32 {
-    // SAFETY: the pointer comes from a reference.
-    let (skb, Some(header)) = (Skb(skb), unsafe { header.as_ref() }) else { return 0 };
+pub fn note_handshake(skb: Skb, header: &Header) {
     // The LAN's SYNs may be forged, and the agent judges its own connects.
     if header.from_lan || skb.priority() == DIRECT_PRIORITY {
-        return 0;
+        return;
     }
     let client = VipClient { vip: header.tuple.dst, ip: header.tuple.src.ip, ifindex: skb.ingress_ifindex() };
     // SAFETY: a map value stays allocated until the program returns.
@@ -29,5 +26,4 @@ pub extern "C" fn lb_note_handshake(skb: *mut __sk_buff, header: *const Header) 
     } else if repeats.is_some() {
         let _ = STALLS.remove(&client);
     }
-    0
 }

@@ -1,19 +1,13 @@
 //! Follows each connection's TCP state: how far it has come, what that says of its backend, and when it has finished.
-//!
-//! The `lb_` functions are exported, so that the verifier checks each once and the agent starts quickly.
 
+use aya_ebpf::helpers::bpf_jiffies64;
 use lb_common::{Exchange, FlowEntry, PacketFlow, SHORT_CONNECTION, TLS_ALERT, TroubleKind};
 use lb_ebpf::{MILLISECOND, coarse_now, report, stats};
 
-use crate::{
-    flows::on_stack,
-    parse::{ACK, FIN, Header, RST, SYN},
-};
+use crate::parse::{ACK, FIN, Header, RST, SYN};
 
 /// A retransmission says nothing about a backend that was heard this recently.
 const QUIET: u64 = 150 * MILLISECOND;
-/// A tick of [`FlowEntry::heard_tick`] is two to this power of nanoseconds.
-const TICK_BITS: u32 = 23;
 
 /// Whether `a` comes after `b` in sequence space.
 #[inline(always)]
@@ -50,12 +44,13 @@ fn finished(flow: &PacketFlow) -> bool {
 #[inline(always)]
 fn report_on(flow: &PacketFlow, sign: TroubleKind) {
     if flow.is_translated() {
-        report(&on_stack(&flow.wire.dst), sign);
+        report(&flow.wire.dst, sign);
     }
 }
 
+/// Reports what the way in which a flow ended says of its backend.
 #[inline(always)]
-fn report_end(flow: &PacketFlow) {
+pub fn report_end(flow: &PacketFlow) {
     if flow.answered == Exchange::Greeting as u8 {
         report_on(flow, TroubleKind::Failure);
     } else if flow.answered > Exchange::Greeting as u8 && flow.client_end.wrapping_sub(flow.isn) < SHORT_CONNECTION {
@@ -69,20 +64,8 @@ fn has_received_nothing(flow: &PacketFlow) -> bool {
 }
 
 /// Follows a segment from the client, and says whether it ends the flow.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_client_sent(flow: *mut PacketFlow, header: *const Header) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(flow), Some(header)) = (unsafe { (flow.as_mut(), header.as_ref()) }) else { return 0 };
-    let has_ended = client_sent(flow, header);
-    if has_ended {
-        report_end(flow);
-    }
-    has_ended.into()
-}
-
 #[inline(always)]
-fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
+pub fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     let now = coarse_now();
     flow.seen_at = now;
     if header.has(RST) {
@@ -93,7 +76,7 @@ fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
     let repeated = header.span > 0 && !after(end, flow.client_end) && after(end, flow.backend_ack);
     if repeated
         && !flow.is_connecting()
-        && stats(&on_stack(&flow.wire.dst)).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
+        && stats(&flow.wire.dst).is_some_and(|stats| now > stats.heard_at.wrapping_add(QUIET))
     {
         report_on(flow, TroubleKind::Retransmission);
     }
@@ -109,29 +92,23 @@ fn client_sent(flow: &mut PacketFlow, header: &Header) -> bool {
 }
 
 /// Follows a segment from the backend, and says whether it ends the flow.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn lb_backend_sent(entry: *mut FlowEntry, header: *const Header) -> u32 {
-    // SAFETY: both pointers come from references.
-    let (Some(entry), Some(header)) = (unsafe { (entry.as_mut(), header.as_ref()) }) else { return 0 };
+#[inline(always)]
+pub fn backend_sent(entry: &mut FlowEntry, header: &Header) -> bool {
     note_life(entry, header);
-    let has_ended = backend_sent(&mut entry.flow, header);
-    if has_ended {
-        report_end(&entry.flow);
-    }
-    has_ended.into()
+    follow_backend(&mut entry.flow, header)
 }
 
 #[inline(always)]
 fn note_life(FlowEntry { flow, heard_tick, .. }: &mut FlowEntry, header: &Header) {
-    let now = coarse_now();
-    let tick = (now >> TICK_BITS) as u16;
+    // SAFETY: the helper takes no arguments. The kernel turns it into a plain load.
+    let tick = unsafe { bpf_jiffies64() } as u16;
     // A backend that cannot hear us still retransmits, and still sends keepalives.
     if tick != *heard_tick
         && (!is_sent_again(flow, header) || header.seq == flow.backend_end)
-        && let Some(stats) = stats(&on_stack(&flow.wire.dst))
+        && let Some(stats) = stats(&flow.wire.dst)
     {
         *heard_tick = tick;
+        let now = coarse_now();
         // Written seldom, so that CPUs do not fight over the cache line.
         if now > stats.heard_at {
             stats.heard_at = now;
@@ -140,7 +117,7 @@ fn note_life(FlowEntry { flow, heard_tick, .. }: &mut FlowEntry, header: &Header
 }
 
 #[inline(always)]
-fn backend_sent(flow: &mut PacketFlow, header: &Header) -> bool {
+fn follow_backend(flow: &mut PacketFlow, header: &Header) -> bool {
     let end = header.seq.wrapping_add(header.span);
     if flow.is_connecting() {
         if !header.has(ACK) || !within(header.ack, flow.isn.wrapping_add(1), flow.client_end) {

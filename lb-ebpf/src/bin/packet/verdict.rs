@@ -51,7 +51,7 @@ impl Verdict {
             }
             Self::TO_NODE if deliver(skb, header, home.ifindex, &home.mac) == Self::DROP => TC_ACT_SHOT,
             Self::TO_NODE => TC_ACT_REDIRECT,
-            _ if !skb.ensure_ethernet(header) => TC_ACT_SHOT,
+            _ if !skb.ensure_ethernet(header.link) => TC_ACT_SHOT,
             Self::TO_CLIENT => to_last_hop(skb).unwrap_or_else(|| route(skb, control.toward_clients(header.v4))),
             Self::TO_CLIENT_BY_ROUTE => route(skb, control.toward_clients(header.v4)),
             Self(ifindex) => route(skb, ifindex),
@@ -80,17 +80,15 @@ pub fn to_last_hop(skb: Skb) -> Option<i32> {
 /// Hands a packet to the node as if it had arrived on an interface, which has the address `mac`.
 #[inline(always)]
 pub fn deliver(skb: Skb, header: &Header, ifindex: u32, mac: &[u8; 6]) -> Verdict {
-    Verdict(lb_deliver(skb.0, header, ifindex, mac))
+    let [a, b, c, d, e, f] = *mac;
+    Verdict(lb_deliver(skb.0, header.link, ifindex, u64::from_ne_bytes([a, b, c, d, e, f, 0, 0])))
 }
 
-/// Exported, so that the verifier checks it once.
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn lb_deliver(skb: *mut __sk_buff, header: *const Header, ifindex: u32, mac: *const [u8; 6]) -> u32 {
-    let skb = Skb(skb);
-    // SAFETY: both pointers come from references.
-    let (Some(header), Some(&mac)) = (unsafe { (header.as_ref(), mac.as_ref()) }) else { return Verdict::DROP.0 };
-    if !skb.ensure_ethernet(header) {
+extern "C" fn lb_deliver(skb: *mut __sk_buff, link: u32, ifindex: u32, mac: u64) -> u32 {
+    let (skb, [mac @ .., _, _]) = (Skb(skb), mac.to_ne_bytes());
+    if !skb.ensure_ethernet(link) {
         return Verdict::DROP.0;
     }
     skb.store_neutral(0, &mac);

@@ -2,7 +2,7 @@
 
 use std::{fmt, fs, io};
 
-use aya::programs::ProgramError;
+use aya::{programs::ProgramError, util::KernelVersion};
 use lb_core::frontends::vip::{self, FailureKind};
 use nix::errno::Errno;
 
@@ -155,7 +155,8 @@ impl Restrictions {
             selinux: read("/sys/fs/selinux/enforce").trim() == "1"
                 || read("/proc/self/attr/current").contains(":container_t:"),
             lockdown: read("/sys/kernel/security/lockdown").contains("[confidentiality]"),
-            memlock_limited: memlock.is_ok_and(|(soft, _)| soft < 8 << 20),
+            memlock_limited: memlock.is_ok_and(|(soft, _)| soft != libc::RLIM_INFINITY)
+                && KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(5, 11, 0)),
         }
     }
 }
@@ -171,11 +172,11 @@ fn remedy(step: Step, errno: Errno, restrictions: &Restrictions) -> Option<Strin
             "another program probably holds the hook exclusively; `lbctl doctor` lists what is there"
         }
         Errno::EPERM if restrictions.lockdown => "the kernel is in lockdown: boot with lockdown=integrity or none",
+        Errno::EPERM if restrictions.memlock_limited => {
+            "before Linux 5.11 maps count as locked memory: set LimitMEMLOCK=infinity in the unit of the agent or of the container runtime"
+        }
         Errno::EPERM | Errno::EACCES | Errno::ENOSYS if restrictions.seccomp && step == Step::MapCreation => {
             "a seccomp profile probably blocks bpf(2): allow that call"
-        }
-        Errno::EPERM if restrictions.memlock_limited => {
-            "before Linux 5.11 maps count as locked memory: raise RLIMIT_MEMLOCK"
         }
         Errno::EACCES | Errno::EINVAL | Errno::E2BIG if step == Step::Load => {
             "this kernel lacks a feature that the programs need"
@@ -212,7 +213,7 @@ mod tests {
             ),
             (Errno::EACCES, Restrictions { selinux: true, seccomp: true, ..restrictions() }, "spc_t"),
             (Errno::EPERM, Restrictions { lockdown: true, ..restrictions() }, "lockdown"),
-            (Errno::EPERM, Restrictions { memlock_limited: true, ..restrictions() }, "RLIMIT_MEMLOCK"),
+            (Errno::EPERM, Restrictions { memlock_limited: true, seccomp: true, ..restrictions() }, "LimitMEMLOCK"),
             (Errno::ENOSYS, Restrictions { seccomp: true, ..restrictions() }, "seccomp"),
             (Errno::ENOMEM, restrictions(), "memory"),
         ] {

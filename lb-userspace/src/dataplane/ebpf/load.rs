@@ -11,17 +11,19 @@ use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     EbpfLoader,
     maps::{Array, Map, MapData, MapError, RingBuf},
-    programs::Program,
+    programs::{Program, ProgramType},
+    sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
 use lb_core::model::Dataplane;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 use super::{
     failure::{During, Failure, Step},
     maps::Maps,
     pins,
 };
-use crate::sys::raw;
+use crate::sys::thread::without_opening_files;
 
 /// A committed object, and which of its programs to load.
 pub struct Object {
@@ -101,15 +103,22 @@ fn probe_features() -> Result<(), Failure> {
     Err(failure.temporary().with_remedy("it is too old, or was short of memory; if the latter, restart the agent"))
 }
 
+/// Before Linux 5.11, maps and programs count as their user's locked memory. Only SYS_RESOURCE may raise the hard limit.
+fn raise_memory_lock_limit() {
+    let raise = |limit| setrlimit(Resource::RLIMIT_MEMLOCK, limit, limit);
+    // If the limit stays too low, making a map fails with an error that names it.
+    let _ = raise(RLIM_INFINITY).or_else(|_| raise(getrlimit(Resource::RLIMIT_MEMLOCK)?.1));
+}
+
 /// With `dir`, the maps are pinned there, or are those that are pinned there already.
 pub fn load(object: &Object, dir: Option<&Path>) -> Result<Loaded, Failure> {
+    raise_memory_lock_limit();
     probe_features()?;
-    let namespace;
-    let mut loader = EbpfLoader::new();
-    if object.dataplane == Dataplane::Socket {
-        namespace = raw::namespace_cookie().context("cannot read the network namespace's cookie").during(Step::Load)?;
-        loader.override_global("NODE_NAMESPACE", &namespace, true);
-    }
+    let has_coarse_clock = is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_ktime_get_coarse_ns);
+    let has_coarse_clock = u8::from(has_coarse_clock.during(Step::Load)?);
+    // A new loader parses all of the kernel's BTF if it can open it. That takes 20 MB, and our programs need none.
+    let mut loader = without_opening_files(EbpfLoader::new).during(Step::Load)?;
+    loader.override_global("HAS_COARSE_CLOCK", &has_coarse_clock, true);
     if !object.programs.contains(&"lb_floating") {
         // Only that program writes to it.
         loader.map_max_entries("lb_hops", 1);

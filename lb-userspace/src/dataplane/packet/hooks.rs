@@ -3,6 +3,10 @@
 use std::{collections::BTreeSet, io};
 
 use anyhow::{Context, Result};
+use aya::{
+    programs::ProgramType,
+    sys::{BpfHelper, is_helper_supported},
+};
 use aya_obj::generated::{BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
 use lb_core::frontends::interfaces::{Framing, Sides};
 use tracing::warn;
@@ -23,6 +27,14 @@ use crate::{
 
 /// These are for egress and for ingress.
 pub const BARE_PROGRAMS: [&str; 2] = ["lb_egress_l3", "lb_ingress_l3"];
+
+/// Frames of several buffers came with Linux 5.18, and so did the helper that gives their length.
+pub fn xdp_program() -> &'static str {
+    match is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_xdp_get_buff_len) {
+        Ok(false) => "lb_xdp_linear",
+        Ok(true) | Err(_) => "lb_xdp",
+    }
+}
 
 pub struct Hooks {
     ingress_hook: IngressHook,
@@ -145,7 +157,7 @@ impl Hooks {
         }
         let flags = if is_generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE };
         let target = Target { handle: index, id: index.into(), hook: AttachType::BPF_XDP, flags };
-        let attached = links.ensure(&links::xdp_name(index, is_generic), programs.fd("lb_xdp")?, target);
+        let attached = links.ensure(&links::xdp_name(index, is_generic), programs.fd(xdp_program())?, target);
         attached.with_context(|| format!("cannot attach to XDP on {}", interface.name))
     }
 }

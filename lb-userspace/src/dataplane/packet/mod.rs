@@ -47,7 +47,8 @@ pub fn is_tc_program(name: &str) -> bool {
 }
 
 pub fn object(floating: bool, xdp: bool) -> Object {
-    let programs = [ingress_program(floating), "lb_egress"].into_iter().chain(xdp.then_some("lb_xdp")).collect();
+    let programs =
+        [ingress_program(floating), "lb_egress"].into_iter().chain(xdp.then_some(hooks::xdp_program())).collect();
     Object { dataplane: Dataplane::Packet, bytes: aya::include_bytes_aligned!("../../../ebpf/packet.o"), programs }
 }
 

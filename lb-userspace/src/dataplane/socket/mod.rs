@@ -2,6 +2,7 @@
 //! intercepted endpoint.
 
 mod flows;
+mod namespace;
 pub mod preexisting_connections;
 mod samples;
 
@@ -111,6 +112,7 @@ impl SocketDriver {
     fn load(&self) -> Result<Loaded, Failure> {
         let cgroup = open_cgroup(self.environment.config.cgroup.as_deref())?;
         let mut instance = Instance::load(&object(), &self.environment)?;
+        namespace::tell_hook(&mut instance.programs, &cgroup).during(Step::Attach)?;
         for (name, _) in HOOKS {
             self.environment.own.lock().cgroup_programs.insert(instance.programs.id(name).during(Step::Load)?);
         }

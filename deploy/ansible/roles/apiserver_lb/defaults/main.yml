@@ -1,7 +1,7 @@
 ---
 # The release tarball, on the machine that runs Ansible. Required.
 apiserver_lb_tarball: ""
-apiserver_lb_image: localhost/apiserver-lb:0.1.0
+apiserver_lb_image: localhost/apiserver-lb:0.2.0
 # An OCI archive of that image, on the machine that runs Ansible. Without one the image is pulled.
 apiserver_lb_image_archive: ""
 # This is `auto` or `off`: whether the clients of the `kubernetes` Service get failover and drains too.
