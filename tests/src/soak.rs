@@ -1,4 +1,4 @@
-//! A seeded, bounded mix of faults under constant load, on each dataplane, and on a floating VIP by ARP and by BGP.
+//! A seeded, bounded mix of faults under constant load, on each dataplane, in a pod, and on a floating VIP by ARP and by BGP.
 //!
 //! A fault may end a connection. It may never change a byte, and once the faults stop everything must be as before.
 
@@ -19,7 +19,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{
     Agent, Cluster, Daemon, Dataplane, FLOATING_VIP, Floaters, Host, Lab, Neighbour, PACKET_VIP, PORT, Restriction,
-    Router, Speaker, User, cluster::endpoint_slice, eventually, join, require, same, within,
+    Router, SERVICE, Speaker, User, cluster::endpoint_slice, eventually, join, require, same, within,
 };
 
 const LIST_CHANGES: u32 = 1000;
@@ -130,6 +130,8 @@ fn footprint(agent: &Agent) -> Result<[u64; 3]> {
 struct Soak<'a> {
     cluster: Cluster<'a>,
     nodes: Vec<Agent<'a>>,
+    /// This node's pod dials the `kubernetes` Service.
+    worker: Agent<'a>,
     floaters: Floaters<'a>,
     announcers: Vec<Agent<'a>>,
     router: Router<'a>,
@@ -139,7 +141,7 @@ struct Soak<'a> {
 
 impl<'a> Soak<'a> {
     fn agents(&self) -> impl Iterator<Item = &Agent<'a>> {
-        self.nodes.iter().chain(&self.floaters.agents).chain(&self.announcers)
+        self.nodes.iter().chain([&self.worker]).chain(&self.floaters.agents).chain(&self.announcers)
     }
 
     fn restart_router(&mut self, pause: Duration) -> Result<()> {
@@ -170,9 +172,8 @@ impl<'a> Soak<'a> {
             }
             2 => lab.silence(&server.host).map(|_fault| sleep(length)).map(|()| "a machine cut off"),
             3 if restarts => {
-                for agent in
-                    self.nodes.iter_mut().chain([&mut self.floaters.agents[index], &mut self.announcers[index % 2]])
-                {
+                let others = [&mut self.worker, &mut self.floaters.agents[index], &mut self.announcers[index % 2]];
+                for agent in self.nodes.iter_mut().chain(others) {
                     agent.stop(Signal::SIGKILL)?;
                     sleep(length / 10);
                     agent.start()?;
@@ -247,6 +248,10 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     };
     let nodes = Dataplane::ALL.into_iter().map(start).collect::<Result<Vec<_>>>()?;
     let _ignored = lab.drop_frames(&[&nodes[1].host], &format!("ip saddr {IGNORED}"))?;
+    let worker = lab.agent(&lab.node("worker")?, &[], &backends)?.flag("--calico-configmap=never").user(User::Agent)?;
+    let (pod, _kube_proxy) = (lab.pod(&worker.host, &[])?, cluster.kube_proxy(&worker.host, SERVICE, "iptables", &[])?);
+    let worker = worker.started()?;
+    worker.wait_pods("protected")?;
     let mut floaters = Floaters::launch(lab, &cluster.hosts(), FLOATING_VIP, Ok)?;
     floaters.settle()?;
     let announcer = |name| {
@@ -266,11 +271,12 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
     connection.request("POST", MAPS, known.to_string().as_bytes())?;
     let expected = connection.get(&format!("{MAPS}/known"))?;
     let mut paths: Vec<_> = nodes.iter().map(|node| (node.host.clone(), node.vip(), Stream::default())).collect();
+    paths.push((pod, SERVICE, Stream::default()));
     paths.push((client, FLOATING_VIP, Stream::default()));
     paths.push((router.client.clone(), PACKET_VIP, Stream::default()));
 
     let (mut soak, mut list_rng) =
-        (Soak { cluster, nodes, floaters, announcers, router, speaker: None, rng: rng.fork() }, rng.fork());
+        (Soak { cluster, nodes, worker, floaters, announcers, router, speaker: None, rng: rng.fork() }, rng.fork());
     soak.restart_router(Duration::ZERO)?;
     // An agent's watch may be older than its programs. It then has no flow until it carries a change.
     soak.cluster.list(&backends[..2]).and_then(|()| soak.cluster.list(&backends))?;
@@ -298,7 +304,7 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
 
     soak.cluster.list(&backends)?;
     println!("\n| Path | Verified, MB | Connections cut by faults |\n| --- | --- | --- |");
-    for ((host, vip, stream), name) in paths.iter().zip(["socket", "packet", "proxy", "floating", "BGP"]) {
+    for ((host, vip, stream), name) in paths.iter().zip(["socket", "packet", "proxy", "pod", "floating", "BGP"]) {
         eventually("the VIP to work again", || lab.connect(host, *vip)?.check())?;
         ensure!(stream.bytes.load(Relaxed) > 0, "nothing came through {name}");
         println!("| {name} | {} | {} |", stream.bytes.load(Relaxed) / 1_000_000, stream.cut.load(Relaxed));
@@ -329,6 +335,7 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
             after[2]
         );
     }
+    soak.worker.wait_pods("protected")?;
     soak.wait_for_routes()?;
     soak.floaters.holder().map(drop)
 }
