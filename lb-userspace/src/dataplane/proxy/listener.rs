@@ -16,6 +16,7 @@ use tokio::{
     io::Interest,
     runtime,
     sync::oneshot,
+    task::yield_now,
     time::{Instant, sleep},
 };
 use tracing::warn;
@@ -139,6 +140,8 @@ impl Port {
                             first_timer.as_mut().reset(Instant::now() + FIRST_TIMER);
                         }
                         self.serve(socket, client.as_socket().unwrap_or(self.vip));
+                        // An accept that finds nothing still makes a socket, so this client's dial goes first.
+                        yield_now().await;
                     }
                     // The node is out of descriptors or memory. Connections that end will free some.
                     Err(_) => sleep(Duration::from_millis(10)).await,
