@@ -44,18 +44,22 @@ fn idle(cluster: &Cluster, table: &mut Table) -> Result<()> {
     const WINDOW: Duration = Duration::from_secs(60);
     let (lab, backends) = (cluster.lab, cluster.addresses());
     let mut all = Vec::new();
-    for dataplane in Dataplane::ALL {
-        // A copy each, or they would share their pages and flatter one another's PSS.
+    // A copy each, or they would share their pages and flatter one another's PSS.
+    let with_own_copy = |dataplane| -> Result<Agent> {
         let mut agent = watching(cluster, dataplane, User::Admin)?;
-        let dir = lab.dir.join(format!("{dataplane}-bin"));
+        let dir = lab.dir.join(format!("{}-bin", agent.host.name));
         lab.switch.sh(&format!(
             "mkdir {0}; cp {1}/apiserver-lb {1}/lbctl {0}",
             dir.display(),
             agent.bin_dir.display()
         ))?;
         agent.bin_dir = dir;
-        all.push(Contestant::ours(dataplane, agent, &backends)?);
+        Ok(agent)
+    };
+    for dataplane in Dataplane::ALL {
+        all.push(Contestant::ours(dataplane, with_own_copy(dataplane)?, &backends)?);
     }
+    all.push(Contestant::netfilter(with_own_copy(Dataplane::Proxy)?, &backends)?);
     for incumbent in Incumbent::ALL {
         all.push(Contestant::theirs(lab, incumbent, &backends)?);
     }

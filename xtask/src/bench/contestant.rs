@@ -3,7 +3,10 @@
 use std::{net::SocketAddr, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Incumbent, LOOPBACK_VIP, Lab, Process, User};
+use lb_lab::{
+    Agent, Cluster, Connection, Dataplane, FLOATING_VIP, Host, Incumbent, LOOPBACK_VIP, Lab, Process, User, eventually,
+    require,
+};
 
 pub struct Contestant<'a> {
     pub name: String,
@@ -32,6 +35,21 @@ impl<'a> Contestant<'a> {
 
     pub fn on(lab: &'a Lab, dataplane: Dataplane, backends: &[SocketAddr], flags: &[&str]) -> Result<Self> {
         Self::ours(dataplane, flags.iter().fold(lab.agent_on(dataplane, backends)?, |agent, f| agent.flag(f)), backends)
+    }
+
+    /// An agent without eBPF, which takes the connections to a balancer in its nftables table.
+    pub fn netfilter(agent: Agent<'a>, backends: &[SocketAddr]) -> Result<Self> {
+        let balancer =
+            Incumbent::Nginx.start_on(FLOATING_VIP, agent.lab, &agent.lab.host("balancer", 250)?, backends)?;
+        let agent = agent.flag("--calico-configmap=never").flag(&format!("--intercept={FLOATING_VIP}"));
+        let mut contestant = Self::ours("netfilter", agent, backends)?;
+        (contestant.address, contestant.incumbent) = (FLOATING_VIP, Some(balancer));
+        let agent = contestant.agent.as_ref().context("it has no agent")?;
+        eventually("netfilter to take the connections", || {
+            let _held = agent.lab.connect(&agent.host, FLOATING_VIP)?;
+            require!(agent.lbctl("flows")?.contains("netfilter"), "the balancer has this one")
+        })?;
+        Ok(contestant)
     }
 
     pub fn theirs(lab: &Lab, incumbent: Incumbent, backends: &[SocketAddr]) -> Result<Self> {

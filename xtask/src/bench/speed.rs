@@ -92,6 +92,7 @@ impl<'a> Field<'a> {
             outside(packet("packet, tc", "--ingress-hook=tc")?),
             outside(packet("packet, XDP", "--ingress-hook=xdp")?),
             outside(nftables),
+            outside(Contestant::netfilter(lab.agent_on(Dataplane::Proxy, &backends)?, &backends)?),
             outside(Contestant::on(lab, Dataplane::Proxy, &backends, &[])?),
             outside(Contestant::theirs(lab, Incumbent::Nginx, &backends)?),
             outside(Contestant::theirs(lab, Incumbent::Haproxy, &backends)?),
