@@ -31,13 +31,16 @@ jobs:
       fail-fast: false
       matrix:
         task:
+          - e2e adopt-containerd2
           - e2e kubeadm
           - e2e upgrade
           - e2e bgp
           - e2e bgp-local
           - e2e selinux
+          - vm 5.10
           - vm 6.1
           - vm 6.12
+          - vm arm64
           - "test kubespray::"
           - test playbooks::without_ebpf
     runs-on: ubuntu-24.04

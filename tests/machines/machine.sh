@@ -23,25 +23,14 @@ systemctl --quiet --root "$root" mask systemd-sysctl systemd-modules-load system
     e2scrub_reap fstrim.timer
 
 # kubeadm probes paths that etcd has only from 3.5, which is Debian 13's.
-mkdir -p apt/lists/partial
-mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Codename: bookworm' | head -n 1)
-echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" > apt/sources.list
-trixie() {
-    apt-get -qq -o "Dir::Etc::SourceList=$PWD/apt/sources.list" -o Dir::Etc::SourceParts=- -o Acquire::Languages=none \
-        -o "Dir::State::Lists=$PWD/apt/lists" -o Dir::State::Status=/dev/null -o "Dir::Cache=$PWD/apt" \
-        -o APT::Sandbox::User=root "$@"
-}
-trixie update
-trixie download etcd-server
-dpkg-deb --extract etcd-server_*.deb apt/etcd
-rm etcd-server_*.deb
+"$here/unpack.sh" trixie etcd-server unpacked
 
 # Usage: layer NAME [FILE...]. It holds the program NAME in /bin, the root's FILEs, and the libraries of both.
 layer() {
     name=$1
     shift
     mkdir -p "staged/bin" "staged/tmp" "staged/run" layers
-    cp -L "$(PATH=$PWD/apt/etcd/usr/bin:$PWD:$PATH command -v "$name")" staged/bin/
+    cp -L "$(PATH=$PWD/unpacked/usr/bin:$PWD:$PATH command -v "$name")" staged/bin/
     # ldd does not list the loader for a program that needs no library, but the kernel still asks for it.
     libraries=$(chroot "$root" ldd /bin/true "$@" 2> /dev/null | grep -o '/[^ :]*\.so[^ :]*' | sort -u)
     for file in $libraries "$@"; do
@@ -78,4 +67,4 @@ exec /opt/nginx -e stderr -g 'load_module /opt/ngx_stream_module.so; daemon off;
 END
 chmod +x nginx
 layer nginx /bin/busybox /opt/nginx /opt/ngx_stream_module.so /etc/passwd /etc/group
-rm -r apt pause nginx "$root/opt/nginx" "$root/opt/ngx_stream_module.so"
+rm -r unpacked pause nginx "$root/opt/nginx" "$root/opt/ngx_stream_module.so"

@@ -36,7 +36,6 @@ mod router;
 pub mod soak;
 mod stall;
 mod stand_in;
-pub mod transcripts;
 mod tunnel;
 mod whole;
 

@@ -1,4 +1,4 @@
-//! The manual's code blocks. The tests run its commands, and the lab writes its output, so that neither can drift.
+//! The manual's code blocks. The tests run its commands, so that they cannot drift.
 
 use std::{
     fs,
@@ -6,8 +6,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-
-use crate::transcripts::Transcripts;
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
@@ -20,20 +18,6 @@ pub fn pages() -> Result<Vec<PathBuf>> {
     }
     files.retain(|path| path.extension().is_some_and(|ending| ending == "md"));
     Ok(files)
-}
-
-/// A page in which each block that follows a line `<!-- output: NAME -->` holds that transcript.
-pub fn with_transcripts(page: &str, transcripts: &Transcripts) -> Result<String> {
-    let (mut lines, mut text) = (page.lines(), String::new());
-    while let Some(line) = lines.next() {
-        text += &format!("{line}\n");
-        if let Some(name) = line.strip_prefix("<!-- output: ").and_then(|rest| rest.strip_suffix(" -->")) {
-            lines.find(|line| *line == "```").with_context(|| format!("no block follows {line}"))?;
-            let transcript = transcripts.get(name).with_context(|| format!("the lab records no {name}"))?;
-            text += &format!("```console\n{transcript}```\n");
-        }
-    }
-    Ok(text)
 }
 
 /// The blocks between a heading and the next, apart from transcripts. It is an error if there are not exactly `N`.

@@ -6,6 +6,7 @@ mod e2e;
 mod ebpf;
 #[cfg(test)]
 mod imports;
+#[cfg(test)]
 mod manual;
 mod next;
 mod package;
@@ -20,7 +21,7 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     setup::Need,
-    shell::{Profile, cargo, command, root, run},
+    shell::{Profile, Target, cargo, command, root, run},
 };
 
 #[derive(Parser)]
@@ -78,8 +79,8 @@ enum Task {
     },
     /// Run the dataplane and reset scenarios on Debian's kernels, in a virtual machine
     Vm {
-        #[arg(value_parser = vm::KERNELS, default_values = vm::KERNELS)]
-        kernels: Vec<String>,
+        #[arg(default_values = ["5.10", "6.1", "6.12", "arm64"])]
+        kernels: Vec<vm::Kernel>,
         /// Run the scenarios whose names contain one of these words, in place of the usual ones
         #[arg(long)]
         filter: Option<String>,
@@ -93,7 +94,7 @@ enum Task {
     Sbom,
     /// Write deploy/apiserver-lb.yaml from the chart
     Manifest,
-    /// Write what lbctl prints in the lab into the manual
+    /// Run `e2e adopt`, and write what lbctl prints there into the manual
     Manual,
     /// Run the formatters and linters, with warnings denied
     Lint,
@@ -107,17 +108,15 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::build(),
         Task::Demo { keep } => shell::in_lab(&[Need::Lab], |lab| demo::run(lab, keep)),
         Task::Test { filter, all, skip, release } => test::run_all(filter, skip, all, profile(release)),
-        Task::E2e { names, checkout, release } => e2e::run_all(&names, checkout, profile(release)),
+        Task::E2e { names, checkout, release } => e2e::run_all(&names, checkout, profile(release), &[]),
         Task::Bench { which } => bench::bench(which.unwrap_or(bench::Bench::Speed { only_pods: false })),
         Task::Vm { kernels, filter, release } => {
-            setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
-            let bin_dir = shell::build_product(profile(release))?;
-            kernels.iter().try_for_each(|kernel| vm::test(kernel, filter.as_deref(), &bin_dir))
+            kernels.into_iter().try_for_each(|kernel| vm::test(kernel, filter.as_deref(), profile(release)))
         }
-        Task::Image => package::dist(&shell::build_product(Profile::Release)?),
+        Task::Image => package::dist(&Target::Host.build_product(Profile::Release)?),
         Task::Sbom => package::sbom(),
         Task::Manifest => setup::ensure(&[Need::Lab]).and_then(|()| package::manifest(false)),
-        Task::Manual => shell::in_lab(&[Need::Lab], manual::refresh),
+        Task::Manual => e2e::run_all(&[e2e::Name::Adopt], None, Profile::Quick, &["LB_WRITE_MANUAL=yes"]),
         Task::Lint => lint(),
     }
 }

@@ -1,17 +1,8 @@
-//! `cargo xtask manual`: writes what `lbctl` prints in the lab into the manual's pages.
+//! Checks of the manual's pages.
 
 use std::fs;
 
-use anyhow::Result;
-use lb_lab::{Lab, manual, transcripts};
-
-pub fn refresh(lab: &Lab) -> Result<()> {
-    let transcripts = transcripts::record(lab)?;
-    for page in manual::pages()? {
-        fs::write(&page, manual::with_transcripts(&fs::read_to_string(&page)?, &transcripts)?)?;
-    }
-    Ok(())
-}
+use lb_lab::manual;
 
 #[test]
 fn every_link_in_the_manual_leads_somewhere() {

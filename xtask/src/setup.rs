@@ -39,6 +39,8 @@ pub enum Need {
     Ebpf,
     /// An emulator for other kernels
     Vm,
+    /// A cross compiler and an emulator for aarch64. It is installed only when it is named or needed
+    Arm64,
     /// A Debian root with systemd, for whole machines
     Machines,
     /// Linters for the dependencies, and for what is not Rust
@@ -79,7 +81,12 @@ impl Need {
                 ("iptables", "iptables"),
                 ("/usr/lib/cni/ptp", "containernetworking-plugins"),
             ],
-            Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86"), ("wg", "wireguard-tools"), ("ipset", "ipset")],
+            Self::Vm => &[("qemu-system-x86_64", "qemu-system-x86"), ("mmdebstrap", "mmdebstrap")],
+            Self::Arm64 => &[
+                ("qemu-system-aarch64", "qemu-system-arm"),
+                ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+                ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+            ],
             Self::Machines => &[
                 ("mmdebstrap", "mmdebstrap"),
                 ("mke2fs", "e2fsprogs"),
@@ -109,6 +116,9 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     }
     if needs.contains(&Need::Lint) && !has("cargo-deny") {
         cargo_deny()?;
+    }
+    if needs.contains(&Need::Arm64) {
+        rust_source()?;
     }
     // Making the root mostly waits for the network and the disk, and building the linker for the processor.
     thread::scope(|scope| {

@@ -65,10 +65,6 @@ pub fn as_root(bin_dir: &Path) -> Vec<String> {
     sudo().into_iter().chain(["env".into()]).chain(variables).collect()
 }
 
-fn target() -> String {
-    format!("{}-unknown-linux-gnu", env::consts::ARCH)
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Profile {
     /// This is what ships.
@@ -83,33 +79,63 @@ impl Profile {
     }
 
     pub fn bin_dir(self) -> PathBuf {
-        root().join("target").join(target()).join(self.name())
+        Target::Host.bin_dir(self)
     }
 }
 
-/// Builds the two programs, statically linked, and returns their directory.
-pub fn build_product(profile: Profile) -> Result<PathBuf> {
-    let mut command = cargo();
-    command.args(["build", "--locked", "--package=lb-userspace", "--target-dir=target", "--profile", profile.name()]);
-    command.arg("--target").arg(target()).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
-    run(command.arg("--bin=apiserver-lb"))?;
-    let (dir, link) = (profile.bin_dir(), profile.bin_dir().join("lbctl"));
-    // It is not there before the first build.
-    let _ = fs::remove_file(&link);
-    fs::hard_link(dir.join("apiserver-lb"), link)?;
-    Ok(dir)
+/// The machine that a build is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    Host,
+    /// This is cross-compiled, for a virtual machine.
+    Arm64,
 }
 
-/// Builds one of the lab's test programs, and returns its path.
-pub fn test_program(name: &str) -> Result<PathBuf> {
-    let flags = "test --quiet --locked --workspace --no-run --message-format=json-render-diagnostics --test";
-    let built = cargo().args(flags.split(' ')).arg(name).stderr(Stdio::inherit()).output()?;
-    ensure!(built.status.success(), "cargo ended with {}", built.status);
-    let built = String::from_utf8_lossy(&built.stdout);
-    let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let mut ours = messages.filter(|message| message["target"]["name"] == name);
-    ours.find_map(|message| message["executable"].as_str().map(Into::into))
-        .with_context(|| format!("cargo built no {name}"))
+impl Target {
+    fn triple(self) -> String {
+        format!("{}-unknown-linux-gnu", if self == Self::Arm64 { "aarch64" } else { env::consts::ARCH })
+    }
+
+    fn bin_dir(self, profile: Profile) -> PathBuf {
+        root().join("target").join(self.triple()).join(profile.name())
+    }
+
+    fn cargo(self, subcommand: &str) -> Command {
+        let mut command = cargo();
+        command.args([subcommand, "--locked"]);
+        if self == Self::Arm64 {
+            // The standard library is built from the source that the eBPF programs need anyway.
+            command.arg("-Zbuild-std=std,panic_abort").env("RUSTC_BOOTSTRAP", "1");
+            command.env("CARGO_BUILD_TARGET", self.triple());
+            command.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc");
+        }
+        command
+    }
+
+    /// Builds the two programs, statically linked, and returns their directory.
+    pub fn build_product(self, profile: Profile) -> Result<PathBuf> {
+        let mut command = self.cargo("build");
+        command.args(["--package=lb-userspace", "--target-dir=target", "--profile", profile.name()]);
+        command.arg("--target").arg(self.triple()).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
+        run(command.arg("--bin=apiserver-lb"))?;
+        let (dir, link) = (self.bin_dir(profile), self.bin_dir(profile).join("lbctl"));
+        // It is not there before the first build.
+        let _ = fs::remove_file(&link);
+        fs::hard_link(dir.join("apiserver-lb"), link)?;
+        Ok(dir)
+    }
+
+    /// Builds one of the lab's test programs, and returns its path.
+    pub fn test_program(self, name: &str) -> Result<PathBuf> {
+        let flags = "--quiet --workspace --no-run --message-format=json-render-diagnostics --test";
+        let built = self.cargo("test").args(flags.split(' ')).arg(name).stderr(Stdio::inherit()).output()?;
+        ensure!(built.status.success(), "cargo ended with {}", built.status);
+        let built = String::from_utf8_lossy(&built.stdout);
+        let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+        let mut ours = messages.filter(|message| message["target"]["name"] == name);
+        ours.find_map(|message| message["executable"].as_str().map(Into::into))
+            .with_context(|| format!("cargo built no {name}"))
+    }
 }
 
 /// Sets up and builds as this user, then runs this same task again as root, where `work` gets a lab.
@@ -119,6 +145,6 @@ pub fn in_lab(needs: &[Need], work: impl FnOnce(&Lab) -> Result<()>) -> Result<(
         return work(&lab).inspect_err(|_| eprintln!("{}", lab.logs()));
     }
     setup::ensure(needs)?;
-    let words = as_root(&build_product(Profile::Release)?);
+    let words = as_root(&Target::Host.build_product(Profile::Release)?);
     run(command(&words[0]).args(&words[1..]).arg(env::current_exe()?).args(env::args_os().skip(1)))
 }

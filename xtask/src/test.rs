@@ -8,7 +8,7 @@ use lb_lab::{join, output};
 use crate::{
     e2e, next, package, previous,
     setup::{self, Need},
-    shell::{Profile, as_root, build_product, cargo, command, root, run, test_program},
+    shell::{Profile, Target, as_root, cargo, command, root, run},
 };
 
 /// The scenarios whose names start with one of these need something built beside the two programs.
@@ -19,10 +19,10 @@ const NEED_LAST_RELEASE: [&str; 2] = ["last_release::", "playbooks::"];
 
 /// The slow tier has the scenarios whose names contain one of these.
 #[rustfmt::skip]
-const SLOW: [&str; 31] = [
-    // These run real installers and other releases, and check the manual against what is printed.
+const SLOW: [&str; 30] = [
+    // These run real installers and other releases.
     "inventories::", "kubelet::", "kubespray::", "last_release::", "maintenance::", "next_release::", "playbooks::",
-    "systemd::", "monitoring::", "the_manual_shows_the_commands",
+    "systemd::", "monitoring::",
     // These need a LAN of control planes, or a router, for the floating VIP.
     "floating::", "floating_address::", "lan_faults::", "bgp::", "bgp_sessions::", "kernel_route::", "cordon::",
     // These keep up a load, or go through a long list of cases.
@@ -41,7 +41,7 @@ pub fn run_all(filter: Option<String>, mut skip: Vec<String>, all: bool, profile
         run(cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--test=simulations"]))?;
         run(command("promtool").args(["test", "rules", "deploy/prometheus/alerts.test.yaml"]))?;
     }
-    let scenarios = test_program("scenarios")?;
+    let scenarios = Target::Host.test_program("scenarios")?;
     let chosen: Vec<_> = skip.iter().map(|part| format!("--skip={part}")).chain(filter.clone()).collect();
     let listed = output(command(&scenarios).arg("--list").args(&chosen))?;
     let names: Vec<_> = listed.lines().filter_map(|line| line.strip_suffix(": test")).collect();
@@ -72,7 +72,7 @@ fn build_for(names: &[&str], profile: Profile) -> Result<()> {
     // A release build ends on one core, which leaves the other free.
     thread::scope(|scope| {
         let others = scope.spawn(|| other_releases(&bin_dir));
-        build_product(profile)?;
+        Target::Host.build_product(profile)?;
         if needs(&NEED_PACKAGES) {
             package::build(&bin_dir)?;
         }

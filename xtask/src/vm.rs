@@ -1,109 +1,119 @@
 //! `cargo xtask vm`: the dataplane and reset scenarios on Debian's kernels, under emulation.
 //!
-//! The machine has no disk and no network. Its initramfs holds this machine's own tools, the product and the scenarios.
+//! The machine has no disk and no network. Its initramfs holds the lab's tools, the product and the scenarios.
 
 use std::{
     fs,
     io::{BufRead, BufReader},
-    path::Path,
     process::Stdio,
 };
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
-use crate::shell::{command, run, test_program, tools};
+use crate::{
+    e2e::roots,
+    setup::{self, Need},
+    shell::{Profile, Target, command, run},
+};
 
-pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Kernel {
+    #[value(name = "5.10")]
+    Linux5_10,
+    #[value(name = "6.1")]
+    Linux6_1,
+    #[value(name = "6.12")]
+    Linux6_12,
+    /// Linux 6.1 on aarch64
+    Arm64,
+}
+
+impl Kernel {
+    fn debian_release(self) -> &'static str {
+        match self {
+            Self::Linux5_10 => "bullseye",
+            Self::Linux6_1 | Self::Arm64 => "bookworm",
+            Self::Linux6_12 => "trixie",
+        }
+    }
+}
 
 /// These must pass without conntrack or IPVS ever being loaded.
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup cni_hooks::what_is_deleted \
     fallback::four_capabilities proxy::bytes floating::it_moves vlans::";
 /// These need conntrack for the lab's own masquerading.
-const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks:: cni::in_vm pods::in_vm";
+const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks:: cni::in_vm";
+/// These run this machine's Kubernetes, which the arm64 machine cannot.
+const WITH_KUBERNETES: &str = "pods::in_vm";
 
-const FETCH: &str = r#"
-    package=$(apt-cache search --names-only "^linux-image-$2\.[0-9].*[0-9]-cloud-amd64-unsigned$" | cut -d' ' -f1 | sort -V | tail -n 1)
-    [ -n "$package" ] || { echo "apt knows no cloud kernel $2; this needs Debian 12's sources" >&2; exit 1; }
-    echo "Unpacking $package into $1"
-    rm -rf "$1.partial"; mkdir -p "$1.partial"; cd "$1.partial"
-    apt-get -qq download "$package" 2> /dev/null
-    dpkg-deb -x ./*.deb .
-    rm ./*.deb; mv "$1.partial" "$1""#;
-
-/// Its arguments are the root to fill, the kernel, the product's directory and the scenarios.
+/// Its arguments are the directory that has `init`, the kernel's directory, the product's, the scenarios, and the names
+/// of more programs. The kernel unpacks one archive after the other.
 const ASSEMBLE: &str = r#"
-    cd "$1"; mkdir -p bin sbin tools proc sys dev tmp run lb
-    cp /bin/busybox bin/; for name in $(busybox --list); do [ -e "bin/$name" ] || ln -s busybox "bin/$name"; done
-    ln -s ../bin/busybox sbin/modprobe
-    for tool in ip tc ss nft bpftool ethtool setpriv unshare pgrep pkill wg ipset etcd kube-apiserver kube-proxy kubectl; do
-        cp "$(command -v $tool)" tools/
-    done
-    cp "$(command -v xtables-nft-multi)" tools/
-    for tool in iptables ip6tables; do for part in "" -save -restore; do ln -s xtables-nft-multi tools/$tool$part; done; done
-    cp -L --parents -r /usr/lib/*/xtables /usr/lib/cni/bridge /usr/lib/cni/ptp /usr/lib/cni/host-local /etc/protocols .
-    cp /bin/dash tools/sh
-    cp "$3/apiserver-lb" "$3/lbctl" lb/; cp "$4" lb/scenarios
-    strip lb/scenarios
-    ldd tools/* lb/scenarios usr/lib/cni/* usr/lib/*/xtables/* 2> /dev/null | grep '^\s' | grep -o '/[^ ]*\.so[^ ]*' | sort -u | xargs cp --parents -t .
-    modules=$(echo "$2"/lib/modules/* "$2"/usr/lib/modules/* | tr ' ' '\n' | grep -v '\*'); to=lib/modules/${modules##*/}
-    mkdir -p "$to"; cp "$modules/modules.builtin" "$to/"
-    wanted='/(lib|crypto|net/(sched|bridge|llc|802|8021q|netfilter|ipv[46]|tls|bonding|vxlan|wireguard))/'
-    wanted="$wanted|/(veth|vrf|tun|dummy)[.]|crc32c"
-    (cd "$modules"; find . -name '*.ko*' | grep -E "$wanted") |
-        while read -r module; do cp "$modules/$module" "$to/"; done
-    find "$to" -name '*.xz' -exec busybox unxz {} ';'
-    busybox depmod -b . "${modules##*/}"
-    chmod +x init; find . | busybox cpio -o -H newc > ../initramfs 2> /dev/null"#;
+    cd "$1"; kernel=$2; mkdir lb
+    cp -a "$3/apiserver-lb" "$3/lbctl" lb/; cp "$4" lb/scenarios; chmod +x init
+    shift 4; for name in "$@"; do cp "$(command -v "$name")" lb/; done
+    find init lb | busybox cpio -o -H newc 2> /dev/null | cat "$kernel/initramfs" - > initramfs"#;
 
 const PASSED: &str = "every scenario passed";
 
-fn init(filter: Option<&str>) -> String {
+fn init(kernel: Kernel, filter: Option<&str>) -> String {
+    let last = if kernel == Kernel::Arm64 { "" } else { WITH_KUBERNETES };
     let all = format!(
-        "scenarios {WITHOUT_CONNTRACK} && ! grep -E 'conntrack|ip_vs' /proc/modules && scenarios {WITH_CONNTRACK}"
+        "scenarios {WITHOUT_CONNTRACK}; grep -E 'conntrack|ip_vs' /proc/modules && failed=yes; scenarios {WITH_CONNTRACK} {last}"
     );
     let chosen = filter.map_or(all, |filter| format!("scenarios {filter}"));
     format!(
-        r#"#!/bin/sh
-export PATH=/tools:/bin:/sbin LB_BIN_DIR=/lb LB_IN_VM=yes
+        r#"#!/bin/dash
+export PATH=/lb:/usr/sbin:/usr/bin:/sbin:/bin:/busybox LB_BIN_DIR=/lb LB_IN_VM=yes
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
 modprobe tun
-uname -r
-scenarios() {{ for name in "$@"; do /lb/scenarios --color=never --test-threads=1 "$name" > /tmp/out 2>&1; grep . /tmp/out; grep -q 'result: ok. [1-9]' /tmp/out || return; done; }}
-{chosen} && echo {PASSED}
+# This is what the unit allows. The agent must raise the soft limit itself.
+ulimit -H -l unlimited
+uname -rm
+scenarios() {{
+    for name in "$@"; do
+        /lb/scenarios --color=never --test-threads=1 "$name" > /tmp/out 2>&1
+        grep . /tmp/out
+        grep -q 'result: ok. [1-9]' /tmp/out || failed=yes
+    done
+}}
+{chosen}
+[ "$failed" ] || echo {PASSED}
 poweroff -f
 "#
     )
 }
 
-pub fn test(version: &str, filter: Option<&str>, bin_dir: &Path) -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "the virtual machine runs this machine's programs, which must be x86_64");
-    let (kernel, dir) = (tools().join(format!("linux-{version}")), tempfile::tempdir()?);
-    if !kernel.exists() {
-        run(command("sh").args(["-ec", FETCH, "sh"]).arg(&kernel).arg(version))?;
-    }
-    let root = dir.path().join("root");
-    fs::create_dir(&root)?;
-    fs::write(root.join("init"), init(filter))?;
-    run(command("sh").args(["-ec", ASSEMBLE, "sh"]).args([&root, &kernel, bin_dir, &test_program("scenarios")?]))?;
-    let files = fs::read_dir(kernel.join("boot"))?.flatten().map(|file| file.path());
-    let image = files.max().context("the package has no kernel")?;
+pub fn test(kernel: Kernel, filter: Option<&str>, profile: Profile) -> Result<()> {
+    ensure!(cfg!(target_arch = "x86_64"), "the virtual machines are made on an x86_64 machine");
+    setup::ensure(&[Need::Lab, Need::Scenarios, Need::Vm])?;
+    let (target, architecture, emulator, console, programs) = if kernel == Kernel::Arm64 {
+        setup::ensure(&[Need::Arm64])?;
+        (Target::Arm64, "arm64", "qemu-system-aarch64 -machine virt -cpu cortex-a72", "ttyAMA0", &[][..])
+    } else {
+        (Target::Host, "amd64", "qemu-system-x86_64", "ttyS0", &["kube-apiserver", "kube-proxy", "kubectl"][..])
+    };
+    let (files, dir) = (roots::kernel(kernel.debian_release(), architecture)?, tempfile::tempdir()?);
+    let (bin_dir, scenarios) = (target.build_product(profile)?, target.test_program("scenarios")?);
+    fs::write(dir.path().join("init"), init(kernel, filter))?;
+    run(command("sh").args(["-ec", ASSEMBLE, "sh"]).args([dir.path(), &files, &bin_dir, &scenarios]).args(programs))?;
 
     let mut qemu = command("timeout");
-    qemu.args("2400 qemu-system-x86_64 -accel tcg -smp 2 -m 4G -nic none -nographic -no-reboot -kernel".split(' '))
-        .arg(image);
-    qemu.arg("-initrd")
-        .arg(dir.path().join("initramfs"))
-        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]);
+    qemu.args(format!("2400 {emulator} -accel tcg -smp 2 -m 4G -nic none -nographic -no-reboot").split(' '));
+    qemu.arg("-kernel").arg(files.join("vmlinuz")).arg("-initrd").arg(dir.path().join("initramfs"));
+    qemu.arg("-append").arg(format!("console={console} quiet panic=-1 mitigations=off"));
     let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let name = kernel.to_possible_value().context("the kernel has no name")?.get_name().to_owned();
     let mut passed = false;
     for line in BufReader::new(qemu.stdout.take().context("qemu has no output")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         passed |= line == PASSED;
         // The firmware's lines would clear the terminal.
         if !line.contains('\x1b') && !line.is_empty() {
-            println!("[Linux {version}] {line}");
+            println!("[{name}] {line}");
         }
     }
-    ensure!(qemu.wait()?.success() && passed, "the scenarios failed on Linux {version}");
+    ensure!(qemu.wait()?.success() && passed, "the scenarios failed on {name}");
     Ok(())
 }

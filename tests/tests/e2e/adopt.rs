@@ -8,6 +8,7 @@ use lb_lab::{Console, DEADLINE, Incumbent, Lab, PORT, eventually, has, in_parall
 use crate::{
     cluster::{Cluster, WORKER, is_clean},
     control_plane, leader, say,
+    transcripts::Transcripts,
 };
 
 pub const PAGE: &str = "docs/helm.md";
@@ -109,6 +110,8 @@ pub fn run(lab: &Lab) -> Result<()> {
     let victim = cluster.used_by_kube_proxy()?;
     leader::start(&cluster, victim)?;
     let lists = leader::lists(&cluster)?;
+    let mut transcripts = Transcripts::default();
+    transcripts.record_at_rest(&cluster)?;
     drop(haproxy);
     cluster.cut_power(victim)?;
     cluster.program_a_service_in_time()?;
@@ -116,6 +119,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     leader::check_and_stop(&cluster, lists)?;
     cluster.wait_for_heartbeat()?;
     same(cluster.readiness()?, readiness.as_str())?;
+    transcripts.record_outage(&cluster, (victim + 1) % WORKER)?;
 
     say("haproxy and the control plane return, and the worker reboots");
     let _haproxy = start_haproxy()?;
@@ -125,6 +129,8 @@ pub fn run(lab: &Lab) -> Result<()> {
     cluster.wait_until_intercepted(&[victim, WORKER], ENDPOINT)?;
     wait_until_both_use(&cluster, |peer| !is_haproxy(peer))?;
     cluster.program_a_service()?;
+    transcripts.record_maintenance(&cluster)?;
+    transcripts.check_manual()?;
     // kubelet itself may report a moment of unreadiness as it starts.
     let readiness = cluster.readiness()?;
     control_plane::protect_and_freeze(&mut cluster)?;

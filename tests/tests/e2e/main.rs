@@ -8,6 +8,7 @@ mod kubeadm;
 mod kubespray;
 mod leader;
 mod selinux;
+mod transcripts;
 mod upgrade;
 mod witnesses;
 
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let trials = vec![
         trial("adopt", adopt::run),
+        trial("adopt-containerd2", adopt::run),
         trial("upgrade", upgrade::run),
         trial("kubeadm", kubeadm::run),
         trial("bgp", |lab| bgp::run(lab, Daemon::Bird, "masquerade")),

@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Dataplane, Host, LOOPBACK_VIP, Lab, PACKET_VIP, PACKET_VIP6, Process, eventually, manual, transcripts};
+use lb_lab::{Dataplane, Host, LOOPBACK_VIP, Lab, PACKET_VIP, PACKET_VIP6, Process, eventually};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -12,7 +12,6 @@ use crate::common::*;
 crate::scenarios![
     the_history_has_an_outage_with_its_evidence_and_outlives_the_agent,
     each_connection_is_shown_once_with_its_owner_and_its_age,
-    the_manual_shows_the_commands_and_the_columns_of_today,
 ];
 
 fn the_history_has_an_outage_with_its_evidence_and_outlives_the_agent(lab: &Lab) -> Result<()> {
@@ -87,23 +86,4 @@ fn each_connection_is_shown_once_with_its_owner_and_its_age(lab: &Lab) -> Result
         has(&doctor()?, &format!("stray{number}[{}] to {backend} has no failover", stray.id()))?;
     }
     Ok(())
-}
-
-fn the_manual_shows_the_commands_and_the_columns_of_today(lab: &Lab) -> Result<()> {
-    // Times, ports and counts differ from run to run.
-    let outline = |text: &str| {
-        let is_header = |line: &str| line.starts_with(char::is_uppercase) && !line.contains(char::is_lowercase);
-        let lines = text.lines().filter(|line| line.starts_with("$ ") || is_header(line));
-        lines.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect::<Vec<_>>()
-    };
-    let (transcripts, mut all) = (transcripts::record(lab)?, String::new());
-    for page in manual::pages()? {
-        let text = fs::read_to_string(&page)?;
-        same(outline(&text), outline(&manual::with_transcripts(&text, &transcripts)?))
-            .context("run `cargo xtask manual`")?;
-        all += &text;
-    }
-    transcripts.keys().try_for_each(|name| {
-        lb_lab::require!(all.contains(&format!("<!-- output: {name} -->")), "no page shows {name}")
-    })
 }

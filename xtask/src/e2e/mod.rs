@@ -10,13 +10,15 @@ use clap::ValueEnum;
 use crate::{
     package,
     setup::{self, Need},
-    shell::{Profile, as_root, build_product, command, root, run, test_program, tools},
+    shell::{Profile, Target, as_root, command, root, run, tools},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Name {
     /// One `helm install` on a kubeadm cluster behind haproxy
     Adopt,
+    /// The same on containerd 2
+    AdoptContainerd2,
     /// That cluster goes from Kubernetes 1.33 to 1.34, beside a worker that has no agent
     Upgrade,
     /// kubeadm's init, join, upgrade and reset on a floating VIP
@@ -53,7 +55,8 @@ fn kubespray_variables(checkout: &Path) -> Result<[String; 2]> {
     Ok([format!("LB_KUBESPRAY={}", checkout.display()), format!("LB_KUBESPRAY_BIN={}", bin.display())])
 }
 
-pub fn run_all(names: &[Name], checkout: Option<PathBuf>, profile: Profile) -> Result<()> {
+/// Each of `variables` is `NAME=VALUE`.
+pub fn run_all(names: &[Name], checkout: Option<PathBuf>, profile: Profile, variables: &[&str]) -> Result<()> {
     const KUBESPRAY: [Name; 3] = [Name::KubesprayChart, Name::KubesprayNginx, Name::KubesprayKubeVip];
     let parts = |&name: &Name| if name == Name::Kubespray { KUBESPRAY.to_vec() } else { vec![name] };
     let names: Vec<_> = names.iter().flat_map(parts).collect();
@@ -70,12 +73,16 @@ pub fn run_all(names: &[Name], checkout: Option<PathBuf>, profile: Profile) -> R
         setup::ensure(&[Need::Vm])?;
         words.push(format!("LB_GUEST_DIR={}", roots::guest()?.display()));
     }
-    package::build(&build_product(profile)?)?;
-    let program = test_program("e2e")?;
-    for name in names.iter().filter_map(ValueEnum::to_possible_value) {
+    package::build(&Target::Host.build_product(profile)?)?;
+    let program = Target::Host.test_program("e2e")?;
+    for name in names {
         let mut runner = command(&words[0]);
-        runner.current_dir(root().join("tests")).args(&words[1..]).arg(&program);
-        run(runner.args(["--nocapture", "--exact", name.get_name()]))?;
+        runner.current_dir(root().join("tests")).args(&words[1..]).args(variables);
+        if name == Name::AdoptContainerd2 {
+            runner.arg(format!("LB_MACHINE_DIR={}", roots::machine_with_containerd2()?.display()));
+        }
+        let name = name.to_possible_value().context("the run has no name")?;
+        run(runner.arg(&program).args(["--nocapture", "--exact", name.get_name()]))?;
     }
     Ok(())
 }

@@ -19,13 +19,24 @@ const GUEST_PACKAGES: &str = "linux-image-cloud-amd64 udev selinux-policy-defaul
 /// The directory of a systemd machine's root, and of its images' layers.
 pub fn machine() -> Result<PathBuf> {
     let debian = cached("debian", &["debian.sh"], &[])?;
-    cached("machine", &["machine.sh", "debian.sh", "files"], &[&debian.to_string_lossy()])
+    cached("machine", &["machine.sh", "debian.sh", "unpack.sh", "files"], &[&debian.to_string_lossy()])
+}
+
+/// The same with containerd 2.
+pub fn machine_with_containerd2() -> Result<PathBuf> {
+    let recipe = ["containerd2.sh", "machine.sh", "debian.sh", "unpack.sh", "files"];
+    cached("machine-containerd2", &recipe, &[&machine()?.to_string_lossy()])
 }
 
 /// The directory of the virtual machine's disk, kernel and initramfs.
 pub fn guest() -> Result<PathBuf> {
     let debian = cached("debian-guest", &["debian.sh"], &[GUEST_PACKAGES])?;
     cached("guest", &["guest.sh", "debian.sh", "files", "containers.cil"], &[&debian.to_string_lossy()])
+}
+
+/// The directory of a kernel and its initramfs, for `cargo xtask vm`.
+pub fn kernel(release: &str, architecture: &str) -> Result<PathBuf> {
+    cached(&format!("kernel-{release}-{architecture}"), &["kernel.sh"], &[release, architecture])
 }
 
 /// Has the first of `recipe`'s files fill a directory, unless it was filled by the same recipe before.
