@@ -100,7 +100,9 @@ pub fn test(kernel: Kernel, filter: Option<&str>, profile: Profile) -> Result<()
     run(command("sh").args(["-ec", ASSEMBLE, "sh"]).args([dir.path(), &files, &bin_dir, &scenarios]).args(programs))?;
 
     let mut qemu = command("timeout");
-    qemu.args(format!("2400 {emulator} -accel tcg -smp 2 -m 4G -nic none -nographic -no-reboot").split(' '));
+    qemu.args(
+        format!("--foreground 2400 {emulator} -accel tcg -smp 2 -m 4G -nic none -nographic -no-reboot").split(' '),
+    );
     qemu.arg("-kernel").arg(files.join("vmlinuz")).arg("-initrd").arg(dir.path().join("initramfs"));
     qemu.arg("-append").arg(format!("console={console} quiet panic=-1 mitigations=off"));
     let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;

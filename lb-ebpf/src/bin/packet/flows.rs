@@ -81,7 +81,7 @@ fn has_socket(skb: Skb, reply: &Tuple) -> bool {
 fn insert(header: &Header, reply: &Tuple, kind: FlowKind, share: u32) -> bool {
     let opened_at = if header.opens() { coarse_now() } else { 0 };
     let flow = PacketFlow {
-        wire: reply.reversed(),
+        wire: Tuple::default(),
         isn: header.seq,
         client_end: header.seq,
         client_ack: header.ack,
@@ -93,7 +93,10 @@ fn insert(header: &Header, reply: &Tuple, kind: FlowKind, share: u32) -> bool {
         backend_fin: 0,
         seen_at: 0,
     };
-    let entry = FlowEntry { flow, route: FlowRoute::default(), heard_tick: 0, share: share as u16, opened_at };
+    let mut entry = FlowEntry { flow, route: FlowRoute::default(), heard_tick: 0, share: share as u16, opened_at };
+    // Filled in place, the tuple needs no second copy on the stack.
+    entry.flow.wire.src = reply.dst;
+    entry.flow.wire.dst = reply.src;
     if FLOWS.insert(&header.tuple, &entry, BPF_NOEXIST.into()).is_err() {
         let _ = REPLIES.remove(reply);
         return false;

@@ -1,7 +1,7 @@
 //! Decides what happens to each packet.
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
-use lb_common::{Control, CounterKind, FlowEntry, FlowKind, Ip, PacketFlow, TCP_PING, TroubleKind};
+use lb_common::{Control, CounterKind, FlowEntry, FlowKind, Ip, PacketFlow, TCP_PING, TroubleKind, Tuple};
 use lb_ebpf::{Families, MILLISECOND, backend_info, choose, count, is_vip, now, random, report};
 
 use crate::{
@@ -80,7 +80,7 @@ fn from_client(skb: Skb, header: &Header, control: &Control) -> Verdict {
     }
     let seen_before = flow.seen_at;
     let ends = tcp::client_sent(flow, header);
-    if flow.wire != header.tuple {
+    if is_rewritten(flow, &header.tuple) {
         rewrite::segment(skb, header, &flow.wire.src, &flow.wire.dst);
         if header.fragmented {
             remember_fragment(header, &flow.wire.src.ip, &flow.wire.dst.ip, by_agents_route(flow));
@@ -95,6 +95,12 @@ fn from_client(skb: Skb, header: &Header, control: &Control) -> Verdict {
         flows::end(&header.tuple, entry);
     }
     verdict
+}
+
+/// Whether a flow's tuple on the wire differs from its key. A direct one's can differ only in the client's port.
+#[inline(always)]
+fn is_rewritten(flow: &PacketFlow, key: &Tuple) -> bool {
+    flow.is_translated() || flow.wire.src.port != key.src.port
 }
 
 /// Closes the flow that a SYN found, if it is a new connection on an old tuple, or one that its backend ignored.
@@ -184,7 +190,7 @@ fn from_backend<F: Frame>(frame: F, header: &Header) -> Verdict {
     }
     let mut verdict =
         if flow.kind == FlowKind::Translated as u8 { Verdict::TO_NODE } else { reply_verdict(flow, header) };
-    if flow.wire != key {
+    if is_rewritten(flow, &key) {
         rewrite::segment(frame, header, &key.dst, &key.src);
         if header.fragmented {
             remember_fragment(header, &key.dst.ip, &key.src.ip, verdict);

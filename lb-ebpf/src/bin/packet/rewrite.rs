@@ -64,7 +64,9 @@ pub fn addresses(frame: impl Frame, at: u32, header: &Header, src: &Ip, dst: &Ip
         let checksum = change.applied_to((header.third_word >> 16) as u16);
         frame.store_neutral(at + 8, &[header.third_word & 0xffff | u32::from(checksum) << 16, src.0[3], dst.0[3]]);
     } else {
-        frame.store(at + 8, &[*src, *dst]);
+        // One store would need a copy of both on the stack.
+        frame.store(at + 8, src);
+        frame.store(at + 24, dst);
     }
     change
 }
