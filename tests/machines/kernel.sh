@@ -5,15 +5,22 @@
 set -eu
 cd "$1"
 architecture=$3
-mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Codename: bookworm' | head -n 1)
-: "${mirror:?apt knows no source of Debian 12; run apt-get update}"
+source_of() {
+    apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' "Codename: $1" | head -n 1
+}
+mirror=$(source_of bookworm)
+security=$(source_of bookworm-security)
+: "${mirror:?apt knows no source of Debian 12; run apt-get update}" "${security:?apt knows no security updates}"
 
 # Usage: extract DIR RELEASE PACKAGES. It runs nothing that it unpacks, so any architecture will do.
 extract() {
-    unshare --mount mmdebstrap --quiet --mode=root --variant=extract --skip=check/qemu \
-        --architectures="$architecture" --include="$3" "$2" "$1" "$mirror"
+    unshare --mount mmdebstrap --quiet --mode=root --variant=extract --skip=check/qemu --aptopt="APT::Default-Release $2" \
+        --architectures="$architecture" --include="$3" "$2" "$1" "$mirror" "deb $security $2-security main"
 }
-extract kernel "$2" "linux-image-cloud-$architecture"
+image=linux-image-cloud-$architecture
+# This is Debian 11's last update. Its earlier kernels leak a route in bpf_redirect_neigh, and then cannot delete a lab.
+[ "$2" != bullseye ] || image=linux-image-5.10.0-46-cloud-$architecture
+extract kernel "$2" "$image"
 tools="busybox-static dash iproute2 nftables iptables ipset bpftool ethtool util-linux procps wireguard-tools netbase"
 extract root bookworm "$tools etcd-server containernetworking-plugins"
 rm -rf root/usr/share root/var/cache root/dev

@@ -180,10 +180,9 @@ impl Programs {
             .load(aya::include_bytes_aligned!("../../lb-userspace/ebpf/packet.o"))?;
         for (name, program) in ebpf.programs_mut() {
             match program {
-                Program::Xdp(_) if name != PacketProgram::Xdp.program() => {}
+                _ if PacketProgram::ALL.iter().all(|hook| hook.program() != name) => {}
                 Program::SchedClassifier(program) => program.load()?,
                 Program::Xdp(program) => program.load()?,
-                Program::FEntry(_) => {}
                 _ => bail!("the object has a program of an unexpected type"),
             }
         }

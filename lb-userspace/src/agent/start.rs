@@ -43,6 +43,8 @@ use crate::{
     text::since_1970,
 };
 
+/// By then a start is over.
+const RELEASE_CODE_AFTER: Duration = Duration::from_secs(10);
 const RELEASE_MEMORY_INTERVAL: Duration = Duration::from_secs(30);
 /// At a stop, the disk gets this long to take the cache, and as long for the history.
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -183,10 +185,11 @@ fn start_servers(agent: &Agent) {
     tokio::spawn(health_server::serve(*health_addr, queries));
 }
 
-/// A burst of connections, or a dump of a flow table, leaves freed memory behind.
+/// The start leaves code mapped that never runs again. A burst of connections, or a dump of a flow table, leaves freed memory.
 async fn release_memory() {
+    sleep(RELEASE_CODE_AFTER).await;
+    raw::release_code();
     let mut ticks = interval(RELEASE_MEMORY_INTERVAL);
-    ticks.tick().await;
     loop {
         ticks.tick().await;
         let _ = tokio::task::spawn_blocking(raw::release_memory).await;

@@ -61,6 +61,17 @@ pub fn release_memory() {
     }
 }
 
+/// Unmaps the program's own code. What runs afterwards is mapped again from the page cache.
+pub fn release_code() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // SAFETY: between these symbols of the linker's lie only read-only pages of the program's file.
+    unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
+}
+
 /// Has all threads share one heap. By default each gets its own, which then holds freed memory of its own.
 pub fn use_one_heap() {
     #[cfg(target_env = "gnu")]

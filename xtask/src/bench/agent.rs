@@ -218,7 +218,7 @@ fn crowd(lab: &Lab, table: &mut Table) -> Result<()> {
             let (done, log) = (SystemTime::now(), agent.log());
             let verdict = log.lines().rfind(|line| line.contains(": dead")).and_then(|line| line.split(' ').next());
             let took = done.duration_since(humantime::parse_rfc3339(verdict.context("the log has no verdict")?)?)?;
-            table.add("All are reset, ms after the verdict", &contestant.name, took.as_secs_f64() * 1e3);
+            table.add("All are reset, s after the verdict", &contestant.name, took.as_secs_f64());
         }
         drop(held);
         // The server's ends of the connections that were reset learn of it only when they next send.
