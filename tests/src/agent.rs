@@ -50,12 +50,17 @@ pub enum Restriction {
     Capabilities(&'static [&'static str]),
     /// A shell command that runs first, in a mount namespace of the agent's own.
     After(String),
+    /// The same, and the agent cannot install a seccomp filter of its own.
+    WithoutSeccompAfter(String),
 }
 
-/// Makes `bpf(2)` fail in a command and all that it starts: every call, or those that match one of `rules`.
+/// Makes a system call fail in a command and all that it starts: each time, or when its first argument is `first`.
 #[expect(unsafe_code, reason = "a seccomp filter must be installed between fork and exec")]
-pub(crate) fn deny_bpf(command: &mut Command, errno: i32, rules: Vec<SeccompRule>) -> Result<()> {
-    let (rules, arch) = ([(libc::SYS_bpf, rules)].into(), std::env::consts::ARCH.try_into()?);
+pub(crate) fn deny(command: &mut Command, call: libc::c_long, first: Option<u64>, errno: i32) -> Result<()> {
+    let rule =
+        |value| SeccompRule::new(vec![SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value)?]);
+    let rules = Vec::from_iter(first.map(rule).transpose()?);
+    let (rules, arch) = ([(call, rules)].into(), std::env::consts::ARCH.try_into()?);
     let filter: BpfProgram =
         SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(errno as u32), arch)?.try_into()?;
     // SAFETY: applying a compiled filter makes two system calls, and allocates nothing.
@@ -158,7 +163,7 @@ impl Agent<'_> {
                 command.args(["--inh-caps=-all", &format!("--bounding-set={set}")]).arg(program);
                 command
             }
-            Some(Restriction::After(script)) => {
+            Some(Restriction::After(script) | Restriction::WithoutSeccompAfter(script)) => {
                 let mut command = self.host.command("unshare");
                 command.args(["--mount", "sh", "-ec", &format!("{script}; exec \"$@\""), "sh"]).arg(program);
                 command
@@ -166,11 +171,13 @@ impl Agent<'_> {
             _ => self.host.command(program),
         };
         match restriction {
-            Some(&Restriction::DenyBpf(errno)) => deny_bpf(&mut command, errno, Vec::new())?,
+            Some(&Restriction::DenyBpf(errno)) => deny(&mut command, libc::SYS_bpf, None, errno)?,
             Some(&Restriction::DenyBtf(errno)) => {
                 const BPF_BTF_LOAD: u64 = 18;
-                let is_btf = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, BPF_BTF_LOAD)?;
-                deny_bpf(&mut command, errno, vec![SeccompRule::new(vec![is_btf])?])?;
+                deny(&mut command, libc::SYS_bpf, Some(BPF_BTF_LOAD), errno)?;
+            }
+            Some(Restriction::WithoutSeccompAfter(_)) => {
+                deny(&mut command, libc::SYS_prctl, Some(libc::PR_SET_SECCOMP as u64), libc::EINVAL)?;
             }
             _ => {}
         }

@@ -12,10 +12,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
-use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 use serde_json::{Value, json};
 
-use crate::{Host, Lab, Process, User, agent::deny_bpf, eventually, oci, output, require};
+use crate::{Host, Lab, Process, User, agent::deny, eventually, oci, output, require};
 
 /// Its arguments are the disk, the host name and the cgroup.
 const BOOT: &str = r#"
@@ -157,8 +156,8 @@ impl<'a> Machine<'a> {
         self.write("/etc/containerd.toml", CONTAINERD)?;
         let mut containerd = self.command("containerd");
         if self.denies_bpf {
-            let map_create = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, 0)?;
-            deny_bpf(&mut containerd, libc::EACCES, vec![SeccompRule::new(vec![map_create])?])?;
+            const BPF_MAP_CREATE: u64 = 0;
+            deny(&mut containerd, libc::SYS_bpf, Some(BPF_MAP_CREATE), libc::EACCES)?;
         }
         let containerd = self
             .lab

@@ -1,6 +1,7 @@
 //! Makes the loading of eBPF programs wait for as long as a scenario likes, as it can on a busy node.
 //!
-//! Each load begins by reading the kernel's BTF. A named pipe is mounted in that file's place, for one process only.
+//! Without seccomp, each load begins by reading the kernel's BTF. A named pipe is mounted in that file's place, for one
+//! process only.
 
 use std::{
     fs::File,
@@ -26,7 +27,7 @@ impl LoadStall {
     }
 
     pub fn restriction(&self) -> Restriction {
-        Restriction::After(format!("mount --bind {} /sys/kernel/btf/vmlinux", self.0.display()))
+        Restriction::WithoutSeccompAfter(format!("mount --bind {} /sys/kernel/btf/vmlinux", self.0.display()))
     }
 
     /// This fails unless a load is waiting.

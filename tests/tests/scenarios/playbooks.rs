@@ -70,8 +70,11 @@ impl<'a> Site<'a> {
 
     /// The last release's programs and static pod, as its role leaves them. The pod has today's image.
     fn lay_out_the_released_pod(&self, more: &[&str]) -> Result<()> {
-        let flags = "manifest static-pod --vip=127.0.0.1:6443 --backend=192.0.2.11:6443 --calico-configmap=never \
-            --kubeconfig=/etc/kubernetes/kubelet.conf --health-addr=127.0.0.1:8081";
+        let flags = concat!(
+            "manifest static-pod --vip=127.0.0.1:6443 --backend=192.0.2.11:6443 --calico-configmap=never \
+            --kubeconfig=/etc/kubernetes/kubelet.conf --health-addr=127.0.0.1:8081 --image=localhost/apiserver-lb:",
+            env!("CARGO_PKG_VERSION")
+        );
         let pod = output(Command::new(built("previous/apiserver-lb")?).args(flags.split_whitespace()).args(more))?;
         for name in ["apiserver-lb", "lbctl"] {
             fs::copy(built("previous")?.join(name), self.worker.path("/usr/local/bin")?.join(name))?;
