@@ -73,8 +73,7 @@ ulimit -H -l unlimited
 uname -rm
 scenarios() {{
     for name in "$@"; do
-        /lb/scenarios --color=never --test-threads=1 "$name" > /tmp/out 2>&1
-        grep . /tmp/out
+        /lb/scenarios --color=never --test-threads=1 "$name" 2>&1 | tee /tmp/out
         grep -q 'result: ok. [1-9]' /tmp/out || failed=yes
     done
 }}
