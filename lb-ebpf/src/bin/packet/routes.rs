@@ -82,15 +82,12 @@ pub fn toward_backend(
     entry: &mut FlowEntry,
     seen_before: u64,
 ) -> Verdict {
-    if entry.route.exit == 0 || (entry.flow.seen_at ^ seen_before) >> EPOCH_BITS != 0 {
-        let verdict = find_route(skb, header, control, entry);
-        // Such a segment goes through the kernel's neighbour cache, which then knows that the entry is in use.
-        if seen_before != 0 || verdict.0 != entry.route.exit {
-            return verdict;
-        }
+    let is_due = entry.route.exit == 0 || (entry.flow.seen_at ^ seen_before) >> EPOCH_BITS != 0;
+    if is_due && find_route(skb, header, control, entry, seen_before == 0) == Verdict::REDIRECTED {
+        return Verdict::REDIRECTED;
     }
     let route = &entry.route;
-    if route.has_macs == 0 || route.exit != skb.ifindex() || header.from_lan {
+    if route.has_macs == 0 || route.exit != skb.ifindex() {
         return Verdict(route.exit);
     }
     // It is on the right interface already, and is spared a second pass through it.
@@ -99,10 +96,10 @@ pub fn toward_backend(
 }
 
 #[inline(never)]
-fn find_route(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry) -> Verdict {
+fn find_route(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry, is_first: bool) -> Verdict {
     (entry.route.exit, entry.route.has_macs) = (0, 0);
     note_home(skb, header, control, &mut entry.route);
-    let verdict = find_exit(skb, header, control, entry);
+    let verdict = find_exit(skb, header, control, entry, is_first);
     if verdict != Verdict::REDIRECTED {
         entry.route.exit = verdict.0;
     }
@@ -125,7 +122,8 @@ fn own_mac(skb: Skb, header: &Header) -> [u8; 6] {
 }
 
 #[inline(always)]
-fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, route, .. }: &mut FlowEntry) -> Verdict {
+fn find_exit(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry, is_first: bool) -> Verdict {
+    let FlowEntry { flow, route, .. } = entry;
     let Some(info) = backend_info(&flow.wire.dst) else { return Verdict::DROP };
     if info.local != 0 {
         return Verdict::TO_NODE;
@@ -145,14 +143,15 @@ fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, rou
         // With no route the index is zero, which drops the packet.
         return Verdict(info.ifindex);
     }
-    if answer == BPF_FIB_LKUP_RET_SUCCESS && exit == skb.ifindex() && header.link == ETHERNET {
-        route.macs = crate::hops::swapped(lookup.macs);
-        route.has_macs = 1;
+    if answer == BPF_FIB_LKUP_RET_SUCCESS && exit == skb.ifindex() && header.link == ETHERNET && !header.from_lan {
+        (route.exit, route.macs, route.has_macs) = (exit, crate::hops::swapped(lookup.macs), 1);
+        // A later segment goes through the kernel's neighbour cache, which then knows that the entry is in use.
+        if is_first {
+            return Verdict(exit);
+        }
     }
-    if !is_pods || exit == info.ifindex {
-        return Verdict(exit);
-    }
-    // Left to itself, the redirect would look for the next hop without regard to where the packet came from.
+    // Left to itself, the redirect would look for the next hop without regard to where the packet came from. On an IPv6
+    // multipath route, older kernels may even pick the gateway of another interface.
     let mut next_hop = [lookup.family.into(), lookup.dst.0[0], lookup.dst.0[1], lookup.dst.0[2], lookup.dst.0[3]];
     if !skb.ensure_ethernet(header.link) {
         return Verdict::DROP;
