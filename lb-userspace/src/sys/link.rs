@@ -2,6 +2,7 @@
 
 use std::io;
 
+use aya::util::KernelVersion;
 use lb_core::frontends::interfaces::{Framing, Kind};
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::{
@@ -68,8 +69,11 @@ pub fn parse(link: &LinkMessage) -> Interface {
     use LinkLayerType::{Ether, Ppp, Rawip, Sit, Tunnel, Tunnel6};
     let framing = match link.header.link_layer_type {
         Ether => Framing::Ethernet,
-        // GRE is not among these: its ingress hook sees the tunnel's own headers.
-        LinkLayerType::None | Tunnel | Tunnel6 | Sit | Rawip | Ppp => Framing::Bare,
+        LinkLayerType::None | Rawip | Ppp => Framing::Bare,
+        // An ingress hook sees the tunnel's own headers on GRE, and before Linux 5.14 on these too.
+        Tunnel | Tunnel6 | Sit if KernelVersion::current().is_ok_and(|own| own >= KernelVersion::new(5, 14, 0)) => {
+            Framing::Bare
+        }
         _ => Framing::Other,
     };
     let (index, flags) = (link.header.index, link.header.flags);

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use lb_lab::{Agent, DEADLINE, Host, Lab, PACKET_VIP, PACKET_VIP6, StandIn, eventually, in_parallel};
-use nix::sys::signal::Signal;
+use nix::sys::{signal::Signal, utsname::uname};
 use socket2::SockRef;
 
 use crate::{common::*, doctor::finds, shapes::*};
@@ -37,8 +37,8 @@ compare! {
     in_vm_a_vlan: VLAN,
     in_vm_a_vrf: VRF,
     in_vm_wireguard: WIREGUARD,
-    in_vm_ip_in_ip: IP_IN_IP,
     ;
+    in_vm_ip_in_ip,
     an_uplink_that_returns_is_served_before_the_agent_hears_of_it,
     a_point_to_point_link_carries_the_vip_to_either_end,
 }
@@ -62,7 +62,7 @@ struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    fn build(lab: &'a Lab, shape: &Shape, Variant { masquerade, strict }: Variant) -> Result<Self> {
+    fn build(lab: &'a Lab, shape: &Shape, Variant { masquerade, strict }: Variant, dataplane: &str) -> Result<Self> {
         // A kind of device is unknown to everyone else while the first to use it is still loading its module.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
@@ -75,7 +75,7 @@ impl<'a> Site<'a> {
             Backends::Far => far.into(),
             Backends::Both => [near, far].concat(),
         };
-        let agent = lab.agent(&node, &[PACKET_VIP, PACKET_VIP6], &backends)?.flag("--dataplane=ebpf");
+        let agent = lab.agent(&node, &[PACKET_VIP, PACKET_VIP6], &backends)?.flag(&format!("--dataplane={dataplane}"));
         let mut site = Self { agent, pod, server: StandIn::start(lab, &host)?, backends };
         match shape.link {
             Link::Veth => drop(node.sh(&format!("ip link add eth1 type veth peer name eth1 netns {}", host.path()))?),
@@ -152,7 +152,7 @@ fn open_pairs(site: &Site, shape: &Shape, variant: Variant) -> Result<Vec<Pair>>
 fn compare(lab: &Lab, shape: &Shape) -> Result<()> {
     let variants = [false, true].map(|masquerade| [false, true].map(|strict| Variant { masquerade, strict })).concat();
     let check = |&variant: &Variant| {
-        let site = Site::build(lab, shape, variant)?;
+        let site = Site::build(lab, shape, variant, "ebpf")?;
         let mut pairs = open_pairs(&site, shape, variant)?;
         for (step, change) in shape.changes.iter().enumerate() {
             site.run(&site.agent.host, change)?;
@@ -175,8 +175,19 @@ fn compare(lab: &Lab, shape: &Shape) -> Result<()> {
     Ok(())
 }
 
+fn in_vm_ip_in_ip(lab: &Lab) -> Result<()> {
+    if !uname()?.release().to_string_lossy().starts_with("5.10.") {
+        return compare(lab, &IP_IN_IP);
+    }
+    // There tc cannot read what comes out of the tunnel, so the connect hook and the proxy must serve.
+    let variant = Variant { masquerade: false, strict: true };
+    let site = Site::build(lab, &IP_IN_IP, variant, "auto")?;
+    has(&site.agent.wait_vip("socket", "serving")?, "leads through eth1")?;
+    open_pairs(&site, &IP_IN_IP, variant).map(drop)
+}
+
 fn an_uplink_that_returns_is_served_before_the_agent_hears_of_it(lab: &Lab) -> Result<()> {
-    let site = Site::build(lab, &TWO_UPLINKS, Variant { masquerade: false, strict: false })?;
+    let site = Site::build(lab, &TWO_UPLINKS, Variant { masquerade: false, strict: false }, "ebpf")?;
     let (node, server) = (&site.agent.host, &site.server.host);
     let held = [connect(node, PACKET_VIP)?, connect(&site.pod, PACKET_VIP)?];
     for (unused, via, back) in [("eth1", ["$S4", "10.1.0.1"], "10.1.0.2"), ("eth0", ["10.1.0.1", "$S4"], "$N4")] {

@@ -108,7 +108,7 @@ impl Paths {
             _ => has_fallback || exits.iter().all(|exit| exit.is_local),
         };
         if let Some((_, Interface { name, .. })) = unusable.iter().find(|(index, _)| matters(*index)) {
-            bail!("the route to a backend leads through {name}, which is neither an Ethernet nor a plain IP interface");
+            bail!("the route to a backend leads through {name}, where tc sees neither Ethernet nor plain IP");
         }
         Ok(())
     }
