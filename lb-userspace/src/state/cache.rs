@@ -21,20 +21,26 @@ const VERSION: u32 = 1;
 pub const FILE: &str = "cache.json";
 pub const TEMPORARY: &str = "cache.json.new";
 
-#[derive(Serialize, Deserialize)]
-struct Stored<T> {
+#[derive(Serialize)]
+struct Stored<'a> {
     version: u32,
     #[serde(flatten)]
-    cache: T,
+    cache: &'a Cache,
+}
+
+/// What a file has beside the cache. The two are read apart, because `flatten` cannot read a number that is a key.
+#[derive(Deserialize)]
+struct Extras {
+    version: u32,
     /// A file may name a drain only here, with no terms.
-    #[serde(default, skip_serializing)]
+    #[serde(default)]
     drained: Vec<SocketAddr>,
 }
 
 fn parse(bytes: &[u8]) -> Result<Cache> {
-    let version = serde_json::from_slice::<Stored<serde_json::Value>>(bytes)?.version;
+    let Extras { version, drained } = serde_json::from_slice(bytes)?;
     ensure!(version == VERSION, "its format is version {version}, and this release reads version {VERSION}");
-    let Stored::<Cache> { mut cache, drained, .. } = serde_json::from_slice(bytes)?;
+    let mut cache: Cache = serde_json::from_slice(bytes)?;
     for backend in drained {
         cache.drain_terms.entry(backend).or_default();
     }
@@ -60,7 +66,7 @@ pub fn write(dir: &Path, cache: &Cache) -> Result<()> {
     let (path, temporary) = (dir.join(FILE), dir.join(TEMPORARY));
     let replace = || -> io::Result<()> {
         let mut file = File::create(&temporary)?;
-        file.write_all(&serde_json::to_vec_pretty(&Stored { version: VERSION, cache, drained: Vec::new() })?)?;
+        file.write_all(&serde_json::to_vec_pretty(&Stored { version: VERSION, cache })?)?;
         file.sync_all()?;
         fs::rename(&temporary, &path)?;
         File::open(dir)?.sync_all()
@@ -106,7 +112,7 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use lb_core::model::Binding;
+    use lb_core::model::{Binding, Disconnect, Drain};
 
     use super::*;
 
@@ -128,6 +134,31 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         write(dir.path(), &cache).unwrap();
         assert_eq!(read(dir.path()).unwrap(), expected);
+    }
+
+    #[test]
+    fn every_field_is_read_back() {
+        let backend = "192.0.2.11:6443".parse().unwrap();
+        let drain = |reason: &str| Drain {
+            since: Some(1),
+            until: Some(2),
+            disconnect: Some(Disconnect { id: 7, spread_seconds: 8 }),
+            reason: Some(reason.into()),
+            cordoned: Some("cp1".into()),
+        };
+        // No field is left to its default, so that a new one must be added here.
+        let cache = Cache {
+            backends: [(backend, 60)].into(),
+            own_apiserver: Binding::Loopback,
+            drain_terms: [(backend, drain("the node's"))].into(),
+            cluster_drains: [(backend, drain("the cluster's"))].into(),
+            former_drains: [(backend, drain("a former one"))].into(),
+            disconnected: [u32::MAX].into(),
+            rebalanced: [(u32::MAX, 3)].into(),
+        };
+        let dir = tempfile::tempdir().unwrap();
+        write(dir.path(), &cache).unwrap();
+        assert_eq!(read(dir.path()).unwrap(), cache);
     }
 
     #[test]
