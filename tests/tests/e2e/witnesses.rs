@@ -26,7 +26,8 @@ pub struct Calls {
 pub struct Suffering {
     pub calls: Vec<Calls>,
     pub lost_leases: usize,
-    /// A leader that has lost its lease starts again, so this counts only since then.
+    /// A leader that has lost its lease starts again, so this counts only since then. It leaves out the lists that an
+    /// apiserver asks for, because it started after the place from which a watch would resume.
     pub lists: usize,
 }
 
@@ -37,7 +38,7 @@ pub fn start(cluster: &Cluster, worker: &SystemdMachine, version: &str) -> Resul
         let place = format!(r#"--overrides={{"spec":{{"nodeName":"{name}"}}}}"#);
         cluster.kubectl(format!("run {pod}-{name} --image=localhost/{image} {place} {arguments}").trim_end())
     };
-    run("leader", &scheduler, &format!("-- --secure-port=0 --leader-elect-resource-name={name} -v=3"))?;
+    run("leader", &scheduler, &format!("-- --secure-port=0 --leader-elect-resource-name={name} -v=4"))?;
     run("client", "pause:3.10.1", "")?;
     eventually("it to lead", || has(&leaders_log(worker)?, "uccessfully acquired lease"))?;
     let namespace = eventually("the pod's network", || {
@@ -102,9 +103,13 @@ pub fn suffering(cluster: &Cluster, worker: &SystemdMachine) -> Result<Suffering
         anyhow::Ok(calls)
     };
     let restarts = format!("get pod leader-{} -o jsonpath={{.status.containerStatuses[0].restartCount}}", worker.name);
+    let log = leaders_log(worker)?;
     Ok(Suffering {
         calls: CALLERS.into_iter().map(count).collect::<Result<_>>()?,
         lost_leases: cluster.kubectl(&restarts)?.trim().parse()?,
-        lists: leaders_log(worker)?.matches("Listing and watching").count(),
+        lists: log
+            .matches("Listing and watching")
+            .count()
+            .saturating_sub(log.matches("too old resource version").count()),
     })
 }
