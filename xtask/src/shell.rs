@@ -96,13 +96,18 @@ impl Target {
         format!("{}-unknown-linux-gnu", if self == Self::Arm64 { "aarch64" } else { env::consts::ARCH })
     }
 
+    /// A cross build has a directory of its own, or it would make the host's build start again from its macros.
+    fn dir(self) -> PathBuf {
+        root().join(if self == Self::Arm64 { "target/arm64" } else { "target" })
+    }
+
     fn bin_dir(self, profile: Profile) -> PathBuf {
-        root().join("target").join(self.triple()).join(profile.name())
+        self.dir().join(self.triple()).join(profile.name())
     }
 
     fn cargo(self, subcommand: &str) -> Command {
         let mut command = cargo();
-        command.args([subcommand, "--locked"]);
+        command.args([subcommand, "--locked", "--target-dir"]).arg(self.dir());
         if self == Self::Arm64 {
             // The standard library is built from the source that the eBPF programs need anyway.
             command.arg("-Zbuild-std=std,panic_abort").env("RUSTC_BOOTSTRAP", "1");
@@ -115,7 +120,7 @@ impl Target {
     /// Builds the two programs, statically linked, and returns their directory.
     pub fn build_product(self, profile: Profile) -> Result<PathBuf> {
         let mut command = self.cargo("build");
-        command.args(["--package=lb-userspace", "--target-dir=target", "--profile", profile.name()]);
+        command.args(["--package=lb-userspace", "--profile", profile.name()]);
         command.arg("--target").arg(self.triple()).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
         run(command.arg("--bin=apiserver-lb"))?;
         let (dir, link) = (self.bin_dir(profile), self.bin_dir(profile).join("lbctl"));

@@ -43,9 +43,9 @@ impl Kernel {
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup cni_hooks::what_is_deleted \
     fallback::four_capabilities proxy::bytes floating::it_moves vlans::";
 /// These need conntrack for the lab's own masquerading.
-const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks:: cni::in_vm";
+const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks::";
 /// These run this machine's Kubernetes, which the arm64 machine cannot.
-const WITH_KUBERNETES: &str = "pods::in_vm";
+const WITH_KUBERNETES: &str = "cni::in_vm pods::in_vm";
 
 /// Its arguments are the directory that has `init`, the kernel's directory, the product's, the scenarios, and the names
 /// of more programs. The kernel unpacks one archive after the other.
