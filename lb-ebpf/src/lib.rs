@@ -5,7 +5,7 @@
 //! The functions named `lb_` are exported. The verifier checks such a function once, instead of once for each way of
 //! reaching it, which keeps the agent's start short. Before Linux 5.12 it may take only numbers and the program's context.
 //!
-//! A chain of calls has 512 bytes of stack, and older kernels round each frame up to 32. `cargo xtask vm` shows whether it fits.
+//! A chain of calls has 512 bytes of stack, and older kernels round each frame up to 32. `cargo xtask ebpf` checks that it fits.
 #![no_std]
 #![cfg(feature = "kernel")]
 #![feature(core_intrinsics)]

@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::{
     setup::{self, Need},
     shell::{self, command, root, run},
+    stack,
 };
 
 const OBJECTS: [&str; 2] = ["lb-userspace/ebpf/socket.o", "lb-userspace/ebpf/packet.o"];
@@ -84,7 +85,8 @@ fn compile(workspace: &Path) -> Result<Vec<Vec<u8>>> {
         let built = root().join("target/bpf/bpfel-unknown-none/ebpf").join(name);
         let stripped = built.with_extension("o");
         run(command("llvm-objcopy").args(["--strip-debug", "--remove-section=.rel.BTF*"]).arg(built).arg(&stripped))?;
-        Ok(fs::read(stripped)?)
+        let bytes = fs::read(stripped)?;
+        stack::ensure_fits(&bytes).map(|()| bytes)
     };
     OBJECTS.iter().map(strip).collect()
 }

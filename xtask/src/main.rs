@@ -13,6 +13,7 @@ mod package;
 mod previous;
 mod setup;
 mod shell;
+mod stack;
 mod test;
 mod vm;
 

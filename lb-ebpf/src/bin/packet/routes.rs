@@ -83,7 +83,7 @@ pub fn toward_backend(
     seen_before: u64,
 ) -> Verdict {
     let is_due = entry.route.exit == 0 || (entry.flow.seen_at ^ seen_before) >> EPOCH_BITS != 0;
-    if is_due && find_route(skb, header, control, entry, seen_before == 0) == Verdict::REDIRECTED {
+    if is_due && find_route(skb, header, control, entry) == Verdict::REDIRECTED {
         return Verdict::REDIRECTED;
     }
     let route = &entry.route;
@@ -96,10 +96,10 @@ pub fn toward_backend(
 }
 
 #[inline(never)]
-fn find_route(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry, is_first: bool) -> Verdict {
+fn find_route(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry) -> Verdict {
     (entry.route.exit, entry.route.has_macs) = (0, 0);
     note_home(skb, header, control, &mut entry.route);
-    let verdict = find_exit(skb, header, control, entry, is_first);
+    let verdict = find_exit(skb, header, control, entry);
     if verdict != Verdict::REDIRECTED {
         entry.route.exit = verdict.0;
     }
@@ -122,8 +122,7 @@ fn own_mac(skb: Skb, header: &Header) -> [u8; 6] {
 }
 
 #[inline(always)]
-fn find_exit(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry, is_first: bool) -> Verdict {
-    let FlowEntry { flow, route, .. } = entry;
+fn find_exit(skb: Skb, header: &Header, control: &Control, FlowEntry { flow, route, .. }: &mut FlowEntry) -> Verdict {
     let Some(info) = backend_info(&flow.wire.dst) else { return Verdict::DROP };
     if info.local != 0 {
         return Verdict::TO_NODE;
@@ -146,7 +145,7 @@ fn find_exit(skb: Skb, header: &Header, control: &Control, entry: &mut FlowEntry
     if answer == BPF_FIB_LKUP_RET_SUCCESS && exit == skb.ifindex() && header.link == ETHERNET && !header.from_lan {
         (route.exit, route.macs, route.has_macs) = (exit, crate::hops::swapped(lookup.macs), 1);
         // A later segment goes through the kernel's neighbour cache, which then knows that the entry is in use.
-        if is_first {
+        if header.opens() {
             return Verdict(exit);
         }
     }
