@@ -59,14 +59,14 @@ fn upgrade(cluster: &mut Cluster, index: usize) -> Result<()> {
     eventually("kubectl uncordon", || cluster.kubectl(&format!("uncordon {name}"))).map(drop)
 }
 
-/// Each apiserver's connections. Every node rounds its own part, so each may be one off.
+/// Each apiserver's connections. Every node rounds its own part, and so may add or take one.
 fn wait_until_even(cluster: &Cluster) -> Result<Vec<u64>> {
     eventually("the load to be even", || {
         let status = cluster.machines[0].lbctl("status --cluster")?;
         let rows = status["apiservers"].as_array().into_iter().flatten();
         let counts: Vec<_> = rows.filter_map(|row| row["connections"].as_u64()).collect();
-        let is_even =
-            counts.len() == 3 && counts.iter().all(|count| count.abs_diff(counts.iter().sum::<u64>() / 3) <= 2);
+        let (share, agents) = (counts.iter().sum::<u64>() / 3, BARE as u64);
+        let is_even = counts.len() == 3 && counts.iter().all(|count| count.abs_diff(share) <= agents);
         require!(is_even && status["drains"][0].is_null(), "it is {counts:?}, with the drains {}", status["drains"])?;
         Ok(counts)
     })

@@ -96,6 +96,9 @@ pub fn suffering(cluster: &Cluster, worker: &SystemdMachine) -> Result<Suffering
             let seconds: f64 = line.split(' ').nth(1).context("curl has printed no time")?.parse()?;
             let has_failed = !line.starts_with("0 ");
             (calls.made, calls.failed) = (calls.made + 1, calls.failed + usize::from(has_failed));
+            if has_failed {
+                eprint!("{name} on {}: curl's exit code, time and HTTP status were {line}", worker.name);
+            }
             if has_failed || seconds > 1.0 {
                 calls.disrupted_seconds += seconds.max(1.0 / f64::from(PER_SECOND));
             }
