@@ -81,7 +81,7 @@ fn move_client(address: SocketAddr, client: SocketAddr, metrics: &Metrics) {
             metrics.count_move();
             info!("endpoint {address}: reset the connection from {client}, which is older than the hook");
         }
-        Ok(false) => debug!("endpoint {address}: the connection from {client} did not take its RST"),
+        Ok(false) => info!("endpoint {address}: the connection from {client} did not take its RST"),
         Err(error) => warn!("endpoint {address}: cannot move the connection from {client}: {error:#}"),
     }
 }

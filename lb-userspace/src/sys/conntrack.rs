@@ -53,6 +53,12 @@ impl Entry {
         let ((client, dialled), (server, source)) = original.zip(reply)?;
         Some(Self { client, dialled, source, server, phase })
     }
+
+    /// Conntrack takes whichever end it hears first for the client. If the connection is older than the node's first rule,
+    /// or than a flush of the table, that may be the server. A lookup finds such an entry all the same.
+    fn reversed(self) -> Self {
+        Self { client: self.server, dialled: self.source, source: self.dialled, server: self.client, phase: self.phase }
+    }
 }
 
 fn phase_of(infos: &[ProtoInfo]) -> Phase {
@@ -127,7 +133,8 @@ impl Conntrack {
     }
 
     pub fn get(&self, client: SocketAddr, dialled: SocketAddr) -> io::Result<Option<Entry>> {
-        self.find(dialled, ConntrackAttribute::CtaTupleOrig(tuple(client, dialled)))
+        let entry = self.find(dialled, ConntrackAttribute::CtaTupleOrig(tuple(client, dialled)))?;
+        Ok(entry.map(|entry| if entry.client == client { entry } else { entry.reversed() }))
     }
 
     pub fn delete(&self, client: SocketAddr, dialled: SocketAddr) -> io::Result<()> {
@@ -151,6 +158,7 @@ pub fn before_nat(source: SocketAddr, destination: SocketAddr) -> io::Result<Opt
         return Ok(None);
     }
     let entry = Conntrack::open()?.find(source, ConntrackAttribute::CtaTupleReply(tuple(destination, source)))?;
+    let entry = entry.map(|entry| if entry.source == source { entry } else { entry.reversed() });
     Ok(entry.map(|entry| (entry.client, entry.dialled)))
 }
 

@@ -1,4 +1,4 @@
-//! Interception where the connect hook cannot be used, and where the endpoint is itself a NAT on the node.
+//! Interception where the connect hook cannot be used, and where conntrack has a say in an older connection.
 
 use anyhow::{Context, Result};
 use lb_lab::{FLOATING_VIP6, Lab, Restriction, eventually, in_parallel};
@@ -10,6 +10,7 @@ crate::scenarios![
     netfilter_stands_in_for_the_hook_and_expires_with_the_agent,
     its_clients_go_back_when_a_firewall_admits_only_the_balancer,
     older_connections_move_from_an_endpoint_that_is_a_nat_on_the_node,
+    older_connections_move_whichever_end_conntrack_heard_first,
 ];
 
 fn netfilter_stands_in_for_the_hook_and_expires_with_the_agent(lab: &Lab) -> Result<()> {
@@ -83,4 +84,22 @@ fn older_connections_move_from_an_endpoint_that_is_a_nat_on_the_node(lab: &Lab) 
         eventually("nothing to be left", || same(node.sh("nft list tables")?, "table ip lb\n"))
     })
     .map(drop)
+}
+
+/// At boot, kubelet connects before any rule turns conntrack on, and the next segment may be the server's.
+fn older_connections_move_whichever_end_conntrack_heard_first(lab: &Lab) -> Result<()> {
+    let (servers, node) = (stand_ins(lab, 2)?, lab.node("node")?);
+    let (_host, _nginx) = balancer(lab, ENDPOINT, &addresses(&servers))?;
+    let mut older = lab.connect_many(&node, ENDPOINT, 2)?;
+    let port = older[0].socket().local_addr()?.port();
+    node.sh(&format!(
+        "nft 'table ip firewall {{ chain in {{ type filter hook input priority 0; ct state established accept; }}; }}'
+        nft 'table ip unheard {{ chain out {{ type filter hook output priority raw; tcp sport {port} notrack; }}; }}'"
+    ))?;
+    check_all(&mut older)?;
+    node.sh("nft delete table ip unheard")?;
+    check_all(&mut older)?;
+    let agent = intercepting(lab, &node, &ENDPOINT.to_string(), &addresses(&servers))?.started()?;
+    older.iter_mut().try_for_each(was_reset)?;
+    wait_moved(&agent)
 }
