@@ -42,8 +42,9 @@ impl Kernel {
 /// These must pass without conntrack or IPVS ever being loaded.
 const WITHOUT_CONNTRACK: &str = "packets:: resets::a_pending restarts::cleanup cni_hooks::what_is_deleted \
     fallback::four_capabilities proxy::bytes floating::it_moves vlans::";
-/// These need conntrack for the lab's own masquerading.
-const WITH_CONNTRACK: &str = "resets::every_kind translation::backends_behind networks::";
+/// These need conntrack for the lab's own masquerading or firewall.
+const WITH_CONNTRACK: &str =
+    "resets::every_kind translation::backends_behind networks:: intercept_netfilter::older_connections";
 /// These run this machine's Kubernetes, which the arm64 machine cannot.
 const WITH_KUBERNETES: &str = "cni::in_vm pods::in_vm";
 

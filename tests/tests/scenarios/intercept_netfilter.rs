@@ -1,7 +1,7 @@
 //! Interception where the connect hook cannot be used, and where conntrack has a say in an older connection.
 
 use anyhow::{Context, Result};
-use lb_lab::{FLOATING_VIP6, Lab, Restriction, eventually, in_parallel};
+use lb_lab::{FLOATING_VIP6, Lab, Restriction, StandIn, eventually, in_parallel};
 use nix::sys::signal::Signal;
 
 use crate::{common::*, intercept::*};
@@ -11,10 +11,11 @@ crate::scenarios![
     its_clients_go_back_when_a_firewall_admits_only_the_balancer,
     older_connections_move_from_an_endpoint_that_is_a_nat_on_the_node,
     older_connections_move_whichever_end_conntrack_heard_first,
+    older_connections_move_behind_a_firewall_that_drops_what_is_invalid,
 ];
 
 fn netfilter_stands_in_for_the_hook_and_expires_with_the_agent(lab: &Lab) -> Result<()> {
-    let (servers, behind) = (stand_ins(lab, 2)?, lb_lab::StandIn::start(lab, &lab.host("cp3", 13)?)?);
+    let (servers, behind) = (stand_ins(lab, 2)?, StandIn::start(lab, &lab.host("cp3", 13)?)?);
     // The agents do not know the balancer's one backend, so its number shows who went there.
     let (host, _nginx) = balancer(lab, ENDPOINT, &[behind.host.address()])?;
     let _haproxy = lb_lab::Incumbent::Haproxy.start_on(FLOATING_VIP6, lab, &host, &[behind.host.address()])?;
@@ -89,7 +90,7 @@ fn older_connections_move_from_an_endpoint_that_is_a_nat_on_the_node(lab: &Lab) 
 /// At boot, kubelet connects before any rule turns conntrack on, and the next segment may be the server's.
 fn older_connections_move_whichever_end_conntrack_heard_first(lab: &Lab) -> Result<()> {
     let (servers, node) = (stand_ins(lab, 2)?, lab.node("node")?);
-    let (_host, _nginx) = balancer(lab, ENDPOINT, &addresses(&servers))?;
+    let _endpoint = StandIn::start(lab, &lab.host("balancer", 250)?)?;
     let mut older = lab.connect_many(&node, ENDPOINT, 2)?;
     let port = older[0].socket().local_addr()?.port();
     node.sh(&format!(
@@ -102,4 +103,16 @@ fn older_connections_move_whichever_end_conntrack_heard_first(lab: &Lab) -> Resu
     let agent = intercepting(lab, &node, &ENDPOINT.to_string(), &addresses(&servers))?.started()?;
     older.iter_mut().try_for_each(was_reset)?;
     wait_moved(&agent)
+}
+
+/// Newer kernels let some segments that are out of the window pass, so one connection might be moved by luck.
+fn older_connections_move_behind_a_firewall_that_drops_what_is_invalid(lab: &Lab) -> Result<()> {
+    let (servers, node) = (stand_ins(lab, 2)?, lab.node("node")?);
+    let _endpoint = StandIn::start(lab, &lab.host("balancer", 250)?)?;
+    node.sh("nft 'table inet strict { chain input { type filter hook input priority 0; ct state invalid drop; }; }'")?;
+    let mut older = lab.connect_many(&node, ENDPOINT, 8)?;
+    let agent = intercepting(lab, &node, &ENDPOINT.to_string(), &addresses(&servers))?.started()?;
+    older.iter_mut().try_for_each(was_reset)?;
+    wait_moved(&agent)?;
+    eventually("nothing to be left", || same(node.sh("nft list tables")?, "table inet strict\n"))
 }

@@ -132,7 +132,7 @@ impl Untracked {
         change.set_rules("injected", [rules::injected(address).notrack()]);
         change
             .commit(&Connection::open(NETLINK_NETFILTER)?)
-            .context("cannot get past the node's NAT, which needs nftables")?;
+            .context("cannot get past the node's NAT or firewall, which needs nftables")?;
         Ok(Self { table, _only_one })
     }
 }

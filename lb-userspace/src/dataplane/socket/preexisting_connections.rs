@@ -84,13 +84,24 @@ fn describe(socket: &TcpSocket, is_exempt: bool) -> Connection {
 
 /// Returns true if the connection has ended.
 ///
-/// A RST needs the exact sequence number, which no interface of the kernel tells. A client that gets a segment which it
-/// did not expect says what it does expect, and a packet socket sees that answer leave.
+/// Conntrack can be in the way. Where the endpoint is a NAT on this node, it would translate our segments, and does
+/// translate the answer. Elsewhere it may call the first segment invalid, which many firewalls drop. Getting past it takes a
+/// change to nftables, so that is not tried first.
 pub fn reset(endpoint: SocketAddr, client: SocketAddr) -> Result<bool> {
-    // Where the endpoint is a NAT on this node, conntrack would translate our segments, and does translate the answer.
-    let translated = conntrack::after_nat(client, endpoint).ok().flatten().filter(|&ends| ends != (client, endpoint));
-    let _untracked = translated.map(|_| Untracked::new(endpoint)).transpose()?;
-    let (source, server) = translated.unwrap_or((client, endpoint));
+    let as_dialled = (client, endpoint);
+    let Ok(Some(after_nat)) = conntrack::after_nat(client, endpoint) else {
+        return ask_and_reset(endpoint, client, as_dialled);
+    };
+    if after_nat == as_dialled && ask_and_reset(endpoint, client, as_dialled)? {
+        return Ok(true);
+    }
+    let _untracked = Untracked::new(endpoint)?;
+    ask_and_reset(endpoint, client, after_nat)
+}
+
+/// A RST needs the exact sequence number, which no interface of the kernel tells. A client that gets a segment which it
+/// did not expect says what it does expect, and a packet socket sees that answer leave, from `source` to `server`.
+fn ask_and_reset(endpoint: SocketAddr, client: SocketAddr, (source, server): (SocketAddr, SocketAddr)) -> Result<bool> {
     let tap = open_tap(source).context("cannot open a packet socket, which needs the capability NET_RAW")?;
     let mut injector = Injector::default();
     injector.send(endpoint, client, Segment::Keepalive { seq: fastrand::u32(..), ack: fastrand::u32(..) })?;
