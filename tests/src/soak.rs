@@ -316,13 +316,11 @@ pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
         let flows = agent.lbctl("flows")?;
         let stranded =
             (flows.matches(&soak.router.client.v4.to_string()).count() as u64).min(routed_cuts) * ENTRIES_OF_A_FLOW;
-        // An agent opens a raw socket when it first sends a pod a segment, and keeps it.
-        let descriptors = before[1] + u64::from(agent.host.name == soak.worker.host.name);
         // A flow whose client has vanished is looked into after five quiet minutes.
         let after = within(Duration::from_secs(420), &format!("{} to be as before", agent.host.name), || {
             let after = footprint(agent)?;
             let is_back =
-                after[0] <= before[0] + MEMORY_SLACK && after[1] <= descriptors && after[2] <= before[2] + stranded;
+                after[0] <= before[0] + MEMORY_SLACK && after[1] <= before[1] && after[2] <= before[2] + stranded;
             ensure!(is_back, "{before:?} became {after:?}\n{}", agent.lbctl("flows")?);
             Ok(after)
         })?;

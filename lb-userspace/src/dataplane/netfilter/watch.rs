@@ -42,7 +42,6 @@ pub(super) struct Watch {
     /// When the log last showed that the address's rules are in place.
     pub heartbeat_at: Option<Time>,
     conntrack: Conntrack,
-    injector: Injector,
     report: Reporter,
 }
 
@@ -66,7 +65,7 @@ impl Watch {
         self.connections.handle_gap();
     }
 
-    fn perform(&mut self, action: Action, shared: &SharedWatch) -> Result<()> {
+    fn perform(&mut self, action: Action, injector: &mut Injector, shared: &SharedWatch) -> Result<()> {
         let dialled = self.connections.plan.address;
         match action {
             Action::List => {
@@ -79,10 +78,10 @@ impl Watch {
                 self.connections.handle_lookup(client, entry.and_then(translation), now());
             }
             Action::Inject(client, Injection::Reset { seq }) => {
-                self.injector.send(dialled, client, Segment::Reset { seq })?
+                injector.send(dialled, client, Segment::Reset { seq })?
             }
             Action::Inject(client, Injection::Keepalive { seq, ack }) => {
-                self.injector.send(dialled, client, Segment::Keepalive { seq, ack })?
+                injector.send(dialled, client, Segment::Keepalive { seq, ack })?
             }
             Action::Untranslate(client) => self.conntrack.delete(client, dialled)?,
             Action::Report(backend, event) => (self.report)(DataplaneReport::Evidence(backend, event)),
@@ -93,7 +92,8 @@ impl Watch {
 
     /// Goes on after an error, and returns the first.
     fn perform_all(&mut self, actions: Vec<Action>, shared: &SharedWatch) -> Result<()> {
-        let results: Vec<_> = actions.into_iter().map(|action| self.perform(action, shared)).collect();
+        let mut injector = Injector::default();
+        let results: Vec<_> = actions.into_iter().map(|action| self.perform(action, &mut injector, shared)).collect();
         results.into_iter().collect()
     }
 
@@ -156,13 +156,7 @@ impl SharedWatch {
             btree_map::Entry::Vacant(place) => {
                 let (connections, conntrack) =
                     (Connections::new(plan.clone(), fastrand::u64(..1 << 60)), Conntrack::open()?);
-                place.insert(Watch {
-                    connections,
-                    heartbeat_at: None,
-                    conntrack,
-                    injector: Injector::default(),
-                    report: report.clone(),
-                });
+                place.insert(Watch { connections, heartbeat_at: None, conntrack, report: report.clone() });
             }
         }
         Ok(())
