@@ -2,7 +2,8 @@
 
 use std::{fmt, net::SocketAddr};
 
-use crate::model::EndpointState;
+use super::{Interceptor, Lookup, TrackedEndpoint, verdict::Verdict};
+use crate::model::{EndpointState, HookState};
 
 /// One address of an endpoint, or an endpoint that has none.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,5 +69,52 @@ impl fmt::Display for Reason {
                  its clients might reject the backends",
             ),
         }
+    }
+}
+
+impl Interceptor {
+    pub fn status(&self) -> Vec<EndpointStatus> {
+        let mut rows = Vec::new();
+        for TrackedEndpoint { given, lookup, .. } in self.endpoints.iter().filter(|it| !self.is_superseded(it)) {
+            let (state, reason) = match lookup {
+                Lookup::Pending => (EndpointState::Unproven, None),
+                Lookup::Failed(why) => (EndpointState::Untouched, Some(Reason::NotFound(why.clone()))),
+                Lookup::Found { host, port, addresses, .. } => {
+                    let endpoint =
+                        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+                    rows.extend(addresses.iter().map(|&address| self.status_of(endpoint.clone(), address)));
+                    continue;
+                }
+            };
+            rows.push(EndpointStatus {
+                endpoint: given.clone().unwrap_or_default(),
+                address: None,
+                state,
+                reason,
+                older_connections: None,
+            });
+        }
+        let inherited =
+            self.interceptions.iter().map(|each| each.address).filter(|&address| self.having(address).next().is_none());
+        rows.extend(inherited.map(|address| self.status_of(address.to_string(), address)));
+        rows
+    }
+
+    fn status_of(&self, endpoint: String, address: SocketAddr) -> EndpointStatus {
+        let (state, reason) = match (self.verdict(address), self.hooks.get(&address)) {
+            (
+                Verdict::Leave(
+                    reason @ (Reason::Vip | Reason::OwnApiserver | Reason::LoopbackOfControlPlane | Reason::ServedHere),
+                ),
+                _,
+            ) => (EndpointState::Yielded, Some(reason)),
+            (Verdict::Leave(reason), _) => (EndpointState::Untouched, Some(reason)),
+            (_, Some(HookState::Unavailable(why))) => (EndpointState::Untouched, Some(Reason::NoHook(why.clone()))),
+            (_, Some(HookState::Unattended(why))) => (EndpointState::Unattended, Some(Reason::NoHook(why.clone()))),
+            (_, Some(HookState::Proven)) => (EndpointState::Intercepted, None),
+            (_, Some(HookState::Unproven) | None) => (EndpointState::Unproven, None),
+        };
+        let older_connections = self.adoptions.get(&address).and_then(|adoption| adoption.mover.remaining());
+        EndpointStatus { endpoint, address: Some(address), state, reason, older_connections }
     }
 }

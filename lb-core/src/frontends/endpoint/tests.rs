@@ -3,6 +3,7 @@ use std::time::Duration;
 use lb_common::Exchange;
 
 use super::*;
+use crate::model::EndpointState;
 use crate::{backends::pool::Sample, model::BackendState};
 
 fn at(host: u8) -> SocketAddr {
