@@ -1,7 +1,7 @@
 //! Interception where the connect hook cannot be used, and where conntrack has a say in an older connection.
 
 use anyhow::{Context, Result};
-use lb_lab::{FLOATING_VIP6, Lab, Restriction, StandIn, eventually, in_parallel};
+use lb_lab::{FLOATING_VIP6, Lab, Restriction, StandIn, User, eventually, in_parallel};
 use nix::sys::signal::Signal;
 
 use crate::{common::*, intercept::*};
@@ -100,7 +100,7 @@ fn older_connections_move_whichever_end_conntrack_heard_first(lab: &Lab) -> Resu
     check_all(&mut older)?;
     node.sh("nft delete table ip unheard")?;
     check_all(&mut older)?;
-    let agent = intercepting(lab, &node, &ENDPOINT.to_string(), &addresses(&servers))?.started()?;
+    let agent = intercepting(lab, &node, &ENDPOINT.to_string(), &addresses(&servers))?.user(User::Agent)?.started()?;
     older.iter_mut().try_for_each(was_reset)?;
     wait_moved(&agent)
 }
@@ -111,7 +111,7 @@ fn older_connections_move_behind_a_firewall_that_drops_what_is_invalid(lab: &Lab
     let _endpoint = StandIn::start(lab, &lab.host("balancer", 250)?)?;
     node.sh("nft 'table inet strict { chain input { type filter hook input priority 0; ct state invalid drop; }; }'")?;
     let mut older = lab.connect_many(&node, ENDPOINT, 8)?;
-    let agent = intercepting(lab, &node, &ENDPOINT.to_string(), &addresses(&servers))?.started()?;
+    let agent = intercepting(lab, &node, &ENDPOINT.to_string(), &addresses(&servers))?.user(User::Agent)?.started()?;
     older.iter_mut().try_for_each(was_reset)?;
     wait_moved(&agent)?;
     eventually("nothing to be left", || same(node.sh("nft list tables")?, "table inet strict\n"))
