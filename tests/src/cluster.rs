@@ -12,7 +12,10 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::{Etcd, Host, Lab, Process, eventually, output, pki::Authority};
+use crate::{Etcd, Host, Lab, Process, eventually, output, pki::Authority, same};
+
+/// With this flag an apiserver does not list itself, and [`Cluster::list`] decides.
+pub const BY_HAND: &str = "--endpoint-reconciler-type=none";
 
 /// Whose credentials a kubeconfig holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,9 +58,18 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    /// Starts `count` apiservers with some extra flags, and waits until they are ready.
+    /// Starts `count` apiservers with some extra flags, and waits until they are ready and the cluster lists them.
     pub fn start(lab: &'a Lab, count: u8, flags: &[&str]) -> Result<Self> {
-        Self::prepare(lab, count, flags)?.started()
+        let cluster = Self::prepare(lab, count, flags)?.started()?;
+        // An apiserver lists itself only once it is ready.
+        if !flags.contains(&BY_HAND) {
+            eventually("the apiservers to be listed", || {
+                let listed =
+                    cluster.kubectl("get endpointslice kubernetes -o jsonpath={.endpoints[*].addresses[0]}")?;
+                same(listed.split_whitespace().count(), cluster.servers.len())
+            })?;
+        }
+        Ok(cluster)
     }
 
     pub fn started(mut self) -> Result<Self> {
@@ -283,7 +295,7 @@ impl<'a> Cluster<'a> {
         self.grant(&[("endpointslices.discovery.k8s.io", &["list", "watch"]), ("services", &["list", "watch"])])
     }
 
-    /// Writes the list of apiservers by hand. They must run with `--endpoint-reconciler-type=none`.
+    /// Writes the list of apiservers by hand. They must run with [`BY_HAND`].
     pub fn list(&self, addresses: &[SocketAddr]) -> Result<()> {
         self.apply(&endpoint_slice(addresses))
     }

@@ -50,7 +50,7 @@ pub use ansible::{Ansible, merged};
 use anyhow::{Result, bail, ensure};
 pub use client::{Connection, http_get};
 pub use client_go::{Informers, KubectlProxy};
-pub use cluster::{ApiServer, Cluster, User};
+pub use cluster::{ApiServer, BY_HAND, Cluster, User};
 pub use etcd::Etcd;
 pub use fault::{Fault, NewConnectionFault};
 pub use floating::Floaters;

@@ -18,8 +18,8 @@ use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    Agent, Cluster, Daemon, Dataplane, FLOATING_VIP, Floaters, Host, Lab, Neighbour, PACKET_VIP, PORT, Restriction,
-    Router, SERVICE, Speaker, User, cluster::endpoint_slice, eventually, join, require, same, within,
+    Agent, BY_HAND, Cluster, Daemon, Dataplane, FLOATING_VIP, Floaters, Host, Lab, Neighbour, PACKET_VIP, PORT,
+    Restriction, Router, SERVICE, Speaker, User, cluster::endpoint_slice, eventually, join, require, same, within,
 };
 
 const LIST_CHANGES: u32 = 1000;
@@ -233,7 +233,7 @@ impl<'a> Soak<'a> {
 }
 
 pub fn run(lab: &Lab, duration: Duration, seed: u64) -> Result<()> {
-    let cluster = Cluster::start(lab, 3, &["--endpoint-reconciler-type=none"])?;
+    let cluster = Cluster::start(lab, 3, &[BY_HAND])?;
     let (backends, client) = (cluster.addresses(), lab.node("client")?);
     cluster.grant_discovery()?;
     cluster.list(&backends)?;

@@ -10,10 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use lb_lab::{Agent, Cluster, Connection, Dataplane, Host, Lab, StandIn, User, built, eventually, output};
-pub use lb_lab::{has, same};
+pub use lb_lab::{BY_HAND, has, same};
 use serde_json::Value;
 
-pub const BY_HAND: &str = "--endpoint-reconciler-type=none";
 pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 pub fn error_of<T>(result: Result<T>) -> Result<String> {

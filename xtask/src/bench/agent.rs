@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_lab::{Agent, Cluster, DEADLINE, Dataplane, Incumbent, Lab, Restriction, StandIn, User, in_parallel};
+use lb_lab::{Agent, BY_HAND, Cluster, DEADLINE, Dataplane, Incumbent, Lab, Restriction, StandIn, User, in_parallel};
 use nix::sys::{
     resource::{Resource, getrlimit},
     signal::Signal,
@@ -21,7 +21,7 @@ const MB: f64 = 1e6;
 
 pub fn run(lab: &Lab) -> Result<()> {
     let mut table = Table::default();
-    let mut cluster = Cluster::start(lab, 3, &["--endpoint-reconciler-type=none"])?;
+    let mut cluster = Cluster::start(lab, 3, &[BY_HAND])?;
     cluster.grant_discovery()?;
     cluster.list(&cluster.addresses())?;
     idle(&cluster, &mut table)?;

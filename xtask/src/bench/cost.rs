@@ -5,7 +5,7 @@
 use std::{net::SocketAddr, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
-use lb_lab::{Cluster, Incumbent, Lab, User, eventually, in_parallel, require};
+use lb_lab::{BY_HAND, Cluster, Incumbent, Lab, User, eventually, in_parallel, require};
 
 use super::table::Table;
 
@@ -31,7 +31,7 @@ fn cpu_time(cluster: &Cluster, index: usize) -> Result<Duration> {
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let cluster = Cluster::start(lab, 4, &["--endpoint-reconciler-type=none", "--profiling=true"])?;
+    let cluster = Cluster::start(lab, 4, &[BY_HAND, "--profiling=true"])?;
     // With no list, each agent has only its seed, which therefore gets its watch or all of its polls too.
     cluster.grant_discovery()?;
     let (all, host) = (cluster.addresses(), lab.node("fleet")?);
