@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use kube::{Client, ResourceExt, api::DynamicObject, runtime::watcher};
+use kube::{
+    Client, ResourceExt,
+    api::{DynamicObject, ListParams},
+    runtime::watcher,
+};
 use lb_common::Tier;
 use lb_core::{
     balance::Rebalance,
@@ -17,7 +21,7 @@ use tokio::{
 use tracing::info;
 
 use super::{
-    access::{ApiAccess, changed, explain, status_of},
+    access::{ApiAccess, changed, explain, status_of, with_timeout},
     drains::{self, ORDERS, Records},
     nodes, rebalances,
     watch::{Backoff, follow},
@@ -68,9 +72,8 @@ async fn run(
         loop {
             let seen = nodes.borrow_and_update().clone().zip(orders.borrow_and_update().clone());
             let backends = plan.borrow_and_update().clone();
-            if let Some((mut nodes, (records, version))) = seen {
-                add_own_apiserver(&mut nodes, &backends);
-                match reconcile(&client, cordons, &nodes, &backends, records, version).await {
+            if let Some((nodes, (records, version))) = seen {
+                match reconcile(&client, cordons, nodes, &backends, records, version).await {
                     // Another agent wrote first, and the watch will bring that.
                     Err(error) if status_of(&error) == Some(409) => {}
                     result => result?,
@@ -98,26 +101,38 @@ fn control_plane(node: &DynamicObject) -> ControlPlane {
 }
 
 /// An apiserver may advertise another address than its Node has, and only that node's agent can tell.
-fn add_own_apiserver(nodes: &mut [ControlPlane], plan: &[PlanEntry]) {
+fn with_own_apiserver(mut nodes: Vec<ControlPlane>, plan: &[PlanEntry]) -> Vec<ControlPlane> {
     let is_this = |node: &&mut ControlPlane| {
         node.is_cordoned && node.addresses.iter().any(|&ip| network::is_local(ip).unwrap_or(false))
     };
     for node in nodes.iter_mut().filter(is_this) {
         node.addresses.extend(plan.iter().filter(|entry| entry.tier == Tier::Own).map(|entry| entry.address.ip()));
     }
+    nodes
+}
+
+async fn list_control_planes(client: &Client) -> Result<Vec<ControlPlane>> {
+    let list = with_timeout(nodes::api(client.clone()).list(&ListParams::default().labels(LABEL))).await?;
+    Ok(list.iter().map(control_plane).collect())
 }
 
 async fn reconcile(
     client: &Client,
     cordons: &mut Cordons,
-    nodes: &[ControlPlane],
+    watched: Vec<ControlPlane>,
     plan: &[PlanEntry],
     mut records: Records,
     version: Option<String>,
 ) -> Result<()> {
     let now = since_1970().as_secs();
     records.drains.retain(|_, drain| !drain.has_expired(now));
-    let decisions = cordons.decide(nodes, plan, &records.drains);
+    let mut decide = |nodes| cordons.decide(&with_own_apiserver(nodes, plan), plan, &records.drains);
+    let mut decisions = decide(watched);
+    if !decisions.is_empty() {
+        // Another agent's drain can arrive before the cordon that it stands for, and would look as if that had ended. A
+        // list is never older than the orders that we have already seen.
+        decisions = decide(list_control_planes(client).await?);
+    }
     let mut annotations = rebalances::without_expired(&records.rebalances);
     for (&backend, decision) in &decisions {
         let (id, fleet_size) = (fastrand::u32(..), nodes::count(client).await?);
