@@ -238,6 +238,20 @@ fn a_backend_that_denies_probes_is_ready_but_waits_after_a_restart() {
 }
 
 #[test]
+fn a_drained_backend_that_denies_probes_after_a_restart_is_not_yet_back() {
+    let mut world = World::settled(2, 1);
+    world.change_member(0, |member| member.drained = true);
+    world.set(0, Closed);
+    until(&mut world, State::Refusing);
+    world.set(0, Denying);
+    until(&mut world, State::Draining);
+    world.run(ms(4000));
+    assert!(!world.plan()[0].is_only_drained());
+    world.run(ms(2000));
+    assert!(world.plan()[0].is_only_drained());
+}
+
+#[test]
 fn drained_unlisted_and_inherited_backends_are_spared_and_never_reset() {
     let mut world = World::settled(4, 1);
     world.change_member(0, |member| member.drained = true);

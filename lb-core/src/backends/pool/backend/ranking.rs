@@ -19,6 +19,10 @@ impl Backend {
             tier: match self.health {
                 Health::Unprobed => Tier::LastResort,
                 _ if self.recovery.returning || self.fails_new_connections() => tier.max(Tier::Answering),
+                // Otherwise it would seem to wait for nothing but the end of its drain.
+                _ if self.member.drained && self.recovery.hold(now) == Some(Reason::MayBeStarting) => {
+                    tier.max(Tier::Answering)
+                }
                 _ => tier,
             },
             weight: if self.is_removed() { 0 } else { self.recovery.weight(now) },
