@@ -125,16 +125,13 @@ impl Conntrack {
         Connection::open(NETLINK_NETFILTER).map(Self)
     }
 
-    fn find(&self, address: SocketAddr, key: ConntrackAttribute) -> io::Result<Option<Entry>> {
-        let mut found = None;
-        let result =
-            self.0.request(message(address, ConntrackMessage::Get(vec![key])), 0, |reply| found = Entry::parse(reply));
-        tolerate(result, &[libc::ENOENT]).map(|()| found)
-    }
-
+    /// Finds the connection in which `client` sends to `dialled`, whichever end opened it.
     pub fn get(&self, client: SocketAddr, dialled: SocketAddr) -> io::Result<Option<Entry>> {
-        let entry = self.find(dialled, ConntrackAttribute::CtaTupleOrig(tuple(client, dialled)))?;
-        Ok(entry.map(|entry| if entry.client == client { entry } else { entry.reversed() }))
+        let query = ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple(client, dialled))]);
+        let mut found = None;
+        let result = self.0.request(message(dialled, query), 0, |reply| found = Entry::parse(reply));
+        tolerate(result, &[libc::ENOENT])?;
+        Ok(found.map(|entry| if entry.client == client { entry } else { entry.reversed() }))
     }
 
     pub fn delete(&self, client: SocketAddr, dialled: SocketAddr) -> io::Result<()> {
@@ -154,12 +151,8 @@ impl Conntrack {
 
 /// Takes the source and destination of a TCP connection as they leave netfilter, and returns them as they entered it.
 pub fn before_nat(source: SocketAddr, destination: SocketAddr) -> io::Result<Option<(SocketAddr, SocketAddr)>> {
-    if count().is_none() {
-        return Ok(None);
-    }
-    let entry = Conntrack::open()?.find(source, ConntrackAttribute::CtaTupleReply(tuple(destination, source)))?;
-    let entry = entry.map(|entry| if entry.source == source { entry } else { entry.reversed() });
-    Ok(entry.map(|entry| (entry.client, entry.dialled)))
+    // The answers arrive for the translated addresses, and leave netfilter for the original ones.
+    Ok(after_nat(destination, source)?.map(|(dialled, client)| (client, dialled)))
 }
 
 /// The reverse of [`before_nat`].
