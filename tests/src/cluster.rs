@@ -60,21 +60,19 @@ pub struct Cluster<'a> {
 impl<'a> Cluster<'a> {
     /// Starts `count` apiservers with some extra flags, and waits until they are ready and the cluster lists them.
     pub fn start(lab: &'a Lab, count: u8, flags: &[&str]) -> Result<Self> {
-        let cluster = Self::prepare(lab, count, flags)?.started()?;
-        // An apiserver lists itself only once it is ready.
-        if !flags.contains(&BY_HAND) {
-            eventually("the apiservers to be listed", || {
-                let listed =
-                    cluster.kubectl("get endpointslice kubernetes -o jsonpath={.endpoints[*].addresses[0]}")?;
-                same(listed.split_whitespace().count(), cluster.servers.len())
-            })?;
-        }
-        Ok(cluster)
+        Self::prepare(lab, count, flags)?.started()
     }
 
     pub fn started(mut self) -> Result<Self> {
         (0..self.servers.len()).try_for_each(|index| self.launch(index))?;
         (0..self.servers.len()).try_for_each(|index| self.wait_ready(index))?;
+        // An apiserver lists itself only once it is ready.
+        if !self.servers.iter().flat_map(|server| &server.flags).any(|flag| flag == BY_HAND) {
+            eventually("the apiservers to be listed", || {
+                let listed = self.kubectl("get endpointslice kubernetes -o jsonpath={.endpoints[*].addresses[0]}")?;
+                same(listed.split_whitespace().count(), self.servers.len())
+            })?;
+        }
         Ok(self)
     }
 

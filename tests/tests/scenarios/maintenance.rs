@@ -34,9 +34,6 @@ fn kubelet_and_a_leader_move_without_a_relist_or_a_lost_lease(lab: &Lab) -> Resu
     let mut scheduler = Informers::start_leading(lab, &machine.host, LOOPBACK_VIP)?;
     machine.lbctl(&format!("undrain {new}"))?;
     ensure!(backends_of("--process kube-scheduler")?.contains(&old), "the scheduler is not on {old}");
-    eventually("both to be listed", || {
-        has(&cluster.kubectl("get endpointslice kubernetes")?, "192.0.2.11,192.0.2.12")
-    })?;
     let lists = kubelets_requests(&cluster, new_index, "list");
 
     cluster.lbctl(&format!("drain {old} --disconnect --wait"))?;
