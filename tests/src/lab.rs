@@ -160,7 +160,12 @@ impl Lab {
         Process::spawn(command, &self.dir.join(format!("{name}.log")))
     }
 
-    /// The end of each log, for a failure's report.
+    /// The cause comes last, since the end of a long output is what people and CI systems show.
+    pub fn report(&self, error: &anyhow::Error) -> String {
+        format!("{}--- the cause\n{error:#}", self.logs())
+    }
+
+    /// The end of each log.
     pub fn logs(&self) -> String {
         let mut paths: Vec<_> =
             fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|file| file.path()).collect();

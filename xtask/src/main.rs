@@ -17,6 +17,8 @@ mod stack;
 mod test;
 mod vm;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
@@ -101,9 +103,20 @@ enum Task {
     Lint,
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    match perform(Cli::parse().task) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // A backtrace of this program would push the failed command's own words off the screen.
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn perform(task: Task) -> Result<()> {
     let profile = |release| if release { Profile::Release } else { Profile::Quick };
-    match Cli::parse().task {
+    match task {
         Task::Setup { needs } => setup::ensure(if needs.is_empty() { &Need::ALL } else { &needs }),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::build(),

@@ -28,7 +28,7 @@ fn main() -> ExitCode {
     let trial = |name: &str, run: fn(&Lab) -> Result<()>| {
         let in_lab = move || {
             let lab = Lab::new()?;
-            run(&lab).map_err(|error| format!("{error:#}\n{}", lab.logs()).into())
+            run(&lab).map_err(|error| lab.report(&error).into())
         };
         Trial::test(name, in_lab).with_ignored_flag(std::env::var_os("LB_MACHINE_DIR").is_none())
     };

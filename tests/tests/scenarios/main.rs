@@ -168,7 +168,7 @@ fn main() -> ExitCode {
 }
 
 fn in_lab(run: fn(&Lab) -> Result<()>) -> ExitCode {
-    let result = Lab::new().and_then(|lab| run(&lab).map_err(|error| anyhow::anyhow!("{error:#}\n{}", lab.logs())));
+    let result = Lab::new().and_then(|lab| run(&lab).map_err(|error| anyhow::anyhow!(lab.report(&error))));
     result.map_or_else(
         |error| {
             eprintln!("{error:#}");
