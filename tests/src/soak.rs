@@ -30,7 +30,7 @@ const ANNOUNCERS_ASN: u32 = 64_501;
 const PROXY_LIMIT: usize = 500;
 /// A source whose SYNs the backends ignore.
 const IGNORED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 249);
-/// Room for the allocator's moods.
+/// The heap settles up to 1.4 MB above its baseline, once the agent has given freed memory back. That takes some seconds.
 const MEMORY_SLACK: u64 = 2 << 20;
 /// [`footprint`] counts each direction, and the backend's connection.
 const ENTRIES_OF_A_FLOW: u64 = 3;
