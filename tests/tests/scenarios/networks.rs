@@ -115,6 +115,9 @@ fn connect(client: &Host, to: SocketAddr) -> Result<TcpStream> {
     let stream = client.enter(|| Ok(TcpStream::connect_timeout(&to, Duration::from_secs(20))?))?;
     // That is many segments of the greatest size, in both directions.
     StandIn::echo(&stream, 128 << 10)?;
+    // The kernel spares merged segments some checks of their size. This one comes back alone, and exceeds the MTU of `eth1`.
+    (&stream).write_all(&[0; 1400])?;
+    (&stream).read_exact(&mut [0; 1400])?;
     answers(&stream, DEADLINE).map(|()| stream)
 }
 

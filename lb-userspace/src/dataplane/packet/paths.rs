@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use aya::util::KernelVersion;
 use lb_common::Home;
 use lb_core::frontends::{
     interfaces::{Framing, Kind},
@@ -76,26 +77,29 @@ impl Paths {
         Ok(paths)
     }
 
-    fn add_backend(&mut self, backend: SocketAddr, through: Option<u32>) -> Result<Option<Exit>> {
+    fn add_backend(&mut self, backend: SocketAddr, through: Option<u32>) -> Result<Vec<Exit>> {
         let ip = backend.ip();
         let direct = network::path(ip, None)?;
         let is_local = direct.as_ref().is_some_and(|path| path.local);
         let path = if is_local || through.is_none() { direct } else { network::path(ip, through)? };
-        let Some(path) = path else { return Ok(None) };
+        let Some(path) = path else { return Ok(Vec::new()) };
         let (first, others) = match (is_local, through) {
             (true, None) => (address::interface_with(ip)?, Vec::new()),
             (true, Some(index)) => (Some(index), Vec::new()),
             (false, Some(_)) => (Some(path.ifindex), Vec::new()),
             (false, None) => (Some(path.ifindex), network::multipath(ip)?),
         };
-        for index in first.into_iter().chain(others) {
+        for &index in first.iter().chain(&others) {
             if let Entry::Vacant(vacant) = self.interfaces.entry(index) {
                 vacant.insert(network::interface(index)?);
             }
         }
-        let exit = first.map(|ifindex| Exit { ifindex, source: path.source, is_local });
+        let mut exits = Vec::from_iter(first.map(|ifindex| Exit { ifindex, source: path.source, is_local }));
+        for ifindex in others.into_iter().filter(|&index| Some(index) != first) {
+            exits.extend(network::path(ip, Some(ifindex))?.map(|path| Exit { ifindex, source: path.source, is_local }));
+        }
         self.backends.insert(backend, path);
-        Ok(exit)
+        Ok(exits)
     }
 
     /// A backend that the programs cannot reach is reason enough to give up, if another dataplane may take over.
@@ -115,13 +119,15 @@ impl Paths {
 
     fn choose_routes(&mut self, ipv4: bool, exits: &[Exit], mtu: u32) -> Result<()> {
         let vips: Vec<_> = self.vips.iter().copied().filter(|vip| vip.is_ipv4() == ipv4).collect();
-        let Some(best) = exits.iter().find(|exit| exit.source.is_ipv4() == ipv4) else { return Ok(()) };
+        let exits = Vec::from_iter(exits.iter().copied().filter(|exit| exit.source.is_ipv4() == ipv4));
+        let least_mtu = self.least_mtu_of_home(&exits);
+        let Some(best) = exits.iter().find(|exit| self.mtu(exit.ifindex) >= least_mtu) else { return Ok(()) };
         let mut current = None;
         for &vip in &vips {
             current = current.or(VipRoute::of(vip)?);
         }
         let (ifindex, source) = match current {
-            Some(route) if self.keep_home(&route, exits)? => (route.ifindex, route.source),
+            Some(route) if self.keep_home(&route, &exits, least_mtu)? => (route.ifindex, route.source),
             _ => (best.ifindex, best.source),
         };
         let mtu = self.interfaces.get(&ifindex).map_or(mtu, |home| mtu.min(home.mtu));
@@ -133,16 +139,26 @@ impl Paths {
         Ok(())
     }
 
+    /// Replies are redirected into the interface of the VIP's route. Before Linux 5.12 that drops any that exceeds its MTU,
+    /// and a pod asks for segments as large as its own interface takes.
+    fn least_mtu_of_home(&self, exits: &[Exit]) -> u32 {
+        if KernelVersion::current().is_ok_and(|own| own >= KernelVersion::new(5, 12, 0)) {
+            return 0;
+        }
+        exits.iter().filter(|exit| !exit.is_local).map(|exit| self.mtu(exit.ifindex)).max().unwrap_or(0)
+    }
+
     /// Conntrack ends a masqueraded connection whose interface changes, so a route stays where it is for as long as it
     /// can, even when no backend is that way any more. Returns false if it cannot.
-    fn keep_home(&mut self, route: &VipRoute, exits: &[Exit]) -> Result<bool> {
+    fn keep_home(&mut self, route: &VipRoute, exits: &[Exit], least_mtu: u32) -> Result<bool> {
         if exits.iter().any(|exit| (exit.ifindex, exit.source) == (route.ifindex, route.source)) {
-            return Ok(true);
+            return Ok(self.mtu(route.ifindex) >= least_mtu);
         }
         let home = network::interface(route.ifindex)?;
         let controller = home.controller.map(network::interface).transpose()?;
         let can_stay = self.only.is_none()
             && home.framing != Framing::Other
+            && home.mtu >= least_mtu
             && controller.is_none_or(|controller| controller.kind == Kind::Vrf)
             && route.source != route.vip
             && network::is_local(route.source)?;
@@ -152,6 +168,10 @@ impl Paths {
 
     pub fn has_route(&self, vip: IpAddr) -> bool {
         self.routes.iter().any(|route| route.vip == vip)
+    }
+
+    fn mtu(&self, ifindex: u32) -> u32 {
+        self.interfaces.get(&ifindex).map_or(0, |interface| interface.mtu)
     }
 
     fn mac(&self, ifindex: u32) -> Option<[u8; 6]> {
